@@ -1,0 +1,82 @@
+"""Moving values between memory, where they have any dtype, and registers, where they are float32."""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+
+from .runtime import INTERPRETED, THREADS
+
+INF = tl.constexpr(float("inf"))
+FLOAT32_MAX = tl.constexpr(torch.finfo(torch.float32).max)
+
+VECTOR_BYTES = tl.constexpr(16)  # the widest access that a thread can make
+
+
+@triton.constexpr_function
+def vector_size(pointer_type: tl.dtype) -> int:
+    """The elements in one 16-byte access."""
+    return 128 // pointer_type.element_ty.primitive_bitwidth
+
+
+@triton.jit
+def widen(x: tl.tensor) -> tl.tensor:
+    """A 16-bit float as float32; anything else as it is."""
+    if INTERPRETED and x.dtype == tl.bfloat16:  # the interpreter's own conversion mangles subnormals
+        x = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    elif x.dtype == tl.bfloat16 or x.dtype == tl.float16:
+        x = x.to(tl.float32)
+    return x
+
+
+@triton.jit
+def rounded(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """float32 to the nearest value of `dtype`, ties to even."""
+    if INTERPRETED and dtype == tl.bfloat16:  # the interpreter's own conversion truncates
+        bits = x.to(tl.uint32, bitcast=True)
+        bits = tl.where(x == x, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FFF)
+        x = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    return x.to(dtype)
+
+
+@triton.jit
+def load(pointers: tl.tensor, mask: tl.tensor, other: tl.constexpr = 0.0) -> tl.tensor:
+    return widen(tl.load(pointers, mask, other))
+
+
+@triton.jit
+def store(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(pointers, rounded(x, pointers.dtype.element_ty), mask)
+
+
+@triton.jit
+def only_if(condition: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """`condition & mask`, which the interpreter cannot do where it must broadcast a comparison of scalars."""
+    return tl.where(condition, mask, False)
+
+
+@triton.jit
+def scalar(value: tl.tensor, dtype: tl.constexpr = tl.float32) -> tl.tensor:
+    """A kernel argument that is a number or a 0-d tensor."""
+    if not isinstance(value, tl.tensor):  # the interpreter leaves floats as they are
+        value = tl.full((), value, dtype)
+    elif value.dtype.is_ptr():
+        value = widen(tl.load(value))
+    return value.to(dtype)
+
+
+@triton.jit
+def address(pointer: tl.tensor) -> tl.tensor:
+    return pointer.to(tl.int64, bitcast=True)
+
+
+@triton.jit
+def by_thread(x: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
+    """A flat tile, loaded VECTOR elements at a time, as [THREADS, the elements that each thread holds].
+
+    No data moves, and reducing the second axis takes no shuffle or barrier.
+    """
+    ACCESSES: tl.constexpr = x.shape[0] // (THREADS * VECTOR)
+    x = tl.permute(tl.reshape(x, (ACCESSES, THREADS, VECTOR)), (1, 0, 2))
+    return tl.reshape(x, (THREADS, ACCESSES * VECTOR))

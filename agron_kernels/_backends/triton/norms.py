@@ -1,0 +1,95 @@
+"""`norm`: the norm of each chunk, then the norm of those norms, in float64 and in a fixed order."""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..protocol import Batch
+from .elements import INF, by_thread, load, scalar
+from .runtime import THREADS, kernel, launch
+from .sweep import column, find_chunk, sweep
+from .table import table_of
+
+TILE = tl.constexpr(2048)
+
+# While the largest magnitude is within this factor of 1, no float32 square overflows and none that matters underflows.
+_SAFE_RANGE = tl.constexpr(2.0**40)
+
+
+@triton.jit
+def _add_tile(
+    pointers: tl.tuple, mask: tl.tensor, start: tl.tensor, operands: tl.tuple, state: tl.tuple, VECTOR: tl.constexpr
+) -> tl.tuple:
+    """Only the sum of a thread's few elements is widened, because most GPUs are slow at float64."""
+    (is_one,) = operands
+    top, total = state
+    x = tl.abs(by_thread(load(pointers[0], mask), VECTOR))
+    powers = tl.where(is_one, tl.sum(x, 1), tl.sum(x * x, 1))
+    return tl.maximum(top, tl.max(x, 1)), total + powers.to(tl.float64)
+
+
+@triton.jit
+def _power(part: tl.tensor, whole: tl.tensor, p: tl.tensor) -> tl.tensor:
+    """(part / whole) ** p for part <= whole, taking 0 / 0 and inf / inf as 1."""
+    return tl.where(part == whole, 1.0, tl.exp(p * tl.log(part / whole)))
+
+
+@triton.jit
+def _scaled_norm(x: tl.tensor, length: tl.tensor, p: tl.tensor) -> tl.tensor:
+    """For any finite p and any magnitudes: powers are taken in float64, of each element over the largest so far."""
+    top = tl.zeros((THREADS,), tl.float64)
+    total = tl.zeros((THREADS,), tl.float64)
+    for start in range(0, length, THREADS):
+        i = start + tl.arange(0, THREADS)
+        size = tl.abs(load(x + i, i < length)).to(tl.float64)
+        grows = size > top
+        power = _power(tl.where(grows, top, size), tl.where(grows, size, top), p)
+        total = tl.where(grows, total * power + 1, total + power)
+        top = tl.where(grows, size, top)
+    largest = tl.max(top, 0)
+    total = tl.sum(total * _power(top, largest, p), 0)
+    return tl.where(largest == 0, total * 0, largest * tl.exp(tl.log(total) / p))  # `total` carries any NaN
+
+
+@triton.jit
+def _norm(x: tl.tensor, length: tl.tensor, p: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """The usual norms take a plain sum. Its rare failures, and the other norms, take the scaled one."""
+    p = scalar(p, tl.float64)
+    result = tl.zeros((), tl.float64)
+    is_right = (p == 1) | (p == 2) | (p == INF)
+    if is_right:
+        state = tl.zeros((THREADS,), tl.float64 if x.dtype.element_ty == tl.float64 else tl.float32)
+        tops, totals = sweep(_add_tile, (x,), length, (p == 1,), TILE, state=(state, state.to(tl.float64)))
+        top, total = tl.max(tops, 0), tl.sum(totals, 0)
+        result = tl.where(p == 2, tl.sqrt(total), total)
+        result = tl.where((p == INF) & (total == total), top, result)  # the max skips a NaN; the sum does not
+        in_range = (top > 1 / _SAFE_RANGE) & (top < _SAFE_RANGE)
+        is_right = in_range | (top == 0) | (top == INF) | (p == INF)
+    if not is_right:
+        result = _scaled_norm(x, length, p)
+    return result
+
+
+@kernel
+def chunk_norm_kernel(
+    table: tl.tensor, first: tl.int32, chunk: tl.int32, norms: tl.tensor, p: tl.float64, DTYPE: tl.constexpr
+) -> None:
+    record, offset, length = find_chunk(table, first, chunk)
+    tl.store(norms + first + tl.program_id(0), _norm(column(record, 0, DTYPE) + offset, length, p, TILE))
+
+
+@kernel
+def total_norm_kernel(norms: tl.tensor, count: tl.int32, out: tl.tensor, p: tl.float64) -> None:
+    tl.store(out, _norm(norms, count, p, TILE))
+
+
+def norm(batch: Batch, p: float) -> Tensor:
+    table = table_of(batch)
+    norms = torch.empty(table.chunks, dtype=torch.float64, device=batch.device)
+    out = norms.new_empty(())
+    table.launch(chunk_norm_kernel, norms, float(p))
+    launch(total_norm_kernel, batch.device, (1,), norms, table.chunks, out, float(p))
+    return out

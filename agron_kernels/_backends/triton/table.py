@@ -1,0 +1,116 @@
+"""The table through which one launch reaches a whole list of tensors. `sweep` reads it on the device.
+
+Tensors are cut into chunks, one to a program. The table is one int64 vector:
+
+    items     one for each chunk, grouped by dtype: (where its tensor's record starts) << 32 | (its number in the tensor)
+    records   one for each tensor: row number, numel, start in the noise stream, then the address of each column
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..protocol import Batch
+from .runtime import launch, on_device
+
+ROW, NUMEL, NOISE_START, ADDRESSES = map(tl.constexpr, range(4))  # the fields of a record
+
+MIN_CHUNK = 1 << 14  # elements; enough that a program's look-ups are a few percent of what it reads
+MAX_FULL_CHUNKS = 1 << 14  # beyond this the chunks grow, and the table does not
+
+_DTYPES = (tl.float32, tl.bfloat16, tl.float16)  # by dtype code
+
+
+class Group(NamedTuple):
+    """The chunks of one launch."""
+
+    first: int
+    count: int
+    dtypes: tuple[Any, ...]  # of the first two columns; any others are float32
+
+
+class Table(NamedTuple):
+    words: Tensor
+    chunk: int  # elements in a full chunk
+    chunks: int  # and so the offset of the first record
+    records: int
+    groups: tuple[Group, ...]
+
+    def launch(self, function: Any, *args: Any) -> None:
+        """Run a kernel that takes `(table, first, chunk, *args, *dtypes)` on every chunk."""
+        for first, count, dtypes in self.groups:
+            launch(function, self.words.device, (count,), self.words, first, self.chunk, *args, *dtypes)
+
+
+def table_of(batch: Batch, noise_starts: Sequence[int] | None = None) -> Table:
+    """The batch's table, ready for kernels on the current stream. Never waits for the device."""
+    device = batch.device
+    key = (batch.layout(), len(batch.columns), None if noise_starts is None else tuple(noise_starts))
+    with on_device(device):
+        if not _is_capturing(device):
+            return _cached(key, device, _current_stream(device))
+        # The copy becomes a node of the graph. It has not run yet, so no other launch may use this table, and it runs
+        # again on each replay, so its source must stay as it is.
+        table, source = _upload(_build(*key), device)
+        _captured.append((table, source))
+        return table
+
+
+_captured: list[tuple[Table, Tensor]] = []
+
+
+@functools.lru_cache(maxsize=64)
+def _cached(key: tuple[bytes, int, tuple[int, ...] | None], device: torch.device, stream: int) -> Table:
+    """Each stream has tables of its own, so its order alone puts a kernel after the upload and before any reuse."""
+    return _upload(_build(*key), device)[0]
+
+
+def _is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def _current_stream(device: torch.device) -> int:
+    return 0 if device.type == "cpu" else triton.runtime.driver.active.get_current_stream(device.index)
+
+
+def _upload(table: Table, device: torch.device) -> tuple[Table, Tensor]:
+    """The table on the device, and the source of the copy, which PyTorch will not reuse while the copy is pending."""
+    source = table.words if device.type == "cpu" else table.words.pin_memory()
+    return table._replace(words=source.to(device, non_blocking=True)), source
+
+
+def _build(layout: bytes, columns: int, noise_starts: tuple[int, ...] | None) -> Table:
+    """In whole-array steps, because gradients often move and this then runs on every step."""
+    rows = np.frombuffer(layout, np.int64).reshape(-1, 2 + 2 * columns)
+    codes = rows[:, 3::2][:, :2]
+    kinds = codes[:, 0] * len(_DTYPES) + codes[:, -1]
+    order = np.argsort(kinds, kind="stable")
+    rows, codes, kinds = rows[order], codes[order], kinds[order]
+
+    number, numel = rows[:, 0], rows[:, 1]
+    starts = np.zeros_like(number) if noise_starts is None else np.array(noise_starts, np.int64)[number]
+    records = np.column_stack([number, numel, starts, rows[:, 2::2]])
+
+    chunk = MIN_CHUNK * max(1, -(-int(numel.sum()) // (MIN_CHUNK * MAX_FULL_CHUNKS)))
+    counts = -(-numel // chunk)
+    firsts = np.concatenate([[0], counts.cumsum()])
+    chunks = int(firsts[-1])
+    offsets = chunks + records.shape[1] * np.arange(len(records))
+    items = np.repeat((offsets << 32) - firsts[:-1], counts) + np.arange(chunks)
+
+    _, leaders = np.unique(kinds, return_index=True)
+    bounds = [*firsts[leaders].tolist(), chunks]
+    groups = tuple(
+        Group(first, end - first, tuple(_DTYPES[code] for code in pair))
+        for first, end, pair in zip(bounds, bounds[1:], codes[leaders].tolist(), strict=False)
+        if end > first
+    )
+    return Table(torch.from_numpy(np.concatenate([items, records.ravel()])), chunk, chunks, len(records), groups)
