@@ -50,25 +50,25 @@ def _step_tile(
     grad, param, exp_avg, exp_avg_sq, residual, average = pointers
     factors, noise, rates, step_size, root_correction, eps, decay, ema_weight = operands
     rate1, beta2, rate2 = rates
-    DTYPE: tl.constexpr = param.dtype.element_ty
+    COMPENSATED: tl.constexpr = param.dtype.element_ty != tl.float32
     averaging = only_if(ema_weight != 0, mask)
 
     # All loads come first: the compiler may not move one above a store.
     g, p, m, v = load(grad, mask), load(param, mask), load(exp_avg, mask), load(exp_avg_sq, mask)
     old_average = load(average, only_if(ema_weight != 1, averaging))
-    if DTYPE != tl.float32:
+    if COMPENSATED:
         p += load(residual, mask)
 
     g = adjusted(g, start, factors, None, noise)
     m = tl.fma(rate1, g - m, m)
     v = tl.fma(rate2 * g, g, beta2 * v)
     p -= tl.fma(decay, p, step_size * m / tl.fma(tl.sqrt_rn(v), root_correction, eps))
-    stored = rounded(p, DTYPE)
+    stored = rounded(p, param.dtype.element_ty)
 
     tl.store(param, stored, mask)
     store(exp_avg, m, mask)
     store(exp_avg_sq, v, mask)
-    if DTYPE != tl.float32:
+    if COMPENSATED:
         store(residual, p - widen(stored), mask)
     store(average, lerp(old_average, widen(stored), ema_weight), averaging)
     return state

@@ -72,11 +72,15 @@ def address(pointer: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def by_middle(x: tl.tensor) -> tl.tensor:
+    """[a, b, c] as [b, a * c]. No data moves: each thread keeps its elements."""
+    return tl.reshape(tl.permute(x, (1, 0, 2)), (x.shape[1], x.shape[0] * x.shape[2]))
+
+
+@triton.jit
 def by_thread(x: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
     """A flat tile, loaded VECTOR elements at a time, as [THREADS, the elements that each thread holds].
 
-    No data moves, and reducing the second axis takes no shuffle or barrier.
+    Reducing the second axis takes no shuffle or barrier.
     """
-    ACCESSES: tl.constexpr = x.shape[0] // (THREADS * VECTOR)
-    x = tl.permute(tl.reshape(x, (ACCESSES, THREADS, VECTOR)), (1, 0, 2))
-    return tl.reshape(x, (THREADS, ACCESSES * VECTOR))
+    return by_middle(tl.reshape(x, (x.shape[0] // (THREADS * VECTOR), THREADS, VECTOR)))

@@ -54,17 +54,17 @@ def _row_terms(
 
 @triton.jit
 def _gradient(
-    logits: tl.tensor, column: tl.tensor, mask: tl.tensor, hit: tl.tensor, may_hit: tl.tensor, terms: tl.tuple,
-    weight: tl.tensor, softcap: tl.tensor,
+    logits: tl.tensor, first: tl.tensor, i: tl.tensor, mask: tl.tensor, hit: tl.tensor, may_hit: tl.tensor,
+    terms: tl.tuple, weight: tl.tensor, softcap: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
-    """One tile. `may_hit` is a scalar that spares most tiles of a wide row the search for the target."""
+    """Of the columns `first + i`. The scalar `may_hit` spares most tiles of a wide row the search for the target."""
     x, slope = capped(load(logits, mask, -INF), softcap)
     top, log2_sum, a, b = terms[:4]
     grad = a * tl.exp2(tl.fma(x - top, LOG2_E, -log2_sum))
     if may_hit:
-        grad = tl.where(column == hit, grad + b, grad)
+        grad = tl.where(i == hit - first, grad + b, grad)
     if len(terms) > 4:
-        grad += terms[4] if weight is None else terms[4] * class_weights(weight, column, mask)
+        grad += terms[4] if weight is None else terms[4] * class_weights(weight + first, i, mask)
     return grad * slope
 
 
@@ -75,15 +75,15 @@ def narrow_grad_kernel(
     inner: tl.int64, rows: tl.int64, width: tl.int64,
     keep: tl.tensor, target: tl.tensor, weight: tl.tensor, softcap: tl.tensor, stats: tl.tensor,
     a: tl.tensor, a_stride: tl.int32, b: tl.tensor, b_stride: tl.int32, c: tl.tensor, c_stride: tl.int32,
-    COLUMNS: tl.constexpr, VECTOR: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, VECTOR: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, column, inside = narrow_tile(width, COLUMNS, VECTOR)
+    row, column, inside = narrow_tile(width, ROWS, COLUMNS, VECTOR)
     logits = narrow_pointers(logits, row_offset(row, inner, outer_stride, inner_stride), column, VECTOR)
     out = narrow_pointers(out, row_offset(row, inner, out_outer_stride, out_inner_stride), column, VECTOR)
-    row = row[:, None]
+    row = row[None, :, None]
     kept = is_kept(keep, row, row < rows)
     terms, hit = _row_terms(row, kept, rows, width, stats, target, a, a_stride, b, b_stride, c, c_stride)
-    grad = _gradient(logits, column, kept & inside, hit.to(tl.int32), address(target) != 0, terms, weight, softcap)
+    grad = _gradient(logits, 0, column, kept & inside, hit.to(tl.int32), address(target) != 0, terms, weight, softcap)
     store(out, grad, (row < rows) & inside)
 
 
@@ -93,11 +93,12 @@ def _write_body(
     terms: tl.tuple, weight: tl.tensor, softcap: tl.tensor, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """`logits` and `out` point at the body; `hit` and `weight` count from the start of the segment."""
+    i = tl.arange(0, TILE)
     for start in range(0, body, TILE):
-        i = start + tl.arange(0, TILE)
-        may_hit = (hit >= head + start) & (hit < head + start + TILE)
-        grad = _gradient(logits + i, head + i, only_if(kept, i < body), hit, may_hit, terms, weight, softcap)
-        store(out + i, grad, i < body)
+        first, mask = head + start, i < body - start
+        may_hit = (hit >= first) & (hit < first + TILE)
+        grad = _gradient(logits + start + i, first, i, only_if(kept, mask), hit, may_hit, terms, weight, softcap)
+        store(out + start + i, grad, mask)
 
 
 @kernel
@@ -121,7 +122,7 @@ def wide_grad_kernel(
 
     head, body, edge = peel(out, length)
     if body < length:
-        grad = _gradient(logits + edge, edge, only_if(kept, edge < length), hit, True, terms, weight, softcap)
+        grad = _gradient(logits + edge, 0, edge, only_if(kept, edge < length), hit, True, terms, weight, softcap)
         store(out + edge, grad, edge < length)
     out = tl.multiple_of(out + head, VECTOR_BYTES)
     if address(logits + head) % VECTOR_BYTES == 0:

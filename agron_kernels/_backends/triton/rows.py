@@ -1,6 +1,6 @@
 """What the row kernels share: how rows are dealt to programs, and how a logit is read.
 
-Narrow rows go many to a program, as one [rows, columns] tile. A wide row is cut into segments, one to a program,
+Narrow rows go many to a program, as one tile. A wide row is cut into segments, one to a program,
 which streams through it in 16-byte accesses. Where there are rows enough to fill the GPU, a segment is a whole row.
 """
 
@@ -18,7 +18,7 @@ from .runtime import THREADS
 LOG2_E = tl.constexpr(math.log2(math.e))
 
 NARROW_WIDTHS = (16, 64, 256, 1024)  # each is a kernel to compile, so they are few
-NARROW_TILE = tl.constexpr(2048)  # elements
+NARROW_TILE = 2048  # elements
 WIDE_ACCESSES = tl.constexpr(4)  # 16-byte loads that a thread has in flight
 MIN_PROGRAMS = tl.constexpr(256)  # about two for each multiprocessor of the largest GPUs
 
@@ -36,7 +36,9 @@ def narrow_plan(*matrices: Tensor) -> tuple[tuple[int], dict[str, int]]:
     vector = VECTOR_BYTES.value // matrices[0].element_size()
     if any(m.data_ptr() % VECTOR_BYTES.value or math.gcd(width, *strides(m)) % vector for m in matrices):
         vector = 1
-    return (-(-outer * inner * columns // NARROW_TILE.value),), {"COLUMNS": columns, "VECTOR": vector}
+    # With one column to an access, the compiler would spread the threads along the wrong axis of `narrow_tile`.
+    rows = min(NARROW_TILE // columns, THREADS.value * vector // 2)
+    return (-(-outer * inner // rows),), {"ROWS": rows, "COLUMNS": columns, "VECTOR": vector}
 
 
 def wide_plan(logits: Tensor) -> tuple[tuple[int, int], int]:
@@ -68,11 +70,15 @@ def is_kept(keep: tl.tensor, row: tl.tensor, exists: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def narrow_tile(width: tl.tensor, COLUMNS: tl.constexpr, VECTOR: tl.constexpr) -> tl.tuple:
-    """This program's row numbers, the column numbers as [1, COLUMNS], and which of those exist."""
-    ROWS: tl.constexpr = NARROW_TILE // COLUMNS
+def narrow_tile(width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, VECTOR: tl.constexpr) -> tl.tuple:
+    """This program's row numbers, the column numbers, and which of those exist.
+
+    The tile is [accesses, rows, columns of one access]. Its last two axes hold one access for each thread, so all of a
+    thread's elements lie in one row, and it does the work that a row needs (a division, a logarithm) only once.
+    """
+    STEP: tl.constexpr = THREADS // ROWS * VECTOR
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    column = tl.arange(0, COLUMNS)[None, :]
+    column = tl.arange(0, COLUMNS // STEP)[:, None, None] * STEP + tl.arange(0, STEP)[None, None, :]
     return row, column, column < width.to(tl.int32) // VECTOR * VECTOR  # shows that no vector is masked in part
 
 
@@ -81,7 +87,7 @@ def narrow_pointers(matrix: tl.tensor, offset: tl.tensor, column: tl.tensor, VEC
     starts = matrix + offset
     if VECTOR > 1:
         starts = tl.multiple_of(starts, VECTOR_BYTES)
-    return starts[:, None] + column
+    return starts[None, :, None] + column
 
 
 @triton.jit

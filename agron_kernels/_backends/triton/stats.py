@@ -18,7 +18,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..protocol import Rows, Stat
-from .elements import FLOAT32_MAX, INF, VECTOR_BYTES, address, by_thread, load, vector_size
+from .elements import FLOAT32_MAX, INF, VECTOR_BYTES, address, by_middle, by_thread, load, vector_size
 from .rows import (
     LOG2_E,
     MIN_PROGRAMS,
@@ -102,14 +102,15 @@ def _finish(
 def narrow_stats_kernel(
     logits: tl.tensor, inner: tl.int64, outer_stride: tl.int64, inner_stride: tl.int64, rows: tl.int64, width: tl.int64,
     keep: tl.tensor, target: tl.tensor, softcap: tl.tensor, stats: tl.tensor, weight: tl.tensor,
-    NLL_SUM: tl.constexpr, COLUMNS: tl.constexpr, VECTOR: tl.constexpr,
+    NLL_SUM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, VECTOR: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, column, inside = narrow_tile(width, COLUMNS, VECTOR)
+    row, column, inside = narrow_tile(width, ROWS, COLUMNS, VECTOR)
     offset = row_offset(row, inner, outer_stride, inner_stride)
     kept = is_kept(keep, row, row < rows)
-    mask = kept[:, None] & inside
+    mask = kept[None, :, None] & inside
     x, _ = capped(load(narrow_pointers(logits, offset, column, VECTOR), mask, -INF), softcap)
-    summary = _absorb(_empty(row.shape[0]), x, class_weights(weight, column, mask), mask, NLL_SUM)
+    w = class_weights(weight, column, mask)
+    summary = _absorb(_empty(ROWS), by_middle(x), by_middle(w), by_middle(mask), NLL_SUM)
     _finish(summary, stats, rows, row, kept, logits + offset, width, target, softcap, NLL_SUM)
 
 

@@ -2,7 +2,7 @@
 
 Tensors are cut into chunks, one to a program. The table is one int64 vector:
 
-    items     one for each chunk, grouped by dtype: (where its tensor's record starts) << 32 | (its number in the tensor)
+    items     one for each chunk, grouped by dtype: (offset of its tensor's record) << 32 | (its number in the tensor)
     records   one for each tensor: row number, numel, start in the noise stream, then the address of each column
 """
 
