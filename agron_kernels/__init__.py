@@ -1,0 +1,38 @@
+"""Fused kernels for the parts of a PyTorch training step that keep it stable.
+
+The public interface is what `__all__` lists here, in `algorithms` and in the modules of `integrations`.
+"""
+
+from ._dispatch import backend_for
+from ._version import __version__
+from .accumulate import GradAccumulator
+from .clip import add_grad_noise_, clip_grad_norm_, grad_norm
+from .ema import EMA, ema_multi_avg_fn, ema_update_
+from .linear_loss import LinearCrossEntropyLoss, linear_cross_entropy
+from .loss_scale import LossScale
+from .losses import CrossEntropyLoss, ZLoss, cross_entropy, logsumexp, z_loss
+from .optim import AdamW
+from .train_step import StepResult, TrainStep
+
+__all__ = [
+    "EMA",
+    "AdamW",
+    "CrossEntropyLoss",
+    "GradAccumulator",
+    "LinearCrossEntropyLoss",
+    "LossScale",
+    "StepResult",
+    "TrainStep",
+    "ZLoss",
+    "__version__",
+    "add_grad_noise_",
+    "backend_for",
+    "clip_grad_norm_",
+    "cross_entropy",
+    "ema_multi_avg_fn",
+    "ema_update_",
+    "grad_norm",
+    "linear_cross_entropy",
+    "logsumexp",
+    "z_loss",
+]

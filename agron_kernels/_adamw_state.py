@@ -1,0 +1,42 @@
+"""The state that `AdamW` keeps for one parameter."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _checks, _distributed
+from ._backends.protocol import compute_dtype
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def needs_residual(p: Tensor) -> bool:
+    return p.dtype is torch.bfloat16 or p.dtype is torch.float16
+
+
+def fits(state: Mapping[str, Any], p: Tensor) -> bool:
+    """False for an empty state, and once the model has been moved or cast."""
+    return bool(state) and ("residual" in state) == needs_residual(p) and state["step"].device == p.device
+
+
+def check(name: str, state: Mapping[str, Any], p: Tensor) -> None:
+    _checks.state(f"AdamW for {name}", state, 1, ("step", *MOMENTS))
+    shapes = {f"{key} of {name}": state[key].shape for key in (*MOMENTS, "residual") if key in state}
+    _checks.same_shapes("the saved state", dict.fromkeys(shapes, p.shape), shapes)
+
+
+@torch.no_grad()
+def made_for(p: Tensor, old: Mapping[str, Any]) -> dict[str, Tensor]:
+    """A state that fits `p`, in its memory order, with copies of whatever `old` has."""
+    state = {"step": torch.zeros((), dtype=torch.float32, device=p.device)}
+    if "step" in old:
+        state["step"].copy_(torch.as_tensor(old["step"]))
+    for key in (*MOMENTS, "residual") if needs_residual(p) else MOMENTS:
+        state[key] = torch.zeros_like(p, dtype=compute_dtype(p.dtype))
+        if key in old:
+            state[key].copy_(_distributed.distributed_like(p, old[key]))
+    return state

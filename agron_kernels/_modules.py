@@ -1,0 +1,51 @@
+"""Finds a model's tensors under the wrappers that training puts around it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch import nn
+
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")  # torch.compile, checkpoint_wrapper
+
+
+def inner(module: nn.Module) -> nn.Module | None:
+    """What a wrapper wraps; None for any other module."""
+    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return module.module
+    return next((module._modules[name] for name in _WRAPPED if name in module._modules), None)
+
+
+def _walk(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+    while (wrapped := inner(module)) is not None:
+        module = wrapped
+    yield prefix, module
+    for name, child in module.named_children():
+        yield from _walk(child, f"{prefix}{name}.")
+
+
+class Slot(NamedTuple):
+    """Where a module keeps a tensor. `.to()` and assignment replace the tensor, but not its place."""
+
+    table: dict[str, Any]
+    key: str
+    is_buffer: bool
+
+
+def slots(model: nn.Module) -> dict[str, Slot]:
+    """The parameters and persistent buffers by their names in the bare model. A tied tensor has its first name."""
+    found: dict[int, tuple[str, Slot]] = {}
+    for prefix, module in _walk(model, ""):
+        for table, is_buffer in ((module._parameters, False), (module._buffers, True)):
+            for key, tensor in table.items():
+                if tensor is not None and key not in module._non_persistent_buffers_set:
+                    found.setdefault(id(tensor), (prefix + key, Slot(table, key, is_buffer)))
+    return dict(found.values())
+
+
+def fully_sharded(model: nn.Module) -> list[Any]:
+    """The FSDP2 modules. After a forward without backward they may still hold gathered weights."""
+    api = sys.modules.get("torch.distributed.fsdp")
+    return [] if api is None else [module for module in model.modules() if isinstance(module, api.FSDPModule)]

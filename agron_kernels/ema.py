@@ -1,0 +1,223 @@
+"""Exponential moving averages of weights."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import _checks, _dispatch, _distributed, _library, _modules
+from ._averages import Averaging, is_averaged
+from ._backends.protocol import Scalar, compute_dtype, widest_dtype
+from ._scalars import place, widen
+
+__all__ = ["EMA", "ema_multi_avg_fn", "ema_update_"]
+
+_STATE_VERSION = 1
+_WARMUPS: dict[str, Callable[[Any, Tensor], Tensor]] = {
+    "exponential": lambda decay, t: decay * -torch.expm1(t / -2000),
+    "ratio": lambda decay, t: ((1 + t) / (10 + t)).clamp(max=decay),
+    "power": lambda decay, t: (1 - (1 + t) ** (-2 / 3)).clamp(max=decay),
+    # At decay 1 the quotient is 0 / 0, and its limit is the plain mean.
+    "debias": lambda decay, t: 1 - torch.where(decay**t == 1, 1 / t, (1 - decay) / (1 - decay**t)),
+}
+
+
+def ema_update_(
+    averages: Tensor | Iterable[Tensor],
+    tensors: Tensor | Iterable[Tensor],
+    decay: Scalar,
+    *,
+    backend: str | None = None,
+) -> None:
+    """`average += (1 - decay) * (tensor - average)` for each pair, in one pass.
+
+    An average may be float32 while its tensor is 16-bit, and should be: in 16 bits small updates round away.
+    Integer and boolean tensors are copied. Equal values stay equal, infinities included.
+    """
+    decay = _checks.scalar("decay", decay, _checks.UNIT)
+    _library.ema_update_(_checks.as_list("averages", averages), _checks.as_list("tensors", tensors), decay, backend)
+
+
+def _multi_avg(decay: Scalar, backend: str | None, averages: list[Tensor], tensors: list[Tensor], _: Any) -> None:
+    ema_update_(averages, tensors, decay, backend=backend)
+
+
+def ema_multi_avg_fn(decay: Scalar, *, backend: str | None = None) -> Callable[[list[Tensor], list[Tensor], Any], None]:
+    """The `multi_avg_fn` of a `torch.optim.swa_utils.AveragedModel`. Call `.float()` on that of a 16-bit model."""
+    _dispatch.requested(backend)
+    return functools.partial(_multi_avg, _checks.scalar("decay", decay, _checks.UNIT), backend)
+
+
+class EMA:
+    """A float32 moving average of a model's parameters and persistent buffers.
+
+    Args:
+        decay: the weight of the old average, in [0, 1].
+        warmup: "exponential", "ratio", "power", "debias", or a function `(decay, t) -> decay` of a 0-d float64
+            tensor `t`, which is 1 at the first update.
+        update_every: only every this many calls of `update()` is an update.
+        buffers: "copy" them, "average" the floating-point ones, or "ignore" them.
+        device: where the shadow lives; by default beside each tensor.
+
+    Attributes:
+        shadow: the averages by name, without the prefixes of DDP and torch.compile.
+        num_updates: a 0-d int64 tensor beside the shadow.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        decay: Scalar = 0.999,
+        *,
+        warmup: str | Callable[[Any, Tensor], Scalar] | None = None,
+        update_every: int = 1,
+        buffers: str = "copy",
+        device: torch.device | str | None = None,
+        backend: str | None = None,
+    ) -> None:
+        _checks.instance("model", model, nn.Module)
+        _checks.choice("buffers", buffers, ("copy", "average", "ignore"))
+        _dispatch.requested(backend)
+        self.decay = _checks.scalar("decay", decay, _checks.UNIT)
+        self._warmup = warmup if warmup is None or callable(warmup) else _checks.choice("warmup", warmup, _WARMUPS)
+        self._update_every = _checks.integer("update_every", update_every, 1)
+        self._buffers, self._backend, self._fetch = buffers, backend, device is not None
+        self._slots = self._slots_of(model)
+        self._sharded_modules = _modules.fully_sharded(model)
+        self._swaps = 0
+        self.shadow = {name: _shadow_of(name, tensor, device) for name, tensor in self._live().items()}
+        if not self.shadow:
+            raise ValueError("model has no parameter or buffer to average")
+        self.num_updates = torch.zeros((), dtype=torch.int64, device=next(iter(self.shadow.values())).device)
+        self._calls_since_update = torch.zeros_like(self.num_updates)
+
+    def update(self) -> None:
+        """Move the shadow towards the model. Call it after each optimizer step."""
+        self._prepare(self._live())(None)
+
+    def copy_to(self, model: nn.Module) -> None:
+        """Overwrite the weights of this model, or of one like it, with the averages."""
+        _checks.instance("model", model, nn.Module)
+        _copy("the shadow", _tensors(self._slots_of(model), _modules.fully_sharded(model)), self.shadow)
+
+    @contextlib.contextmanager
+    def swapped(self) -> Iterator[None]:
+        """Give the model the averages inside the block. Its own weights return bit for bit, also on an error."""
+        live = self._live()
+        backup = {name: t.detach().to(self.shadow[name].device, copy=True) for name, t in live.items()}
+        _copy("the shadow", live, self.shadow)
+        self._swaps += 1
+        try:
+            yield
+        finally:
+            self._swaps -= 1
+            _copy("the backup", self._live(), backup)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The live tensors, not copies, as in `nn.Module.state_dict`."""
+        return {
+            "version": _STATE_VERSION,
+            "shadow": dict(self.shadow),
+            "num_updates": self.num_updates,
+            "calls_since_update": self._calls_since_update,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Load a saved state. Without a warm-up, `{"shadow": {...}}` alone is enough."""
+        _checks.state("EMA", state, _STATE_VERSION, ["shadow"] if self._warmup is None else ["shadow", "num_updates"])
+        _checks.instance("shadow", state["shadow"], Mapping)
+        updates, calls = (_count(key, state.get(key, 0)) for key in ("num_updates", "calls_since_update"))
+        _copy("the saved shadow", self.shadow, state["shadow"])
+        self.num_updates.fill_(updates)
+        self._calls_since_update.fill_(calls % self._update_every)
+
+    def _slots_of(self, model: nn.Module) -> dict[str, _modules.Slot]:
+        return {n: s for n, s in _modules.slots(model).items() if not (s.is_buffer and self._buffers == "ignore")}
+
+    def _live(self) -> dict[str, Tensor]:
+        return _tensors(self._slots, self._sharded_modules)
+
+    def _is_beside(self, live: dict[str, Tensor]) -> bool:
+        return not self._fetch or all(self.shadow[name].device == tensor.device for name, tensor in live.items())
+
+    def _prepare(self, live: dict[str, Tensor], fused: Container[int] = ()) -> Callable[[Tensor | None], Scalar]:
+        """Check one `update()` of all but the tensors whose ids are in `fused`, and return the function that makes it.
+
+        That function takes a 0-d boolean that may veto the call, and returns the weight for the fused tensors.
+        """
+        if self._swaps:
+            raise RuntimeError("the EMA cannot be updated inside swapped(), where the model holds the averages")
+        decay = widen(_checks.scalar("decay", self.decay, _checks.UNIT))
+        # Integer tensors go apart, so that the other two lists stay regular.
+        groups: dict[tuple[bool, bool], list[str]] = {}
+        for name, tensor in live.items():
+            if id(tensor) not in fused:
+                is_buffer = self._slots[name].is_buffer
+                key = (self._buffers == "copy", is_averaged(tensor)) if is_buffer else (False, True)
+                groups.setdefault(key, []).append(name)
+        work = [
+            (
+                copied,
+                Averaging([self.shadow[n] for n in names], [live[n] for n in names], self._backend, fetch=self._fetch),
+            )
+            for (copied, _), names in groups.items()
+        ]
+
+        def run(stepped: Tensor | None) -> Scalar:
+            weight = 1 - self._warmed(decay)
+            due = self._count_call(stepped)
+            for copied, averaging in work:
+                averaging.apply(1.0 if copied else weight, due)
+            return weight if due is None or self._update_every == 1 else torch.where(due, weight, 0)
+
+        return run
+
+    def _warmed(self, decay: Scalar) -> Scalar:
+        if self._warmup is None:
+            return decay
+        device = self.num_updates.device
+        schedule = _WARMUPS[self._warmup] if isinstance(self._warmup, str) else self._warmup
+        warmed = schedule(place(decay, device), self.num_updates.to(widest_dtype(device)) + 1)
+        return widen(_checks.scalar("the decay from warmup", warmed, _checks.UNIT))
+
+    def _count_call(self, stepped: Tensor | None) -> Tensor | None:
+        """Advance the counts on their device. Returns whether this call is an update; None for certainly."""
+        due = None if stepped is None else stepped.to(self.num_updates.device)
+        if self._update_every > 1:
+            self._calls_since_update += 1 if due is None else due
+            due = self._calls_since_update == self._update_every
+            self._calls_since_update %= self._update_every
+        self.num_updates += 1 if due is None else due
+        return due
+
+
+def _tensors(slots: dict[str, _modules.Slot], sharded_modules: list[Any]) -> dict[str, Tensor]:
+    for module in sharded_modules:
+        module.reshard()
+    return {name: table[key] for name, (table, key, _) in slots.items()}
+
+
+def _shadow_of(name: str, tensor: Tensor, device: torch.device | str | None) -> Tensor:
+    if device is not None and _distributed.is_dtensor(tensor) and torch.device(device).type != tensor.device.type:
+        raise ValueError(f"{name} is a DTensor, whose shadow must stay on its mesh; leave device unset")
+    dtype = compute_dtype(tensor.dtype) if is_averaged(tensor) else tensor.dtype
+    return tensor.detach().to(device=tensor.device if device is None else device, dtype=dtype, copy=True)
+
+
+def _count(name: str, value: Any) -> int:
+    return _checks.integer(name, value.item() if isinstance(value, Tensor) else value, 0)
+
+
+@torch.no_grad()
+def _copy(what: str, into: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> None:
+    for name, value in values.items():
+        _checks.instance(f"{name} in {what}", value, Tensor)
+    _checks.same_shapes(what, *({name: t.shape for name, t in side.items()} for side in (into, values)))
+    sources = [_distributed.distributed_like(tensor, values[name]) for name, tensor in into.items()]
+    for tensor, source in zip(into.values(), sources, strict=True):
+        tensor.copy_(source)

@@ -1,0 +1,56 @@
+"""Dynamic loss scaling."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from . import _checks
+
+__all__ = ["LossScale"]
+
+_STATE_VERSION = 1
+_LARGEST = torch.finfo(torch.float32).max
+
+
+class LossScale:
+    """A loss scale for `TrainStep` that follows the gradients.
+
+    It divides by `factor` on an overflow, down to `minimum`, and multiplies by it after `window` clean micro-batches.
+
+    Attributes:
+        value: the current scale, a float.
+    """
+
+    def __init__(self, init: float = 65536.0, factor: float = 2.0, window: int = 2000, minimum: float = 1.0) -> None:
+        self._minimum = _checks.number("minimum", minimum, _checks.POSITIVE)
+        self._factor = _checks.number("factor", factor, _checks.Interval(1.0, math.inf, "()"))
+        self._window = _checks.integer("window", window, 1)
+        self.value = _checks.number("init", init, _checks.Interval(self._minimum, _LARGEST, "[]"))
+        self._clean = 0
+        self._stuck = False
+
+    def update(self, overflow: bool) -> None:
+        """Take note of one micro-batch. `TrainStep` calls this itself."""
+        stuck = overflow and self.value <= self._minimum
+        if stuck and not self._stuck:
+            _checks.warn(f"gradients overflow at the minimum loss scale, {self._minimum:g}, so scale is not the cause")
+        self._stuck = stuck
+        self._clean = 0 if overflow else self._clean + 1
+        if overflow:
+            self.value = max(self._minimum, self.value / self._factor)
+        elif self._clean >= self._window:
+            self._clean = 0
+            if self.value * self._factor <= _LARGEST:
+                self.value *= self._factor
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"version": _STATE_VERSION, "value": self.value, "clean": self._clean}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        _checks.state("LossScale", state, _STATE_VERSION, ("value", "clean"))
+        value = _checks.number("value", state["value"], _checks.POSITIVE)
+        self.value, self._clean = value, _checks.integer("clean", state["clean"], 0)

@@ -1,0 +1,208 @@
+"""Losses on logits, whose classes are the last dimension."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import _checks, _dispatch, _library, _objective, _rows, _vocabulary
+from ._backends.protocol import Rows, Scalar
+from ._backends.reference import rows as reference
+from ._objective import Objective
+
+__all__ = ["CrossEntropyLoss", "ZLoss", "cross_entropy", "logsumexp", "z_loss"]
+
+
+class _RowLoss(torch.autograd.Function):
+    """Forward reads the logits once and keeps a few numbers a row. Backward reads once and writes once."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, objective: Objective, inplace: bool, backend: str | None) -> Any:
+        stats = _library.row_stats(logits, *objective.row_arguments(), objective.stat_count(), backend)
+        stats = objective.merged(stats, logits.shape[-1])
+        # The objective's tensors may be the caller's own. Saved, a change to them before backward is an error.
+        ctx.save_for_backward(logits, stats, *[field for field in objective if isinstance(field, Tensor)])
+        ctx.objective, ctx.inplace, ctx.backend = objective, inplace, backend
+        ctx.mark_non_differentiable(stats)
+        ctx.set_materialize_grads(False)
+        return objective.reduce(objective.row_losses(stats)), stats
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor | None, _: Any) -> Any:
+        logits, stats, *_ = ctx.saved_tensors
+        objective = ctx.objective
+        if upstream is None:
+            return None, None, None, None
+        if torch.is_grad_enabled() and logits.numel():
+            return _differentiable_gradient(logits, objective, upstream), None, None, None
+        arguments = logits, *objective.row_arguments(), stats, *objective.coefficients(stats, upstream), ctx.backend
+        if ctx.inplace and not torch.compiler.is_compiling():
+            return _rows.row_grad(*arguments, overwrite=True), None, None, None
+        return _library.row_grad(*arguments), None, None, None
+
+
+def _differentiable_gradient(logits: Tensor, objective: Objective, upstream: Tensor) -> Tensor:
+    if objective.group is not None:
+        raise RuntimeError("create_graph=True is not supported over a sharded vocabulary")
+    rows = Rows(logits.reshape(1, -1, logits.shape[-1]), *objective.row_arguments())
+    stats = reference.row_stats(rows, 3)
+    return reference.gradient(rows, stats, *objective.coefficients(stats, upstream)).view(logits.shape).to(logits.dtype)
+
+
+def _local(logits: Tensor, vocab_group: Any) -> tuple[Tensor, Any]:
+    _objective.check_logits("logits", logits)
+    logits, group = _vocabulary.unwrap(logits, vocab_group)
+    if group is None and logits.shape[-1] == 0:
+        raise ValueError("logits has no classes: its last dimension is 0")
+    return logits, group
+
+
+def _shaped(loss: Tensor, logits: Tensor) -> Tensor:
+    return loss.view(logits.shape[:-1]) if loss.ndim else loss
+
+
+def logsumexp(logits: Tensor, *, vocab_group: Any = None, backend: str | None = None) -> Tensor:
+    """`log(sum(exp(logits)))` over the last dimension, in float32 (float64 for float64), from one read.
+
+    With `vocab_group`, each rank of that process group holds a consecutive slice of the classes, and all get the
+    result for whole rows. A DTensor that is sharded on its last dimension needs no such argument.
+    """
+    logits, group = _local(logits, vocab_group)
+    return _shaped(_RowLoss.apply(logits, Objective(group=group), False, backend)[0], logits)
+
+
+def z_loss(
+    logits: Tensor,
+    weight: Scalar = 1e-4,
+    *,
+    mask: Tensor | None = None,
+    reduction: str = "mean",
+    vocab_group: Any = None,
+    backend: str | None = None,
+) -> Tensor:
+    """`weight * logsumexp(logits) ** 2`, reduced over the rows where the boolean `mask` is true.
+
+    The other rows give exactly 0 loss and 0 gradient whatever they hold, and the mean of no row is 0.
+    """
+    logits, group = _local(logits, vocab_group)
+    weight = _checks.scalar("weight", weight, _checks.NON_NEGATIVE)
+    if mask is not None:
+        mask = _vocabulary.whole(mask)
+        _objective.check_companion("mask", mask, logits.shape[:-1], logits.device, "one a row")
+        if mask.dtype is not torch.bool:
+            raise TypeError(f"mask must be boolean, got {mask.dtype}; pass mask.bool()")
+    objective = _objective.z_objective(logits, weight, mask, _objective.check_reduction(reduction), group)
+    return _shaped(_RowLoss.apply(logits, objective, False, backend)[0], logits)
+
+
+def cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    z_weight: Scalar = 0.0,
+    softcap: float | None = None,
+    return_z_loss: bool = False,
+    inplace_backward: bool = False,
+    vocab_group: Any = None,
+    backend: str | None = None,
+) -> Any:
+    """`F.cross_entropy` over the last dimension, plus `z_weight * logsumexp ** 2` on the rows that are not ignored.
+
+    Args:
+        logits: [..., classes].
+        target: class indices, [...]. One out of range raises on the CPU, and makes its loss NaN on a GPU.
+        weight: of each class. The z term takes none, and its mean divides by the number of rows.
+        softcap: first map each logit to `softcap * tanh(logit / softcap)`; -inf stays -inf.
+        return_z_loss: return `(loss, z_term)`. The term is detached, and `loss` includes it.
+        inplace_backward: backward may write the gradient over `logits`, and so allocate nothing of their size.
+        vocab_group: as for `logsumexp`; `weight` is this rank's slice, and targets are global indices.
+
+    Ignored rows give exactly 0 loss and 0 gradient whatever they hold, and the mean of no row is 0.
+    """
+    local, group = _local(logits, vocab_group)
+    options = _objective.checked_options(ignore_index, reduction, label_smoothing, z_weight, softcap)
+    target, weight = _vocabulary.whole(target), _vocabulary.own_weights(weight, logits, local, group)
+    _objective.check_labels(target, weight, local.shape[:-1], local.shape[-1], local.device)
+    objective = _objective.cross_entropy_objective(local, local.shape[-1], target, weight, options, group)
+    loss, stats = _RowLoss.apply(local, objective, bool(inplace_backward), backend)
+    if return_z_loss:
+        return _shaped(loss, local), _shaped(objective.reduce(objective.z_rows(stats)), local)
+    return _shaped(loss, local)
+
+
+class _Loss(nn.Module):
+    """A loss function's keyword arguments, kept as attributes that may be changed between calls."""
+
+    def _keep(self, **settings: Any) -> None:
+        _dispatch.requested(settings["backend"])
+        self._names = tuple(settings)
+        for name, value in settings.items():
+            setattr(self, name, value)
+
+    def _settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._names}
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={value!r}" for name, value in self._settings().items() if value is not None)
+
+
+class ZLoss(_Loss):
+    """`z_loss` as a module: `ZLoss(1e-4)(logits, mask)`."""
+
+    def __init__(
+        self, weight: Scalar = 1e-4, *, reduction: str = "mean", vocab_group: Any = None, backend: str | None = None
+    ) -> None:
+        super().__init__()
+        weight = _checks.scalar("weight", weight, _checks.NON_NEGATIVE)
+        reduction = _objective.check_reduction(reduction)
+        self._keep(weight=weight, reduction=reduction, vocab_group=vocab_group, backend=backend)
+
+    def forward(self, logits: Tensor, mask: Tensor | None = None) -> Tensor:
+        return z_loss(logits, mask=mask, **self._settings())
+
+
+class _CrossEntropy(_Loss):
+    weight: Tensor | None
+
+    def __init__(self, weight: Tensor | None, options: _objective.Options, **settings: Any) -> None:
+        super().__init__()
+        self.register_buffer("weight", weight)
+        self._keep(
+            **options._replace(z_weight=0.0 if options.z_weight is None else options.z_weight)._asdict(), **settings
+        )
+
+
+class CrossEntropyLoss(_CrossEntropy):
+    """`cross_entropy` as a module: `CrossEntropyLoss(z_weight=1e-4)(logits, target)`."""
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        *,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        z_weight: Scalar = 0.0,
+        softcap: float | None = None,
+        return_z_loss: bool = False,
+        inplace_backward: bool = False,
+        vocab_group: Any = None,
+        backend: str | None = None,
+    ) -> None:
+        super().__init__(
+            weight,
+            _objective.checked_options(ignore_index, reduction, label_smoothing, z_weight, softcap),
+            return_z_loss=return_z_loss,
+            inplace_backward=inplace_backward,
+            vocab_group=vocab_group,
+            backend=backend,
+        )
+
+    def forward(self, logits: Tensor, target: Tensor) -> Any:
+        return cross_entropy(logits, target, self.weight, **self._settings())

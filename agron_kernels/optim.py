@@ -1,0 +1,274 @@
+"""AdamW with unscaling, overflow check, clip, noise and EMA in the same two passes."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import _adamw_state, _checks, _dispatch, _distributed, _tensor_lists
+from ._backends.protocol import AdamWStep, Adjustment, Backend, Batch, Column, Scalar
+from ._gradients import Gradients, is_finite
+from ._noise import NoiseStream
+from ._scalars import place, widen
+from ._tensor_lists import Plan, Signature
+from .ema import EMA
+
+__all__ = ["AdamW"]
+
+_STATE_VERSION = 1
+_BETA = _checks.Interval(0.0, 1.0, "[)")
+_COLUMNS = ("the gradient of {}", "{}", "exp_avg of {}", "exp_avg_sq of {}", "residual of {}", "the average of {}")
+
+
+class _Stabilisers(NamedTuple):
+    """What a step does besides updating the weights. `AdamW` and `TrainStep` have attributes of these names."""
+
+    max_norm: Scalar | None
+    noise_std: Scalar
+    ema: EMA | None
+
+    @classmethod
+    def of(cls, owner: Any) -> _Stabilisers:
+        _checks.instance("ema", owner.ema, EMA, optional=True)
+        max_norm = (
+            None if owner.max_norm is None else _checks.scalar("max_norm", owner.max_norm, _checks.POSITIVE_OR_INF)
+        )
+        return cls(max_norm, _checks.scalar("noise_std", owner.noise_std, _checks.NON_NEGATIVE), owner.ema)
+
+    @property
+    def limit(self) -> Scalar:
+        return math.inf if self.max_norm is None else self.max_norm
+
+
+class _NoiseOwner:
+    """Draws its key only once noise is on, so that switching noise off leaves torch's random numbers as they were."""
+
+    noise_std: Scalar
+    _generator: torch.Generator | None
+    _stream: NoiseStream | None = None
+
+    def _noise_stream(self) -> NoiseStream | None:
+        if _checks.is_zero(self.noise_std):
+            return None
+        if self._stream is None:
+            self._stream = NoiseStream(self._generator)
+        return self._stream
+
+
+class _Feed(NamedTuple):
+    """The input of one step. `TrainStep` hands over its own, with the accumulation buffer as the gradients."""
+
+    grads: Column
+    scale: Scalar
+    stabilisers: _Stabilisers
+    stream: NoiseStream | None
+
+
+class AdamW(torch.optim.Optimizer, _NoiseOwner):
+    """`torch.optim.AdamW` with global clipping, gradient noise and an EMA, in two passes and with no host read.
+
+    Gradients are only read. If their norm is not finite the step is skipped: weights, moments, step counts and EMA
+    keep their bits. 16-bit parameters get float32 moments and a float32 residual that keeps what rounding loses.
+
+    Args:
+        max_norm: clip the 2-norm over all parameter groups to this.
+        noise_std: add Gaussian noise after clipping, from one key drawn from `generator`.
+        ema: an `EMA` of the model, on its device, which each step updates. Do not call its `update()` too.
+
+    Attributes:
+        max_norm, noise_std: may be changed between steps.
+        grad_norm: the last step's norm, unscaled and before clipping, as a 0-d tensor.
+    """
+
+    _step_supports_amp_scaling = True  # GradScaler then sets grad_scale and found_inf, and leaves the rest to step()
+    _feed: _Feed | None = None
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: Scalar = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        *,
+        max_norm: Scalar | None = None,
+        noise_std: Scalar = 0.0,
+        ema: EMA | None = None,
+        generator: torch.Generator | None = None,
+        backend: str | None = None,
+    ) -> None:
+        self.max_norm, self.noise_std, self.ema = max_norm, noise_std, ema
+        self._generator, self._backend = generator, backend
+        _Stabilisers.of(self)
+        _checks.instance("generator", generator, torch.Generator, optional=True)
+        _dispatch.requested(backend)
+        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
+        if ema is not None:
+            _fused_averages(ema, self._parameters())
+        self._noise_stream()
+        self.grad_norm = self._zero_norm()
+
+    @property
+    def skipped(self) -> Tensor:
+        """Whether the last step was skipped, as a 0-d boolean tensor."""
+        return ~is_finite(self.grad_norm)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        _checks.instance("param_group", param_group, dict)
+        _hyperparameters(self.defaults | param_group)
+        super().add_param_group(param_group)
+        _distributed.refuse_hidden_shards(param_group["params"])
+        self._fill_state(param_group["params"])
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        params, feed = self._parameters(), self._feed
+        if feed is None:
+            grad_scale = getattr(self, "grad_scale", None)
+            scale = 1.0 if grad_scale is None else 1 / widen(grad_scale.reshape(()))
+            feed = _Feed([p.grad for p in params], scale, _Stabilisers.of(self), self._noise_stream())
+        with torch.no_grad():
+            self._step(params, feed)
+        return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        """As torch's. The noise stream rides in the first group, since distributed checkpoints keep no other key."""
+        state = super().state_dict()
+        noise = {"key": None, "count": 0} if self._stream is None else self._stream.state_dict()
+        state["param_groups"][0].update(noise_key=noise["key"], noise_count=noise["count"])
+        return {"version": _STATE_VERSION, **state}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load a state of this class or of `torch.optim.AdamW`."""
+        _checks.state("AdamW", state_dict, _STATE_VERSION, ("state", "param_groups"))
+        groups = [dict(group) for group in state_dict["param_groups"]]
+        sizes = [[len(group["params"]) for group in side] for side in (groups, self.param_groups)]
+        if sizes[0] != sizes[1]:
+            raise ValueError(f"the saved state has parameter groups of sizes {sizes[0]}, this optimizer of {sizes[1]}")
+        key, count = groups[0].pop("noise_key", None), groups[0].pop("noise_count", 0)
+        stream = self._stream if key is None else NoiseStream.from_state({"key": key, "count": count})
+        saved = {}
+        for k, (group, own) in enumerate(zip(groups, self.param_groups, strict=True)):
+            _hyperparameters(group)
+            for i, (index, p) in enumerate(zip(group["params"], own["params"], strict=True)):
+                if state := state_dict["state"].get(index):
+                    _adamw_state.check(own["param_names"][i] if "param_names" in own else _name(k).format(i), state, p)
+                    saved[p] = state
+        # The base class would round the moments to each parameter's dtype, so it gets only the groups.
+        super().load_state_dict({"state": {}, "param_groups": groups})
+        self.state.update({p: _adamw_state.made_for(p, state) for p, state in saved.items()})
+        self._fill_state(self._parameters())
+        self._stream = stream
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = ("max_norm", "noise_std", "ema", "grad_norm", "_generator", "_backend", "_stream")
+        return super().__getstate__() | {name: getattr(self, name) for name in own}
+
+    def _parameters(self) -> list[Tensor]:
+        return [p for group in self.param_groups for p in group["params"]]
+
+    def _zero_norm(self) -> Tensor:
+        return torch.zeros((), dtype=torch.float32, device=next((p.device for p in self._parameters()), None))
+
+    def _fill_state(self, params: Iterable[Tensor]) -> None:
+        """The state exists from the start: a distributed checkpoint loads nothing into an empty one."""
+        for p in params:
+            if p.requires_grad and not self.state.get(p):
+                self.state[p] = _adamw_state.made_for(p, {})
+
+    def _step(self, params: list[Tensor], feed: _Feed) -> None:
+        grads, scale, stabilisers, stream = feed
+        sharded = _distributed.any_dtensor(params)
+        if sharded:
+            grads = _distributed.aligned(grads, params)
+        stepping = [p for p, grad in zip(params, grads, strict=True) if grad is not None]
+        averages, update_ema = ({}, None) if stabilisers.ema is None else _fused_averages(stabilisers.ema, stepping)
+
+        work, first = [], 0
+        for k, group in enumerate(self.param_groups):
+            own = grads[first : first + len(group["params"])]
+            work.append((first, _hyperparameters(group), *self._plan(k, own, averages, sharded, stream is not None)))
+            first += len(own)
+
+        gradients = Gradients(grads, self._backend)
+        norm = gradients.norm(2.0, scale) if stepping else self._zero_norm()
+        if (found_inf := getattr(self, "found_inf", None)) is not None:
+            norm = torch.where(torch.as_tensor(found_inf, device=norm.device).reshape(()) > 0, math.inf, norm)
+        noise = gradients.noise(stabilisers.noise_std, stream) if stream is not None and stepping else None
+        stepped = None if update_ema is None and noise is None else is_finite(norm)
+        ema_weight = 0.0 if update_ema is None else update_ema(stepped)
+
+        for first, step, plan, counts in work:
+            shifted = noise and noise._replace(first_position=first, starts=noise.starts and noise.starts[first:])
+            adjustment = Adjustment(norm, stabilisers.limit, scale, noise=shifted)
+            plan.update(functools.partial(_launch, counts, adjustment, step._replace(ema_weight=ema_weight)))
+        if sharded:
+            _distributed.mark_written([*stepping, *averages.values()])
+        if stream is not None and stepping:
+            stream.advance(stepped)
+        self.grad_norm = norm
+
+    def _plan(
+        self, k: int, grads: Column, averages: dict[int, Tensor], sharded: bool, noisy: bool
+    ) -> tuple[Plan, list[Any]]:
+        """The checked work of group k, and its step counts."""
+        params = self.param_groups[k]["params"]
+        states = [self.state.get(p, {}) if grad is not None else {} for p, grad in zip(params, grads, strict=True)]
+        for i, (p, grad, state) in enumerate(zip(params, grads, states, strict=True)):
+            if grad is not None and not _adamw_state.fits(state, p):
+                states[i] = self.state[p] = _adamw_state.made_for(p, state)
+        kept = [[state.get(key) for state in states] for key in (*_adamw_state.MOMENTS, "residual")]
+        columns = [grads, params, *kept, [averages.get(id(p)) for p in params]]
+        if sharded:
+            columns = [[_distributed.local(t) for t in column] for column in columns]
+        names = tuple(column.format(_name(k)) for column in _COLUMNS)
+        plan = _tensor_lists.plan(columns, Signature(names, (False, *[True] * 5), row_major=noisy), self._backend)
+        if any(dtype.itemsize < 4 for column in range(2, 6) for dtype in plan.dtypes(column)):
+            raise TypeError(f"the state or the averages of param_groups[{k}] were cast to 16 bits, but must be float32")
+        return plan, [state.get("step") for state in states]
+
+
+def _name(group: int) -> str:
+    return f"param_groups[{group}]['params'][{{}}]"
+
+
+def _launch(counts: list[Any], adjustment: Adjustment, step: AdamWStep, backend: Backend, batch: Batch) -> None:
+    own = [None if grad is None else count for grad, count in zip(batch.columns[0], counts, strict=False)]
+    steps = _tensor_lists.batch([own], batch.device, batch.table is not None)
+    backend.adamw_(batch, steps, place(adjustment, batch.device), place(step, batch.device))
+
+
+def _hyperparameters(group: dict[str, Any]) -> AdamWStep:
+    for option in ("amsgrad", "maximize"):
+        if group.get(option):
+            raise ValueError(f"{option}=True is not supported")
+    if not group.get("decoupled_weight_decay", True) and group["weight_decay"]:
+        raise ValueError("these are settings of Adam, whose weight decay is not that of AdamW")
+    if not isinstance(group["betas"], tuple | list) or len(group["betas"]) != 2:
+        raise TypeError(f"betas must be two numbers, got {group['betas']!r}")
+    return AdamWStep(
+        _checks.scalar("lr", group["lr"], _checks.NON_NEGATIVE),
+        _checks.number("betas[0]", group["betas"][0], _BETA),
+        _checks.number("betas[1]", group["betas"][1], _BETA),
+        _checks.number("eps", group["eps"], _checks.NON_NEGATIVE),
+        _checks.number("weight_decay", group["weight_decay"], _checks.NON_NEGATIVE),
+    )
+
+
+def _fused_averages(ema: EMA, params: list[Tensor]) -> tuple[dict[int, Tensor], Callable[[Tensor | None], Scalar]]:
+    """The averages of these parameters by their ids, and the update of the rest of the EMA."""
+    live, ids = ema._live(), set(map(id, params))
+    if not ema._is_beside(live):
+        raise ValueError(
+            "ema is kept on another device than the model; call its update() yourself, or give it to TrainStep"
+        )
+    averages = {id(t): ema.shadow[name] for name, t in live.items() if id(t) in ids}
+    return averages, ema._prepare(live, averages)

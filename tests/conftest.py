@@ -1,0 +1,69 @@
+"""One suite for all back ends. Without a GPU, the compiled GPU kernels run on ptxsim."""
+
+import importlib.util
+import os
+
+import pytest
+import torch
+
+from agron_kernels import _checks
+from agron_kernels._backends import extension
+
+HAS_GPU = torch.cuda.is_available()
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+INSTRUCTION_SETS = extension.module.instruction_sets() if extension.module else []
+
+os.environ.pop("AGRON_BACKEND", None)
+if HAS_TRITON and not HAS_GPU and not os.environ.get("TRITON_INTERPRET"):
+    import ptxsim
+
+    ptxsim.install()
+if not HAS_TRITON:
+    collect_ignore = ["ptxsim", "triton_backend"]
+
+
+def pytest_report_header():
+    gpu = torch.cuda.get_device_name() if HAS_GPU else "ptxsim" if HAS_TRITON else "nothing (no Triton)"
+    return f"GPU kernels run on {gpu}; CPU kernels: {', '.join(INSTRUCTION_SETS) or extension.problem}"
+
+
+@pytest.fixture(autouse=True)
+def _repeatable():
+    torch.manual_seed(0)
+    _checks._warned.clear()
+
+
+def _use(variant):
+    """Yields the back end's name, with new tensors on its device and its instruction set in force."""
+    name, _, instruction_set = variant.partition("-")
+    if name == "triton" and not HAS_TRITON:
+        pytest.skip("Triton is not installed")
+    if name == "native" and not extension.module:
+        pytest.skip(extension.problem)
+    if instruction_set:
+        before = extension.module.instruction_set()
+        extension.module.use_instruction_set(instruction_set)
+        yield name
+        extension.module.use_instruction_set(before)
+    elif name == "triton" and HAS_GPU:
+        with torch.device("cuda"):
+            yield name
+    else:
+        yield name
+
+
+@pytest.fixture(params=["reference", *(f"native-{name}" for name in INSTRUCTION_SETS), "triton"])
+def backend(request):
+    """Every back end, and every instruction set of the native one."""
+    yield from _use(request.param)
+
+
+@pytest.fixture(params=["reference", "native", "triton"])
+def any_backend(request):
+    """Every back end once, for tests of what lies above the kernels."""
+    yield from _use(request.param)
+
+
+@pytest.fixture(params=[torch.float32, torch.bfloat16, torch.float16], ids=["fp32", "bf16", "fp16"])
+def dtype(request):
+    return request.param
