@@ -51,7 +51,8 @@ def open_noise(
     record: tl.tensor, offset: tl.tensor, std: tl.tensor, key: tl.tensor, count: tl.tensor, first_position: tl.tensor
 ) -> tl.tuple:
     """The operand of `adjusted`, empty without noise, and the lead that starts each tile on a Philox block."""
-    noise, lead = (), 0
+    noise: tl.tuple = ()
+    lead = 0
     if std is not None:
         stream, lead = open_stream(record, offset, key, count, first_position)
         noise = (scalar(std), stream)

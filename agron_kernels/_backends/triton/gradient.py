@@ -37,7 +37,10 @@ def _row_terms(
     row: tl.tensor, kept: tl.tensor, rows: tl.tensor, width: tl.tensor, stats: tl.tensor, target: tl.tensor,
     a: tl.tensor, a_stride: tl.tensor, b: tl.tensor, b_stride: tl.tensor, c: tl.tensor, c_stride: tl.tensor,
 ) -> tl.tuple:  # fmt: skip
-    """The factors of each row, and its target or -1. A row that is not kept gets zeros, so its gradient is 0."""
+    """Each row's (max, log2 of the sum, a, b), then c if there is one; and its target, or -1.
+
+    A row that is not kept gets zeros, which make its gradient 0.
+    """
     top = tl.load(stats + row, kept, 0.0)
     log2_sum = tl.load(stats + rows + row, kept, 0.0) * LOG2_E
     a_row = tl.load(a + row * a_stride, kept, 0.0)
@@ -46,9 +49,9 @@ def _row_terms(
         hit = tl.load(target + row, kept, 0)
         a_row = tl.where((hit >= 0) & (hit < width), a_row, float("nan"))
         b_row = tl.load(b + row * b_stride, kept, 0.0)
-    terms = (top, log2_sum, a_row, b_row)
+    terms: tl.tuple = (top, log2_sum, a_row, b_row)
     if c is not None:
-        terms = (top, log2_sum, a_row, b_row, tl.load(c + row * c_stride, kept, 0.0))
+        terms += (tl.load(c + row * c_stride, kept, 0.0),)
     return terms, hit
 
 
@@ -64,7 +67,8 @@ def _gradient(
     if may_hit:
         grad = tl.where(i == hit - first, grad + b, grad)
     if len(terms) > 4:
-        grad += terms[4] if weight is None else terms[4] * class_weights(weight + first, i, mask)
+        c = terms[4]
+        grad += c if weight is None else c * class_weights(weight + first, i, mask)
     return grad * slope
 
 
@@ -145,7 +149,7 @@ def row_grad(rows: Rows, stats: Tensor, a: Tensor, b: Tensor | None, c: Tensor |
     weight = None if c is None else rows.class_weight
     softcap = None if rows.softcap is None else float(rows.softcap)
     common = (logits, *strides(logits), out, *strides(out), inner, outer * inner, width)
-    operands = (keep, target, weight, softcap, stats, *_per_row(a), *_per_row(b), *_per_row(c))
+    operands = (keep, target, weight, softcap, stats.contiguous(), *_per_row(a), *_per_row(b), *_per_row(c))
     if is_narrow(logits):
         programs, constants = narrow_plan(logits, out)
         launch(narrow_grad_kernel, device, programs, *common, *operands, **constants)

@@ -8,8 +8,9 @@ Tensors are cut into chunks, one to a program. The table is one int64 vector:
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Sequence
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,7 +34,7 @@ class Group(NamedTuple):
     """The chunks of one launch."""
 
     first: int
-    count: int
+    chunks: int
     dtypes: tuple[Any, ...]  # of the first two columns; any others are float32
 
 
@@ -46,31 +47,56 @@ class Table(NamedTuple):
 
     def launch(self, function: Any, *args: Any) -> None:
         """Run a kernel that takes `(table, first, chunk, *args, *dtypes)` on every chunk."""
-        for first, count, dtypes in self.groups:
-            launch(function, self.words.device, (count,), self.words, first, self.chunk, *args, *dtypes)
+        for first, chunks, dtypes in self.groups:
+            launch(function, self.words.device, (chunks,), self.words, first, self.chunk, *args, *dtypes)
+
+
+class _Cache:
+    """The tables used last. The bound is in bytes: a step may need one large table, or a small one a parameter."""
+
+    ENTRY_BYTES = 1024  # beyond the words: the allocator's rounding, and Python's objects
+
+    def __init__(self, limit: int) -> None:
+        self._room = limit
+        self._tables: OrderedDict[Hashable, Table] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable) -> Table | None:
+        with self._lock:
+            if (table := self._tables.get(key)) is not None:
+                self._tables.move_to_end(key)
+            return table
+
+    def put(self, key: Hashable, table: Table) -> Table:
+        with self._lock:
+            if self._tables.setdefault(key, table) is table:
+                self._room -= self._cost(table)
+            while self._room < 0 and len(self._tables) > 1:
+                self._room += self._cost(self._tables.popitem(last=False)[1])
+        return table
+
+    def _cost(self, table: Table) -> int:
+        return table.words.nbytes + self.ENTRY_BYTES
+
+
+_cache = _Cache(16 << 20)
+_captured: list[tuple[Table, Tensor]] = []
 
 
 def table_of(batch: Batch, noise_starts: Sequence[int] | None = None) -> Table:
     """The batch's table, ready for kernels on the current stream. Never waits for the device."""
     device = batch.device
-    key = (batch.layout(), len(batch.columns), None if noise_starts is None else tuple(noise_starts))
+    contents = (batch.layout(), len(batch.columns), None if noise_starts is None else tuple(noise_starts))
     with on_device(device):
-        if not _is_capturing(device):
-            return _cached(key, device, _current_stream(device))
-        # The copy becomes a node of the graph. It has not run yet, so no other launch may use this table, and it runs
-        # again on each replay, so its source must stay as it is.
-        table, source = _upload(_build(*key), device)
-        _captured.append((table, source))
-        return table
-
-
-_captured: list[tuple[Table, Tensor]] = []
-
-
-@functools.lru_cache(maxsize=64)
-def _cached(key: tuple[bytes, int, tuple[int, ...] | None], device: torch.device, stream: int) -> Table:
-    """Each stream has tables of its own, so its order alone puts a kernel after the upload and before any reuse."""
-    return _upload(_build(*key), device)[0]
+        if _is_capturing(device):
+            # The copy becomes a node of the graph. It has not run yet, so no other launch may use this table, and it
+            # runs again on each replay, so its source must stay as it is.
+            table, source = _upload(_build(*contents), device)
+            _captured.append((table, source))
+            return table
+        # Each stream has tables of its own, so its order alone puts a kernel after the upload and before any reuse.
+        key = (contents, device, _current_stream(device))
+        return _cache.get(key) or _cache.put(key, _upload(_build(*contents), device)[0])
 
 
 def _is_capturing(device: torch.device) -> bool:

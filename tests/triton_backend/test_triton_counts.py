@@ -1,0 +1,72 @@
+"""Bytes, instructions, launches and programs of the public ops, as ptxsim counts them."""
+
+from __future__ import annotations
+
+import functools
+
+import pytest
+import torch
+from triton_support import needs_ptxsim, randn
+
+import agron_kernels as ak
+
+ptxsim = pytest.importorskip("ptxsim")
+triton_counts = pytest.importorskip("triton_counts")
+
+pytestmark = needs_ptxsim
+
+MULTIPROCESSORS = 132
+EACH_CASE = pytest.mark.parametrize("case", triton_counts.CASES, ids=lambda case: case.name)
+
+count = functools.cache(triton_counts.count)
+
+
+@EACH_CASE
+def test_our_kernels_meet_their_targets(case):
+    counts = count(case)
+    assert case.floor <= counts.bytes <= triton_counts.MAX_BYTES_OVER_FLOOR * case.floor
+    assert counts.wide_share >= triton_counts.MIN_WIDE_SHARE
+    assert counts.instructions <= case.instructions
+    assert counts.launches <= case.launches
+    assert counts.spill_bytes == 0
+
+
+@EACH_CASE
+def test_few_torch_kernels_run_beside_ours(case):
+    assert len(count(case).torch_kernels) <= case.torch_kernels
+
+
+def test_few_wide_rows_fill_the_gpu():
+    logits = randn(4, 262144, dtype=torch.bfloat16).requires_grad_()
+    with ptxsim.record() as launches:
+        ak.z_loss(logits, backend="triton").backward()
+    forward, _merge, backward = (launch.grid[0] * launch.grid[1] for launch in launches)
+    assert min(forward, backward) >= MULTIPROCESSORS
+
+
+def test_one_huge_tensor_fills_the_gpu():
+    parameter = torch.empty(2**22, requires_grad=True)
+    parameter.grad = torch.ones(2**22)
+    with ptxsim.record() as launches:
+        ak.clip_grad_norm_(parameter, 1.0, backend="triton")
+    norm, _total, scale = (launch.grid[0] for launch in launches)
+    assert min(norm, scale) >= MULTIPROCESSORS
+
+
+@pytest.mark.parametrize("width", [15, 63, 64, 256])
+def test_narrow_rows_share_programs(width):
+    """The bound on instructions fails if a compiler lays the tile out so that a thread works on many rows."""
+    logits = randn(1024, width, dtype=torch.bfloat16).requires_grad_()
+    with ptxsim.record() as launches:
+        ak.z_loss(logits, backend="triton").backward()
+    assert [launch.grid[0] <= 1024 // 8 for launch in launches] == [True, True]
+    assert sum(launch.instructions for launch in launches) <= 70 * logits.numel()
+
+
+def test_launches_follow_the_dtypes_and_not_the_tensors():
+    parameters = [torch.ones(4, dtype=dtype, requires_grad=True) for dtype in (torch.float32, torch.bfloat16) * 100]
+    for p in parameters:
+        p.grad = torch.ones_like(p)
+    with ptxsim.record() as launches:
+        ak.clip_grad_norm_(parameters, 1.0, backend="triton")
+    assert len(launches) == 2 + 1 + 2

@@ -1,0 +1,126 @@
+"""What the public ops cost on a GPU, counted by ptxsim for sm_90. These are counts, not times.
+
+The tests hold each case to its targets, and benchmarks/gpu_counts.py prints them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import ptxsim
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import agron_kernels as ak
+
+MAX_BYTES_OVER_FLOOR = 1.15
+MIN_WIDE_SHARE = 0.85
+
+ROWS = 256
+SIZES = (2304 * 768, 2304, 768 * 768, 768, 768, 768)  # the attention half of a GPT-2 block
+
+Work = tuple[Callable[[], object], int]  # a call, and the elements that it works on
+
+
+class Case(NamedTuple):
+    """`floor` is the fewest bytes an element that the work can move. The rest are upper limits."""
+
+    name: str
+    prepare: Callable[[], Work]
+    floor: int
+    launches: int
+    instructions: int
+    torch_kernels: int
+
+
+class Counts(NamedTuple):
+    elements: int
+    bytes: float  # per element
+    wide_share: float  # of the bytes, in 16-byte accesses
+    instructions: float  # PTX, per element
+    launches: int
+    torch_kernels: tuple[str, ...]
+    registers: int
+    spill_bytes: int
+
+
+def _loss(width: int, cross_entropy: bool) -> Work:
+    logits = torch.randn(ROWS, width, dtype=torch.bfloat16, requires_grad=True)
+    target, upstream = torch.randint(width, (ROWS,)), torch.tensor(0.5)
+    loss = partial(ak.cross_entropy, target=target, z_weight=1e-4) if cross_entropy else ak.z_loss
+    return lambda: torch.autograd.grad(loss(logits, backend="triton"), logits, upstream), logits.numel()
+
+
+def _model(dtype: torch.dtype = torch.float32) -> torch.nn.ParameterList:
+    model = torch.nn.ParameterList(torch.randn(n, dtype=dtype) for n in SIZES)
+    for p in model:
+        p.grad = torch.randn_like(p)
+    return model
+
+
+def _clip(max_norm: float, noise_std: float = 0.0) -> Work:
+    return partial(ak.clip_grad_norm_, list(_model()), max_norm, noise_std=noise_std, backend="triton"), sum(SIZES)
+
+
+def _ema() -> Work:
+    return partial(ak.ema_update_, list(_model()), list(_model(torch.bfloat16)), 0.999, backend="triton"), sum(SIZES)
+
+
+def _adamw() -> Work:
+    model = _model()
+    optimizer = ak.AdamW(model.parameters(), max_norm=1.0, ema=ak.EMA(model, backend="triton"), backend="triton")
+    optimizer.step()  # makes the moments
+    return optimizer.step, sum(SIZES)
+
+
+CASES = (
+    Case("z-loss, bf16, 32,000 wide", partial(_loss, 32000, False), 6, 4, 20, 12),
+    Case("z-loss, bf16, 50,257 wide", partial(_loss, 50257, False), 6, 4, 20, 12),
+    Case("cross-entropy + z-loss, bf16, 32,000 wide", partial(_loss, 32000, True), 6, 4, 22, 12),
+    Case("cross-entropy + z-loss, bf16, 50,257 wide", partial(_loss, 50257, True), 6, 4, 22, 12),
+    Case("clip, fp32", partial(_clip, 1.0), 12, 3, 20, 4),
+    Case("clip with nothing to clip, fp32", partial(_clip, 1e9), 4, 3, 12, 4),
+    Case("clip + noise, fp32", partial(_clip, 1.0, 1e-3), 12, 3, 60, 4),
+    Case("EMA, bf16 into fp32", _ema, 10, 1, 15, 4),
+    Case("clip + AdamW + EMA, fp32", _adamw, 40, 5, 70, 4),
+)
+
+
+# Only CPU tensors, as ptxsim's are, have their targets checked on the host. A GPU runs none of these.
+_TARGET_CHECK = ["sum", "isnan", "_local_scalar_dense"]
+
+
+class _TorchKernels(TorchDispatchMode):
+    """Notes the aten ops that would launch a kernel: all but views and allocations."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: list[str] = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name = func.overloadpacket.__name__
+        if func.namespace == "aten" and not (func.is_view or "empty" in name or name == "_unsafe_view"):
+            self.names.append(name)
+        if self.names[-len(_TARGET_CHECK) :] == _TARGET_CHECK:
+            del self.names[-len(_TARGET_CHECK) :]
+        return func(*args, **(kwargs or {}))
+
+
+def count(case: Case) -> Counts:
+    torch.manual_seed(0)
+    call, elements = case.prepare()
+    with ptxsim.record() as launches, _TorchKernels() as torch_kernels:
+        call()
+    moved = sum(k.bytes_read + k.bytes_written for k in launches)
+    return Counts(
+        elements,
+        moved / elements,
+        sum(k.wide_bytes_read + k.wide_bytes_written for k in launches) / moved,
+        sum(k.instructions for k in launches) / elements,
+        len(launches),
+        tuple(torch_kernels.names),
+        max(k.registers for k in launches),
+        sum(k.spill_bytes for k in launches),
+    )
