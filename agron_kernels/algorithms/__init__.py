@@ -1,0 +1,27 @@
+"""Drop-in versions of Agron's training algorithms, with the fused ops inside, and a small engine that runs them."""
+
+from ._accumulation import GradientAccumulation
+from ._averaging import EMA
+from ._checkpointing import ActivationCheckpointing
+from ._clip_and_noise import GradientClip, GradientNoise
+from ._curricula import Curriculum, DifficultyCurriculum
+from ._fit import fit
+from ._protocol import AlgorithmContext, BaseAlgorithm, compose_loss
+from ._registry import build_algorithm
+from ._z_loss import ZLoss
+
+__all__ = [
+    "EMA",
+    "ActivationCheckpointing",
+    "AlgorithmContext",
+    "BaseAlgorithm",
+    "Curriculum",
+    "DifficultyCurriculum",
+    "GradientAccumulation",
+    "GradientClip",
+    "GradientNoise",
+    "ZLoss",
+    "build_algorithm",
+    "compose_loss",
+    "fit",
+]

@@ -1,0 +1,104 @@
+"""The moving average of the weights as an algorithm."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from .. import _checks, _modules, ema
+from ._builtin import Builtin, bare
+from ._protocol import AlgorithmContext
+
+
+class EMA(Builtin):
+    """Keeps a float32 moving average of the parameters in `shadow` and, with `use_buffers`, a copy of the buffers.
+
+    Any positive `warmup_steps` caps the decay at `(1 + t) / (10 + t)`, with `t = ctx.step + 1`.
+    A run from step 0 starts a new average, unless a state was loaded for it.
+    """
+
+    name = "ema"
+    category = "averaging"
+    description = "Follows the weights with a float32 moving average, updated in one pass."
+
+    def __init__(
+        self, decay: float = 0.999, warmup_steps: int = 0, use_buffers: bool = False, *, backend: str | None = None
+    ) -> None:
+        super().__init__(backend, decay=decay, warmup_steps=warmup_steps, use_buffers=use_buffers)
+        self.decay = _checks.number("decay", decay, _checks.UNIT)
+        self.warmup_steps = _checks.integer("warmup_steps", warmup_steps)
+        self.use_buffers = bool(use_buffers)
+        self.shadow: dict[str, Tensor] = {}
+        self._loaded = False
+        self._model: nn.Module | None = None
+        self._average: ema.EMA | None = None
+        self._backups: dict[nn.Module, ema.EMA] = {}
+
+    def on_train_begin(self, ctx: AlgorithmContext) -> None:
+        self._follow(ctx.model, self.shadow if self._loaded or ctx.step > 0 else {})
+        self._loaded = False
+
+    def on_step_end(self, ctx: AlgorithmContext, loss: Tensor | None) -> None:
+        if self._backups.pop(bare(ctx.model), None) is not None:
+            _checks.warn("the model was trained after apply_shadow() with no restore(); its earlier weights are gone")
+        average, t = self._following(ctx.model), ctx.step + 1
+        average.decay = min(self.decay, (1 + t) / (10 + t)) if self.warmup_steps > 0 else self.decay
+        average.update()
+        self._loaded = False
+
+    def apply_shadow(self, model: nn.Module) -> None:
+        """Give the model the averages. However often this is called, `restore` brings back its own weights."""
+        if not self.shadow:
+            raise RuntimeError("there is no average yet: train first, or load a state")
+        backup = self._backups.get(bare(model)) or self._copy_of(model)
+        self._following(model).copy_to(model)
+        self._backups[bare(model)] = backup
+
+    def restore(self, model: nn.Module) -> None:
+        """Undo `apply_shadow`, bit for bit. Does nothing to a model that holds its own weights."""
+        if (backup := self._backups.pop(bare(model), None)) is not None:
+            backup.copy_to(model)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The live tensors, not copies, as in `nn.Module.state_dict`."""
+        return super().state_dict() | {"shadow": dict(self.shadow)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Before the first run there is no model yet, so names and shapes are checked when it starts."""
+        super().load_state_dict(state)
+        shadow: Any = state.get("shadow")
+        _checks.instance("shadow", shadow, Mapping)
+        for name, value in shadow.items():
+            _checks.instance(f"{name} in the saved shadow", value, Tensor)
+        if self._model is None:
+            self.shadow = {name: value.detach().clone() for name, value in shadow.items()}
+        else:
+            self._follow(self._model, shadow)
+        self._loaded = bool(shadow)
+
+    def _copy_of(self, model: nn.Module) -> ema.EMA:
+        return ema.EMA(model, buffers="copy" if self.use_buffers else "ignore", backend=self.backend)
+
+    def _follow(self, model: nn.Module, shadow: Mapping[str, Tensor]) -> ema.EMA:
+        """Average this model from now on, starting from `shadow` or, if that is empty, from its weights."""
+        average = self._copy_of(model)
+        if shadow:
+            average.load_state_dict({"shadow": _renamed(shadow, model, average)})
+        self._model, self._average, self.shadow = model, average, average.shadow
+        return average
+
+    def _following(self, model: nn.Module) -> ema.EMA:
+        """The average, bound anew if none is yet or somebody has assigned to `shadow`."""
+        if self._average is not None and self._average.shadow is self.shadow:
+            return self._average
+        return self._follow(model, self.shadow)
+
+
+def _renamed(shadow: Mapping[str, Tensor], model: nn.Module, average: ema.EMA) -> dict[str, Tensor]:
+    """Agron saves names with the prefixes of wrappers, and buffers that are no part of the model's state."""
+    own = {id(slot.table[slot.key]): name for name, slot in _modules.slots(model).items()}
+    names = {name: own.get(id(t)) for name, t in (*model.named_parameters(), *model.named_buffers())}
+    unused = {name for name, t in model.named_buffers() if own.get(id(t)) not in average.shadow}
+    return {names.get(name) or name: value for name, value in shadow.items() if name not in unused}

@@ -1,0 +1,122 @@
+"""Curricula: shorter sequences first, and shorter samples first."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import random
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import Sampler
+
+from .. import _checks
+from ._builtin import Builtin
+from ._protocol import AlgorithmContext, Batch
+
+_PER_POSITION = ("input_ids", "labels", "attention_mask", "position_ids", "token_type_ids")
+
+
+class Curriculum(Builtin):
+    """Trains on the first part of each sequence, a share that runs from `start_ratio` to `end_ratio` over the run.
+
+    Leaves that share in the context as `seq_len_ratio`: 1.0 when nothing is cut.
+    """
+
+    name = "curriculum"
+    category = "data"
+    description = "Cuts sequences short at first, and lets them grow over the run."
+
+    def __init__(
+        self, start_ratio: float = 0.25, end_ratio: float = 1.0, schedule: str = "linear", *, backend: str | None = None
+    ) -> None:
+        super().__init__(backend, start_ratio=start_ratio, end_ratio=end_ratio, schedule=schedule)
+        self.start_ratio = _checks.number("start_ratio", start_ratio, _checks.NON_NEGATIVE)
+        self.end_ratio = _checks.number("end_ratio", end_ratio, _checks.NON_NEGATIVE)
+        self.schedule = _checks.choice("schedule", schedule, ("linear", "cosine"))
+
+    def on_step_begin(self, ctx: AlgorithmContext, batch: Batch) -> Batch:
+        t = min(1.0, ctx.step / max(1, ctx.max_steps))
+        if self.schedule == "cosine":
+            t = (1 - math.cos(math.pi * t)) / 2
+        ratio = self.start_ratio + (self.end_ratio - self.start_ratio) * t
+        length = 0 if batch.get("input_ids") is None else batch["input_ids"].shape[1]
+        kept = max(1, round(length * ratio))
+        ctx.set("seq_len_ratio", ratio if kept < length else 1.0)
+        if kept >= length:
+            return batch
+        return {**batch, **{key: _cut(key, batch[key], kept) for key in _PER_POSITION if batch.get(key) is not None}}
+
+
+def _cut(key: str, values: Tensor, kept: int) -> Tensor:
+    if key == "position_ids":  # [length], [batch, length] or, for multimodal rotary positions, [3, batch, length]
+        values = values[..., :kept]
+    elif key == "attention_mask" and values.ndim > 2:  # queries by keys
+        values = values[..., :kept, :kept]
+    elif values.ndim > 1:  # not a classifier's one label a sample
+        values = values[:, :kept]
+    return values.contiguous()  # models flatten them with view()
+
+
+class DifficultyCurriculum(Builtin):
+    """Orders the context's `dataset` by length, shortest first if `easy_first`.
+
+    Sets `sample_order`, the stably sorted indices, and `sampler`: that order, shuffled each epoch within chunks of
+    `chunk_size`. The length of a dict is that of its `input_ids`.
+    """
+
+    name = "difficulty_curriculum"
+    category = "data"
+    description = "Reads the dataset in order of length, shuffled only among samples of like length."
+
+    def __init__(self, chunk_size: int = 64, easy_first: bool = True, *, backend: str | None = None) -> None:
+        super().__init__(backend, chunk_size=chunk_size, easy_first=easy_first)
+        self.chunk_size = _checks.integer("chunk_size", chunk_size, 1)
+        self.easy_first = bool(easy_first)
+
+    def on_train_begin(self, ctx: AlgorithmContext) -> None:
+        if (dataset := ctx.get("dataset")) is None:
+            _checks.warn("DifficultyCurriculum does nothing, as the context has no dataset whose lengths it could sort")
+            return
+        try:
+            lengths = [_length(dataset[i]) for i in range(len(dataset))]
+        except (TypeError, KeyError, NotImplementedError) as error:
+            _checks.warn(f"DifficultyCurriculum does nothing, as it cannot get the samples' lengths ({error!r})")
+            return
+        order = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=not self.easy_first)
+        ctx.set("sample_order", order)
+        ctx.set("sampler", _ChunkSampler(order, self.chunk_size))
+
+    def on_epoch_begin(self, ctx: AlgorithmContext) -> None:
+        if isinstance(sampler := ctx.get("sampler"), _ChunkSampler):
+            sampler.set_epoch(ctx.epoch)
+
+
+def _length(sample: Any) -> int:
+    if isinstance(sample, Mapping):
+        ids = sample["input_ids"]
+        return ids.shape[-1] if getattr(ids, "ndim", 0) else len(ids)  # a tokenizer's tensors are [1, length]
+    if isinstance(sample, tuple) and not all(isinstance(item, numbers.Number) for item in sample):
+        raise TypeError("a sample is a tuple of fields, not a sequence or a dict with input_ids")
+    return len(sample)
+
+
+class _ChunkSampler(Sampler[int]):
+    """The shuffle depends on torch's seed and the epoch alone, and draws from no global generator."""
+
+    def __init__(self, order: list[int], chunk_size: int) -> None:
+        self._order, self._chunk_size, self._seed, self._epoch = order, chunk_size, torch.initial_seed(), 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+
+    def __len__(self) -> int:
+        return len(self._order)
+
+    def __iter__(self) -> Iterator[int]:
+        generator = random.Random(f"{self._seed} {self._epoch}")
+        for begin in range(0, len(self._order), self._chunk_size):
+            chunk = self._order[begin : begin + self._chunk_size]
+            yield from generator.sample(chunk, len(chunk))

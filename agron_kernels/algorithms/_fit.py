@@ -1,0 +1,166 @@
+"""A small engine for the hook protocol."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from .. import _checks, _distributed
+from ..clip import grad_norm
+from ._protocol import AlgorithmContext, BaseAlgorithm, Batch, forward
+from ._registry import build_algorithm
+
+_MOST_SKIPS_IN_A_ROW = 100  # a skipped step does not count, so a diverged model would otherwise train for ever
+
+
+def fit(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    data: Any,
+    algorithms: Iterable[BaseAlgorithm | str],
+    *,
+    max_steps: int,
+    scheduler: Any = None,
+    batch_size: int | None = None,
+    collate_fn: Callable[[list[Any]], Batch] | None = None,
+) -> list[float]:
+    """Train for `max_steps` optimizer steps, and return the mean loss of each one's micro-batches.
+
+    Args:
+        model: called as `model(**batch)`; returns its loss under the key "loss" or as `.loss`.
+        data: an iterable of dicts or, with `batch_size`, a dataset, which is read in the order of the context's
+            `sampler` if an algorithm sets one. It is repeated as needed, and an empty pass ends the run.
+            Under DDP, each rank passes its own share.
+        algorithms: instances or names. Their hooks run in this order.
+
+    A step whose gradient is not finite is skipped with a warning, and counts for nothing. 100 in a row raise.
+    """
+    _checks.instance("model", model, nn.Module)
+    _checks.instance("optimizer", optimizer, torch.optim.Optimizer)
+    plateau = isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
+    if scheduler is not None and (plateau or not hasattr(scheduler, "step")):
+        raise TypeError(f"scheduler must have a step() that takes no argument, got {type(scheduler).__name__}")
+    ctx = AlgorithmContext(
+        model,
+        optimizer,
+        scheduler,
+        device=optimizer.param_groups[0]["params"][0].device,
+        max_steps=_checks.integer("max_steps", max_steps, 0),
+        world_size=_distributed.world_size(),
+    )
+    if batch_size is not None:
+        batch_size = _checks.integer("batch_size", batch_size, 1)
+        ctx.set("dataset", data)
+    elif collate_fn is not None:
+        raise ValueError("collate_fn needs batch_size; without one, data holds whole batches")
+    elif isinstance(data, Mapping) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
+        raise TypeError(f"data must be an iterable of batches, got {type(data).__name__}")
+
+    def one_pass() -> Iterable[Batch]:
+        if batch_size is None:
+            return data
+        unused = torch.Generator()  # a loader draws a seed even without workers, by default from the global stream
+        return DataLoader(data, batch_size, sampler=ctx.get("sampler"), collate_fn=collate_fn, generator=unused)
+
+    return _Run(ctx, algorithms).train(one_pass)
+
+
+class _Run:
+    def __init__(self, ctx: AlgorithmContext, algorithms: Iterable[BaseAlgorithm | str]) -> None:
+        given = [algorithms] if isinstance(algorithms, str) else algorithms
+        self._algorithms = [build_algorithm(a) if isinstance(a, str) else a for a in given]
+        for i, algorithm in enumerate(self._algorithms):
+            _checks.instance(f"algorithms[{i}]", algorithm, BaseAlgorithm)
+        drivers = [a for a in self._algorithms if type(a).train_step is not BaseAlgorithm.train_step]
+        if len(drivers) > 1:
+            names = " and ".join(type(driver).__name__ for driver in drivers)
+            raise ValueError(f"only one algorithm may drive the step by overriding train_step, but {names} do")
+        self._ctx, self._driver, self._skips = ctx, drivers[0] if drivers else None, 0
+        ctx.set("algorithms", self._algorithms)
+        ctx.set("loss_hooks", self._algorithms)
+
+    def train(self, one_pass: Callable[[], Iterable[Batch]]) -> list[float]:
+        ctx, means, losses = self._ctx, [], []
+        ctx.model.train()
+        with contextlib.ExitStack() as at_end:
+            self._clear_gradients()
+            at_end.callback(self._clear_gradients)
+            self._call("on_train_begin")
+            at_end.callback(self._call, "on_train_end")
+            for batch in self._batches(one_pass):
+                loss = self._micro_batch(batch)
+                if loss is not None:
+                    losses.append(torch.as_tensor(loss).detach())
+                if all(algorithm.should_step(ctx) for algorithm in self._algorithms):
+                    if self._step(loss):
+                        means.append(sum(map(float, losses)) / len(losses) if losses else math.nan)
+                    losses.clear()
+        return means
+
+    def _batches(self, one_pass: Callable[[], Iterable[Batch]]) -> Iterator[Batch]:
+        """Takes no batch from the data that is not trained on."""
+        ctx, empty = self._ctx, False
+        while ctx.step < ctx.max_steps and not empty:
+            self._call("on_epoch_begin")
+            empty = True
+            for batch in one_pass():
+                empty = False
+                yield batch
+                if ctx.step >= ctx.max_steps:
+                    return
+            ctx.epoch += not empty
+
+    def _micro_batch(self, batch: Batch) -> Tensor | None:
+        ctx = self._ctx
+        if not isinstance(batch, Mapping):
+            raise TypeError(f"a batch must be a dict of the model's arguments, got {type(batch).__name__}")
+        batch = {key: value.to(ctx.device) if isinstance(value, Tensor) else value for key, value in batch.items()}
+        ctx.set("batch", batch)
+        for algorithm in self._algorithms:
+            batch = algorithm.on_step_begin(ctx, batch)
+        if self._driver is not None:
+            return self._driver.train_step(ctx, batch)
+        if (loss := forward(ctx, batch)) is not None:
+            loss.backward()
+        return loss
+
+    def _step(self, loss: Tensor | None) -> bool:
+        """Whether the optimizer ran. Ranks agree on it, since they hold the same reduced gradients."""
+        ctx = self._ctx
+        self._call("on_before_optimizer_step")
+        # Measured after the hooks, any of which may have spoilt or mended a gradient.
+        if not math.isfinite(grad_norm([p for group in ctx.optimizer.param_groups for p in group["params"]])):
+            self._skip()
+            return False
+        ctx.optimizer.step()
+        self._clear_gradients()
+        if ctx.scheduler is not None:
+            ctx.scheduler.step()
+        self._call("on_step_end", loss)
+        ctx.step += 1
+        self._skips = 0
+        return True
+
+    def _skip(self) -> None:
+        ctx = self._ctx
+        self._clear_gradients()
+        self._skips += 1
+        ctx.set("skipped_steps", ctx.get("skipped_steps", 0) + 1)
+        if self._skips == _MOST_SKIPS_IN_A_ROW:
+            raise RuntimeError(f"the gradient was non-finite {self._skips} times in a row after {ctx.step} steps")
+        if self._skips == 1:
+            _checks.warn(f"skipped an optimizer step with a non-finite gradient after {ctx.step} steps")
+
+    def _clear_gradients(self) -> None:
+        self._ctx.optimizer.zero_grad()
+        self._ctx.model.zero_grad()  # what the optimizer leaves out would pile up, and count in the clip's norm
+
+    def _call(self, hook: str, *args: Any) -> None:
+        for algorithm in self._algorithms:
+            getattr(algorithm, hook)(self._ctx, *args)

@@ -1,0 +1,49 @@
+"""The z-loss as a loss hook."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from .. import _checks
+from ..losses import z_loss
+from ._builtin import IGNORED_LABEL, Builtin
+from ._protocol import AlgorithmContext, Batch, output
+
+
+class ZLoss(Builtin):
+    """Adds `weight * logsumexp(logits) ** 2`, in float32, as a mean over all positions.
+
+    `ignore_padding` leaves out the positions where `attention_mask` is 0 or, without one, where `labels` is -100.
+    """
+
+    name = "z_loss"
+    category = "stability"
+    description = "Pulls each position's log-partition towards 0, from one read of the logits."
+
+    def __init__(self, weight: float = 1e-4, *, ignore_padding: bool = False, backend: str | None = None) -> None:
+        super().__init__(backend, weight=weight, ignore_padding=ignore_padding)
+        self.weight = _checks.number("weight", weight, _checks.NON_NEGATIVE)
+        self.ignore_padding = bool(ignore_padding)
+
+    def compute_loss(self, ctx: AlgorithmContext, batch: Batch, outputs: Any, loss: Tensor | None) -> Tensor | None:
+        if loss is None:
+            return None
+        if (logits := output(outputs, "logits")) is None:
+            raise TypeError(
+                f"ZLoss needs logits, and the model's {type(outputs).__name__} has none; "
+                "with patch_loss(fuse_linear=True), pass z_weight there instead"
+            )
+        mask = _unpadded(batch, logits) if self.ignore_padding else None
+        return loss + z_loss(logits, self.weight, mask=mask, backend=self.backend)
+
+
+def _unpadded(batch: Batch, logits: Tensor) -> Tensor | None:
+    marks = [(batch.get("attention_mask"), 0), (batch.get("labels"), IGNORED_LABEL)]
+    for values, padding in marks:
+        if values is not None and values.shape == logits.shape[:-1]:
+            return (values != padding).to(logits.device)
+    if any(values is not None for values, _ in marks):
+        raise ValueError(f"ignore_padding needs an attention_mask or labels of shape {tuple(logits.shape[:-1])}")
+    return None

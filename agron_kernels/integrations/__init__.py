@@ -1,0 +1,1 @@
+"""Adapters to other frameworks. Import the one you need: `agron` or `transformers`."""
