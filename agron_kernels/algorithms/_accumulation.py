@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any
 
 from torch import Tensor, nn
 
-from .. import _checks, _modules
-from ..accumulate import GradAccumulator
-from ..train_step import _find_ddp
+from .. import _checks, _ddp, _modules
+from .._backends.protocol import Scalar
+from .._window import Window, check_loss, checked_weight
 from ._builtin import IGNORED_LABEL, Builtin, bare
 from ._protocol import AlgorithmContext, Batch, forward
 
@@ -29,7 +28,7 @@ class GradientAccumulation(Builtin):
         super().__init__(backend, steps=steps, weight_by_tokens=weight_by_tokens)
         self.steps = max(1, _checks.integer("steps", steps))
         self.weight_by_tokens = bool(weight_by_tokens)
-        self._window: _Window | None = None
+        self._accumulator: _Accumulator | None = None
 
     def on_train_begin(self, ctx: AlgorithmContext) -> None:
         self._drop_window(ctx)
@@ -38,26 +37,25 @@ class GradientAccumulation(Builtin):
         self._drop_window(ctx)
 
     def train_step(self, ctx: AlgorithmContext, batch: Batch) -> Tensor | None:
-        weight = _count_targets(ctx.model, batch) if self.weight_by_tokens else 1.0
-        window = self._window
-        if window is None or (window.sums.count == 0 and window.sums.steps != self.steps):
-            window = self._window = _Window(ctx, self.steps, self.backend)
-        # DDP would reduce only what is in .grad. The window reduces its own buffer instead.
-        with contextlib.nullcontext() if window.ddp is None else window.ddp.no_sync():
+        weight = checked_weight("weight", _count_targets(ctx.model, batch)) if self.weight_by_tokens else 1.0
+        accumulator = self._accumulator = self._accumulator or _Accumulator(ctx, self.steps, self.backend)
+        if accumulator.window.count == 0:
+            accumulator.window.steps = self.steps  # a schedule may have changed it
+        with _ddp.unsynced(accumulator.ddp):
             loss = forward(ctx, batch, driver=self)
-            window.add(loss, weight)
-        ctx.set("accum_step", window.sums.count)
+            accumulator.add(loss, weight)
+        ctx.set("accum_step", accumulator.window.count)
         return loss
 
     def should_step(self, ctx: AlgorithmContext) -> bool:
         return ctx.get("accum_step", 0) == 0
 
     def _drop_window(self, ctx: AlgorithmContext) -> None:
-        self._window = None
+        self._accumulator = None
         ctx.set("accum_step", 0)
 
 
-class _Window:
+class _Accumulator:
     """Adds each window's mean to `.grad`, as that many backward passes of a divided loss would."""
 
     def __init__(self, ctx: AlgorithmContext, steps: int, backend: str | None) -> None:
@@ -65,27 +63,33 @@ class _Window:
             module.reshard()
         # The optimizer may train more than the model, such as a loss's temperature.
         optimized = [p for group in getattr(ctx.optimizer, "param_groups", ()) for p in group["params"]]
-        self._parameters = list(dict.fromkeys([*ctx.model.parameters(), *optimized]))
-        self._earlier: list[tuple[Tensor, Tensor]] = []
-        self.ddp = _find_ddp(ctx.model)
+        self.ddp = _ddp.find(ctx.model)
         group = None if self.ddp is None else self.ddp.process_group
-        self.sums = GradAccumulator(self._parameters, steps, process_group=group, backend=backend)
+        self.window = Window([*ctx.model.parameters(), *optimized], steps, group, backend)
+        self._earlier: list[tuple[Tensor, Tensor]] = []
 
-    def add(self, loss: Tensor | None, weight: Tensor | float) -> None:
-        for p in self._parameters:  # what a vetoed step left behind is no part of this mean
-            if p.grad is not None:
-                self._earlier.append((p, p.grad))
-                p.grad = None
-        if self.sums.add(weight) if loss is None else self.sums._backward(loss, weight):
+    def add(self, loss: Tensor | None, weight: Scalar) -> None:
+        window = self.window
+        if loss is not None:
+            check_loss(loss)
+        # What a vetoed step has left behind is no part of this mean.
+        self._earlier += [(p, p.grad) for p in window.parameters if p.grad is not None]
+        window.clear_gradients()
+        if loss is None:
+            window.make_room()
+            window.take(weight, weight)
+        else:
+            window.backward(loss, weight)
+        if window.count == window.steps:
             self._close()
 
     def _close(self) -> None:
-        self.sums.flush()
+        self.window.flush()
         while self._earlier:
             p, grad = self._earlier.pop()
             p.grad = grad if p.grad is None else p.grad + grad
         if self.ddp is not None:
-            self.ddp.require_forward_param_sync = True  # as after a pass that syncs: broadcast the buffers next
+            _ddp.sync_buffers(self.ddp)
 
 
 def _count_targets(model: nn.Module, batch: Batch) -> Tensor:

@@ -98,7 +98,7 @@ class EMA(Builtin):
 
 def _renamed(shadow: Mapping[str, Tensor], model: nn.Module, average: ema.EMA) -> dict[str, Tensor]:
     """Agron saves names with the prefixes of wrappers, and buffers that are no part of the model's state."""
-    own = {id(slot.table[slot.key]): name for name, slot in _modules.slots(model).items()}
+    own = _modules.names(model)
     names = {name: own.get(id(t)) for name, t in (*model.named_parameters(), *model.named_buffers())}
     unused = {name for name, t in model.named_buffers() if own.get(id(t)) not in average.shadow}
     return {names.get(name) or name: value for name, value in shadow.items() if name not in unused}

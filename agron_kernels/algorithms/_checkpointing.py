@@ -30,8 +30,10 @@ class ActivationCheckpointing(Builtin):
 
 def _switch(model: nn.Module, action: str) -> bool:
     model = bare(model)
+    # Transformers has renamed the methods, and deprecated the old names.
+    kind = "activation" if hasattr(model, f"activation_checkpointing_{action}") else "gradient"
     try:
-        getattr(model, f"gradient_checkpointing_{action}")()
+        getattr(model, f"{kind}_checkpointing_{action}")()
     except Exception as error:  # the run gives the same results without it, so it goes on
         cause = f"{type(error).__name__}: {error}"
         _checks.warn(f"cannot {action} activation checkpointing on {type(model).__name__} ({cause})")
