@@ -1,0 +1,5 @@
+"""The `agron-kernels` command."""
+
+from .commands import main
+
+__all__ = ["main"]

@@ -1,0 +1,203 @@
+"""Which work is verified and timed, at which sizes and against which targets."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from . import hooks, lists, losses, step
+from .work import Shape, Work
+
+DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+_FP32, _BF16 = torch.float32, torch.bfloat16
+
+
+class Size(NamedTuple):
+    label: str
+    shapes: Sequence[Shape]
+
+
+class Op(NamedTuple):
+    key: str  # what --op takes
+    label: str
+    work: Callable[..., Work]
+
+    def but(self, label: str, **options: object) -> Op:
+        return Op(self.key, label, functools.partial(self.work, **options))
+
+
+class Case(NamedTuple):
+    op: Op
+    size: Size
+    dtype: torch.dtype = _FP32
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return {"op": self.op.key, "work": self.op.label, "size": self.size.label, "dtype": DTYPE_NAMES[self.dtype]}
+
+    def __str__(self) -> str:
+        return "{work}, {size}, {dtype}".format(**self.labels)
+
+    def build(self, device: torch.device) -> Work:
+        return self.op.work(self.size.shapes, self.dtype, device)
+
+
+class Kind(str, enum.Enum):
+    """What a row's ratio is."""
+
+    SPEED = "speed"  # the fastest peer's time over ours: at least the target
+    CONTRAST = "contrast"  # our time over ours on the baseline: at most the target
+    MEMORY = "memory"  # our peak extra memory over the eager peer's: at most the target
+
+
+class Row(NamedTuple):
+    group: str
+    kind: Kind
+    case: Case
+    target: float | None
+    baseline: Case | None = None
+
+
+def _logits(rows: int, classes: int) -> Size:
+    return Size(f"{rows}x{classes}", [(rows, classes)])
+
+
+def _layer(tokens: int, features: int, classes: int) -> Size:
+    return Size(f"{tokens}x{features}x{classes}", [(tokens, features), (classes, features)])
+
+
+def _alike(count: int, elements: int) -> Size:
+    return Size(f"{count} of {elements}", [(elements,)] * count)
+
+
+def _gpt2(label: str, layers: int, width: int, vocabulary: int) -> Size:
+    block: list[Shape] = [(width,)] * 4  # two layer norms
+    for inputs, outputs in ((1, 3), (1, 1), (1, 4), (4, 1)):
+        block += [(inputs * width, outputs * width), (outputs * width,)]
+    return Size(label, [(vocabulary, width), (1024, width), *block * layers, (width,), (width,)])
+
+
+_LOGSUMEXP = Op("logsumexp", "logsumexp", losses.LogSumExp)
+_Z_LOSS = Op("z_loss", "z-loss", losses.ZLoss)
+_CROSS_ENTROPY = Op("cross_entropy", "cross-entropy + z", losses.CrossEntropy)
+_ALL_OPTIONS = Op("cross_entropy", "cross-entropy, options", losses.CrossEntropyWithOptions)
+_LINEAR = Op("linear_cross_entropy", "linear + cross-entropy", losses.LinearCrossEntropy)
+_NORM = Op("grad_norm", "norm", lists.GradNorm)
+_CLIP = Op("clip", "clip", lists.Clip)
+_LOOSE_CLIP = _CLIP.but("nothing to clip", loose=True)
+_NOISY_CLIP = Op("noise", "clip + noise", functools.partial(lists.Clip, noisy=True))
+_NOISE = Op("noise", "noise", lists.Noise)
+_EMA = Op("ema", "EMA", lists.EMA)
+_ACCUMULATE = Op("accumulate", "accumulate", lists.Accumulate)
+_STEP = Op("adamw", "clip + AdamW + EMA", step.FusedStep)
+_NOISY_STEP = _STEP.but("clip + noise + AdamW + EMA", noisy=True)
+_TRAIN_STEP = Op("train_step", "TrainStep", step.TrainStep)
+_Z_LOSS_HOOK = Op("hooks", "z-loss hook", hooks.ZLossHook)
+_STEP_HOOKS = Op("hooks", "clip, noise, EMA hooks", functools.partial(hooks.StepHooks, noisy=True))
+
+# Small, for Triton's interpreter, yet below and above the kernels' tiles and with ragged ends.
+_WIDE, _NARROW = _logits(4, 9001), _logits(67, 12)
+_RAGGED = Size("5 tensors", [(130, 131), (), (0, 3), (7,), (2, 1024)])
+_LIST_OPS = (_NORM, _CLIP, _LOOSE_CLIP, _NOISE, _NOISY_CLIP, _EMA, _ACCUMULATE, _STEP, _NOISY_STEP, _TRAIN_STEP)
+CHECKS = [
+    Case(op, size, dtype)
+    for op, size in [
+        *((op, size) for op in (_LOGSUMEXP, _Z_LOSS, _CROSS_ENTROPY, _ALL_OPTIONS) for size in (_WIDE, _NARROW)),
+        (_LINEAR.but(_LINEAR.label, chunk_size=8), _layer(19, 24, 517)),
+        *((op, _RAGGED) for op in _LIST_OPS),
+    ]
+    for dtype in DTYPE_NAMES
+]
+
+
+class _Sizes(NamedTuple):
+    vocabulary: Size
+    router: Size
+    head: Size
+    long_head: Size
+    model: Size
+    adapters: Size
+    rows: int  # of the logits, and...
+    elements: int  # ...of each of ten tensors, that scaling starts from
+
+
+_FULL = _Sizes(
+    _logits(1024, 50257),
+    _logits(65536, 64),
+    _layer(2048, 576, 50257),
+    _layer(16384, 576, 50257),
+    _gpt2("GPT-2", 12, 768, 50257),
+    Size("LoRA", [(16, 1024)] * 448),
+    rows=400,  # 80 MB
+    elements=1_600_000,  # 64 MB a list
+)
+_QUICK = _Sizes(
+    _logits(32, 50257),
+    _logits(4096, 64),
+    _layer(128, 64, 8191),
+    _layer(512, 64, 8191),
+    _gpt2("small model", 2, 128, 4099),
+    Size("few adapters", [(16, 1024)] * 32),
+    rows=4,
+    elements=10_000,
+)
+
+
+def _against_peers(sizes: _Sizes) -> list[Row]:
+    main = [
+        *((Case(_Z_LOSS, sizes.vocabulary, dtype), 2.5) for dtype in (_FP32, _BF16)),
+        (Case(_Z_LOSS, sizes.router), 1.2),
+        *((Case(_CROSS_ENTROPY, sizes.vocabulary, dtype), 5.0) for dtype in (_FP32, _BF16)),
+        (Case(_LINEAR, sizes.head), 0.95),
+    ]
+    for op, dtype, on_model, on_adapters in (
+        (_CLIP, _FP32, 1.4, 2.0),
+        (_LOOSE_CLIP, _FP32, 3.0, 5.0),
+        (_NOISY_CLIP, _FP32, 6.0, 6.0),
+        (_EMA, _FP32, 0.95, 1.5),
+        (_EMA, _BF16, 2.0, 2.0),
+        (_ACCUMULATE, _BF16, 1.5, 1.5),
+        (_STEP, _FP32, 1.5, 2.5),
+        (_NOISY_STEP, _FP32, 4.0, 4.0),
+    ):
+        main += [(Case(op, sizes.model, dtype), on_model), (Case(op, sizes.adapters, dtype), on_adapters)]
+    small = [Case(op, _logits(8, 1000)) for op in (_Z_LOSS, _CROSS_ENTROPY)]
+    small += [Case(op, _alike(1000, 4)) for op in (_CLIP, _EMA, _STEP)]
+    hooked = [Case(_Z_LOSS_HOOK, sizes.vocabulary), Case(_STEP_HOOKS, sizes.model), Case(_STEP_HOOKS, sizes.adapters)]
+    return [
+        *(Row("Speed", Kind.SPEED, case, target) for case, target in main),
+        *(Row("Small inputs", Kind.SPEED, case, 1.0) for case in small),
+        *(Row("Algorithm hooks", Kind.SPEED, case, None) for case in hooked),
+    ]
+
+
+def _against_ourselves(sizes: _Sizes) -> list[Row]:
+    logits, tensors = _logits(sizes.rows, 50257), _alike(10, sizes.elements)
+    scaled = [(_CROSS_ENTROPY, _logits(10 * sizes.rows, 50257), logits)]
+    for op in (_NOISY_CLIP, _EMA, _STEP):
+        scaled += [(op, _alike(10, 10 * sizes.elements), tensors), (op, _alike(100, sizes.elements), tensors)]
+    awkward = [(op, op.but(f"{op.label}, far below max", far_below=True), logits) for op in (_Z_LOSS, _CROSS_ENTROPY)]
+    awkward += [(op, op.but(f"{op.label}, denormal", denormal=True), tensors) for op in (_CLIP, _EMA, _STEP)]
+    return [
+        *(
+            Row("Ten times the work", Kind.CONTRAST, Case(op, large), 11.0, Case(op, base))
+            for op, large, base in scaled
+        ),
+        *(Row("Awkward values", Kind.CONTRAST, Case(odd, size), 1.25, Case(op, size)) for op, odd, size in awkward),
+    ]
+
+
+def rows(quick: bool) -> list[Row]:
+    """The benchmark. The targets are for a CPU at the full sizes, so quick rows have none."""
+    sizes = _QUICK if quick else _FULL
+    memory = Row("Peak memory", Kind.MEMORY, Case(_LINEAR, sizes.long_head), 0.25)
+    table = [*_against_peers(sizes), *_against_ourselves(sizes), memory]
+    return [row._replace(target=None) for row in table] if quick else table
+
+
+VERIFIED_OPS = list(dict.fromkeys(case.op.key for case in CHECKS))
+BENCHED_OPS = list(dict.fromkeys(row.case.op.key for row in rows(quick=True)))

@@ -1,0 +1,48 @@
+"""`info`: what will run here, and why anything else will not."""
+
+from __future__ import annotations
+
+import torch
+from rich.table import Table
+
+from .. import _dispatch
+from .._backends import extension
+from . import machine, output
+
+
+def run() -> int:
+    described, card = machine.describe(), machine.gpu()
+    facts = described["machine"]
+    lines = {
+        "versions": machine.versions(described),
+        "CPU": f"{facts['cpu']} ({facts['system']})",
+        "GPU": facts["gpu"] or "none that torch can use",
+        "threads": str(facts["threads"]),
+    }
+    if native := extension.module:
+        lines["instruction set"] = f"{native.instruction_set()} (can run: {', '.join(native.instruction_sets())})"
+        if not native.has_openmp:
+            lines["threads"] += ", but the extension was built without OpenMP and uses one"
+    if facts["environment"]:
+        lines["environment"] = " ".join(f"{name}={value}" for name, value in facts["environment"].items())
+    for device in filter(None, (machine.CPU, card)):
+        lines[f"chosen on {device}"] = _choice(device)
+    lines["native"] = _dispatch.unavailable("native", machine.CPU) or "available"
+    lines["triton"] = _dispatch.unavailable("triton", card or machine.CPU) or "available"
+    lines["reference"] = "available"
+    lines["CUDA buffer kernel"] = extension.cuda_launcher(card or machine.CPU)[1] or "available"
+
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True)
+    for line in lines.items():
+        table.add_row(*line)
+    output.console().print(table)
+    return 0
+
+
+def _choice(device: torch.device) -> str:
+    if named := _dispatch.requested(None):
+        problem = _dispatch.unavailable(named, device)
+        return f"{named}, by AGRON_BACKEND" + (f"; ops will raise, because {problem}" if problem else "")
+    name, problem = _dispatch.first_choice(device)
+    return f"{name}, because {problem}" if problem else name

@@ -1,0 +1,153 @@
+"""A benchmark's result as tables. It reads only what the JSON file holds, so a saved run can be shown again."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+from . import machine
+from .cases import COMPILED, Kind
+from .output import Column, Sheet
+
+Record = dict[str, Any]
+
+_WORK = [Column("work"), Column("size")]
+_CAPTIONS = {
+    Kind.SPEED: "Ratio: the fastest peer's median time over ours.",
+    Kind.CONTRAST: "Ratio: our median time over ours on the baseline.",
+    Kind.MEMORY: "Ratio: our peak extra memory over that of the unfused loss. One run each.",
+}
+
+
+def heading(result: Record) -> str:
+    rates = ", ".join(f"{mix} {rate / 1e9:.1f}" for mix, rate in result["bandwidth"].items())
+    backend = f"Back end: {result['backend']} on {result['device']}."
+    return f"{machine.summary(result)}.\n{backend} Memory bandwidth in GB/s: {rates}."
+
+
+def finished(result: Record, kind: Kind) -> list[Record]:
+    return [row for row in result["rows"] if row["kind"] == kind and not row["failure"]]
+
+
+def met(row: Record) -> bool | None:
+    """Whether a row meets its target; None if it has none."""
+    if row["target"] is None or row["ratio"] is None:
+        return None
+    return row["ratio"] >= row["target"] if row["kind"] == Kind.SPEED else row["ratio"] <= row["target"]
+
+
+def label(row: Record) -> str:
+    return row["work"] if row["dtype"] == "fp32" else f"{row['work']}, {row['dtype']}"
+
+
+def uncompiled_ratio(row: Record) -> float | None:
+    times = [peer["seconds"] for name, peer in row["others"].items() if not name.startswith(COMPILED)]
+    return min(times) / row["ours"]["seconds"] if times else None
+
+
+def sheets(result: Record) -> list[Sheet]:
+    made = []
+    for kind, make in ((Kind.SPEED, _speed), (Kind.CONTRAST, _contrast), (Kind.MEMORY, _contrast)):
+        groups = defaultdict(list)
+        for row in finished(result, kind):
+            groups[row["group"]].append(row)
+        made += [make(title, rows)._replace(caption=_CAPTIONS[kind]) for title, rows in groups.items()]
+    if speed := finished(result, Kind.SPEED):
+        made += [_traffic(speed), _peers(speed)]
+    return made
+
+
+def notes(result: Record) -> list[str]:
+    """What failed, what was left out and how many targets were met."""
+    lines = [f"FAILED: {label(row)}, {row['size']}: {row['failure']}" for row in result["rows"] if row["failure"]]
+    left_out = {item: None for row in result["rows"] for item in row.get("left_out", {}).items()}
+    lines += [f'Left out: "{peer}": {reason}.' for peer, reason in left_out]
+    if result["quick"]:
+        lines.append("Quick sizes fit the cache and are timed briefly, so they have no targets.")
+    if not result["complete"]:
+        lines.append("This run was cut short.")
+    verdicts = [verdict for row in result["rows"] if not row["failure"] and (verdict := met(row)) is not None]
+    if verdicts:
+        lines.append(f"{sum(verdicts)} of {len(verdicts)} targets met.")
+    return lines
+
+
+def _numbers(*headers: str, needs_width: int = 0) -> list[Column]:
+    return [Column(header, True, needs_width) for header in headers]
+
+
+def _speed(title: str, rows: list[Record]) -> Sheet:
+    columns = [
+        *_WORK,
+        *_numbers("ours, ms", "peer, ms", "ratio", "target"),
+        Column("fastest peer", needs_width=100),
+        *_numbers("ratio, no compile", needs_width=120),
+    ]
+    cells = [[*_times(row), *_verdict(row), row["against"], _times_as(uncompiled_ratio(row))] for row in rows]
+    return Sheet(title, columns, cells)
+
+
+def _contrast(title: str, rows: list[Record]) -> Sheet:
+    columns = [
+        *_WORK,
+        *_numbers("ms", "base, ms", "ratio", "at most", "extra MB", "base, extra MB"),
+        Column("baseline", needs_width=110),
+    ]
+    cells = [
+        [*_times(row), *_verdict(row), _megabytes(row["ours"]), _megabytes(_other(row)), row["against"]] for row in rows
+    ]
+    return Sheet(title, columns, cells)
+
+
+def _traffic(rows: list[Record]) -> Sheet:
+    columns = [*_WORK, *_numbers("fewest MB", "GB/s", "share", "extra MB", "peer's extra MB")]
+    cells = []
+    for row in rows:
+        moved = ["-"] * 3
+        if size := row["bytes"]:
+            moved = [_figure(size / 1e6), _figure(size / row["ours"]["seconds"] / 1e9), f"{row['bandwidth_share']:.0%}"]
+        cells.append([label(row), row["size"], *moved, _megabytes(row["ours"]), _megabytes(_other(row))])
+    caption = (
+        "GB/s: the fewest bytes that can do the work, over our time. Share: how long those bytes take at the measured "
+        "bandwidth for the same mix of reads and writes, over our time; inputs that fit the cache can pass 100%. "
+        "Extra: the peak memory of one run above its inputs, results included, for us and for the fastest peer."
+    )
+    return Sheet("Bandwidth and memory", columns, cells, caption)
+
+
+def _peers(rows: list[Record]) -> Sheet:
+    cells = [
+        [label(row), row["size"], "; ".join(f"{name} {_milliseconds(peer)}" for name, peer in row["others"].items())]
+        for row in rows
+    ]
+    return Sheet("Every peer", [*_WORK, Column("median ms")], cells)
+
+
+def _other(row: Record) -> Record:
+    return row["others"][row["against"]]
+
+
+def _times(row: Record) -> list[str]:
+    return [label(row), row["size"], _milliseconds(row["ours"]), _milliseconds(_other(row))]
+
+
+def _verdict(row: Record) -> list[str]:
+    target = "-" if row["target"] is None else f"{row['target']:g}x" + (" miss" if met(row) is False else "")
+    return [_times_as(row["ratio"]), target]
+
+
+def _figure(value: float) -> str:
+    """About three digits, and no exponent."""
+    return f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2 if value >= 1 else 3}f}"
+
+
+def _milliseconds(contender: Record) -> str:
+    return _figure(contender["seconds"] * 1e3)
+
+
+def _megabytes(contender: Record) -> str:
+    return "-" if (size := contender["peak_extra_bytes"]) is None else f"{size / 1e6:.0f}"
+
+
+def _times_as(ratio: float | None) -> str:
+    return "-" if ratio is None else f"{ratio:.2f}x"
