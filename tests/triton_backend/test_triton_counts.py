@@ -10,6 +10,7 @@ from triton_support import needs_ptxsim, randn
 
 import agron_kernels as ak
 
+triton = pytest.importorskip("triton")
 ptxsim = pytest.importorskip("ptxsim")
 triton_counts = pytest.importorskip("triton_counts")
 
@@ -53,7 +54,12 @@ def test_one_huge_tensor_fills_the_gpu():
     assert min(norm, scale) >= MULTIPROCESSORS
 
 
-@pytest.mark.parametrize("width", [15, 63, 64, 256])
+_ROWS_SPREAD_OUT = pytest.mark.xfail(
+    triton.__version__.startswith("3.6."), reason="Triton 3.6 lays the threads along the first axis of the narrow tile"
+)
+
+
+@pytest.mark.parametrize("width", [*(pytest.param(odd, marks=_ROWS_SPREAD_OUT) for odd in (15, 63)), 64, 256])
 def test_narrow_rows_share_programs(width):
     """The bound on instructions fails if a compiler lays the tile out so that a thread works on many rows."""
     logits = randn(1024, width, dtype=torch.bfloat16).requires_grad_()

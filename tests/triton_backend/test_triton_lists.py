@@ -110,14 +110,15 @@ def test_noise_is_the_reference_stream(start, approximate, monkeypatch):
 
 
 @needs_ptxsim
-def test_noise_where_the_uniform_is_one(monkeypatch):
+def test_noise_where_the_uniform_is_nearly_one(monkeypatch):
     """There the approximate logarithm may be positive, and the square root of its negation NaN."""
     monkeypatch.setenv("PTXSIM_APPROX", "1")
-    for start in (33674056, 79609982, 94254986):
+    for start in (33674056, 18930378, 21096628):  # its three largest values
         noise, grad = Noise(1.0, tensor(1), tensor(0), 0, [start]), torch.zeros(2)
-        assert not standard_normal(noise, 0, grad).any()
+        truth = standard_normal(noise, 0, grad)
+        assert truth.norm() < 5e-4
         kernels.scale_noise_(batch([grad]), Adjustment(noise=noise))
-        assert grad.abs().max() < 1e-3
+        assert_close(grad, truth, atol=1e-3)
 
 
 def test_elements_beyond_32_bits():

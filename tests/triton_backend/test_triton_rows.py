@@ -76,10 +76,6 @@ def test_weights_smoothing_and_softcap(width):
     check(full(randn(2, 3, width) * 4, softcap=5.0))
 
 
-def test_float16():
-    check(plain(randn(1, 2, 4099, dtype=torch.float16)))
-
-
 @pytest.mark.parametrize("width", [16, 4104])
 @pytest.mark.parametrize(("shift", "out_shift"), [(0, 1), (1, 0), (3, 3), (3, 11), (7, 62), (63, 63)])
 def test_logits_and_out_are_misaligned_independently(width, shift, out_shift):

@@ -101,7 +101,7 @@ def adamw_kernel(
             rate * weight_decay,
             tl.where(address(average) == 0, 0.0, scalar(ema_weight)),
         )
-        sweep(_step_tile, columns, length, operands, TILE, lead)
+        sweep(_step_tile, columns, length, operands, (), TILE, lead)
 
 
 def adamw_(batch: Batch, steps: Batch, adjustment: Adjustment, step: AdamWStep) -> None:

@@ -95,7 +95,7 @@ def scale_noise_kernel(
     if has_work:
         record, offset, length = find_chunk(table, first, chunk)
         noise, lead = open_noise(record, offset, std, key, count, first_position)
-        sweep(_adjust_tile, (column(record, 0, DTYPE) + offset,), length, (factors, limit, noise), TILE, lead)
+        sweep(_adjust_tile, (column(record, 0, DTYPE) + offset,), length, (factors, limit, noise), (), TILE, lead)
 
 
 def scale_noise_(batch: Batch, adjustment: Adjustment) -> None:

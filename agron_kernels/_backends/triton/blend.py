@@ -53,7 +53,7 @@ def blend_kernel(
     if (weight != 0) | (mode == _SCALE):
         record, offset, length = find_chunk(table, first, chunk)
         columns = (column(record, 0, OUT) + offset, column(record, 1, SOURCE) + offset)
-        sweep(_blend_tile, columns, length, (mode, weight), TILE)
+        sweep(_blend_tile, columns, length, (mode, weight), (), TILE)
 
 
 def blend_(batch: Batch, mode: Blend, weight: Scalar) -> None:

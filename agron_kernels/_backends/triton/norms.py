@@ -61,8 +61,8 @@ def _norm(x: tl.tensor, length: tl.tensor, p: tl.tensor, TILE: tl.constexpr) -> 
     result = tl.zeros((), tl.float64)
     is_right = (p == 1) | (p == 2) | (p == INF)
     if is_right:
-        state = tl.zeros((THREADS,), tl.float64 if x.dtype.element_ty == tl.float64 else tl.float32)
-        tops, totals = sweep(_add_tile, (x,), length, (p == 1,), TILE, state=(state, state.to(tl.float64)))
+        zeros = tl.zeros((THREADS,), tl.float64 if x.dtype.element_ty == tl.float64 else tl.float32)
+        tops, totals = sweep(_add_tile, (x,), length, (p == 1,), (zeros, zeros.to(tl.float64)), TILE)
         top, total = tl.max(tops, 0), tl.sum(totals, 0)
         result = tl.where(p == 2, tl.sqrt(total), total)
         result = tl.where((p == INF) & (total == total), top, result)  # the max skips a NaN; the sum does not

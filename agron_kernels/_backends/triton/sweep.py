@@ -28,15 +28,15 @@ def column(record: tl.tensor, INDEX: tl.constexpr, dtype: tl.constexpr) -> tl.te
 
 @triton.jit
 def sweep(
-    visit: tl.constexpr, columns: tl.tuple, length: tl.tensor, operands: tl.tuple, TILE: tl.constexpr,
-    lead: tl.tensor = 0, state: tl.tuple = (),
+    visit: tl.constexpr, columns: tl.tuple, length: tl.tensor, operands: tl.tuple, state: tl.tuple,
+    TILE: tl.constexpr, lead: tl.tensor = 0,
 ) -> tl.tuple:  # fmt: skip
     """`state = visit(pointers, mask, start, operands, state, VECTOR)` over tiles that cover `length` elements.
 
     Where all columns are aligned, the whole vectors go first, TILE elements at a time in 16-byte accesses. What is left
     goes element by element, still coalesced. With a `lead`, tiles start that many masked elements early.
     """
-    bits = lead
+    bits = 0
     for k in tl.static_range(len(columns)):
         bits |= address(columns[k]).to(tl.int32)
     # A multiple of 8 is whole vectors of any dtype. The compiler sees that, and so can mask a vector at a time.
