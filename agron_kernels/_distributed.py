@@ -14,6 +14,16 @@ from torch import Tensor
 
 from ._backends.protocol import Column, Scalar, compute_dtype
 
+# The attributes that libraries leave on a shard which looks like a whole tensor.
+_HIDDEN_SHARD_MARKS = {
+    "_fsdp_flattened": "FSDP1",
+    "_is_flat_param": "FSDP1",
+    "_local_shards": "ShardedTensor",
+    "_st_info": "DDP over tensor parallel",
+    "ds_id": "DeepSpeed",
+    "tensor_model_parallel": "Megatron",
+}
+
 
 def world_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
@@ -60,9 +70,12 @@ def refuse_hidden_shards(parameters: Sequence[Tensor]) -> None:
     if world_size() == 1:
         return
     for i, p in enumerate(parameters):
-        marks = getattr(p, "__dict__", ())
-        if any(mark in marks for mark in ("_fsdp_flattened", "_is_flat_param", "ds_id", "_local_shards")):
-            raise TypeError(f"parameters[{i}] is sharded by FSDP1, DeepSpeed or ShardedTensor; use FSDP2 (fully_shard)")
+        for mark, value in getattr(p, "__dict__", {}).items():
+            if mark in _HIDDEN_SHARD_MARKS and value is not False:
+                raise TypeError(
+                    f"parameters[{i}] is a shard made by {_HIDDEN_SHARD_MARKS[mark]}, which is not supported; "
+                    "shard with DTensor (fully_shard, parallelize_module)"
+                )
 
 
 def _coordinate(mesh: Any) -> Sequence[int]:
@@ -111,6 +124,11 @@ def counts_here(t: Any, mesh: Any) -> bool:
     return not any(index and copy for index, copy in zip(_coordinate(mesh), replicated, strict=True))
 
 
+def is_chunked(placement: Any, dim: int) -> bool:
+    """Whether a placement cuts `dim` into consecutive runs. A strided shard, as of FSDP2 over another cut, does not."""
+    return type(placement) is _api().Shard and placement.dim == dim
+
+
 def stream_start(t: Any) -> int:
     """Where a shard's noise starts in its tensor's stream.
 
@@ -123,7 +141,7 @@ def stream_start(t: Any) -> int:
     places = zip(t.placements, _coordinate(mesh), mesh.shape, strict=True)
     cuts = [(p, index, parts) for p, index, parts in places if not p.is_replicate()]
     start = 0
-    if cuts and all(type(p) is _api().Shard and p.dim == 0 for p, _, _ in cuts):
+    if cuts and all(is_chunked(p, 0) for p, _, _ in cuts):
         rows = t.shape[0]
         for _, index, parts in cuts:  # as torch.chunk cuts
             chunk = math.ceil(rows / parts)

@@ -15,6 +15,8 @@ from ._backends.protocol import Scalar, compute_dtype
 from ._flat_buffer import FlatBuffer
 from ._scalars import place
 
+_NOTES = 3  # what a rank says of each slot in an all-reduce; see _notes
+
 
 class GradientSums:
     """Sums by the parameter's position. Of a DTensor it holds the shard. Frozen parameters take no memory."""
@@ -25,6 +27,15 @@ class GradientSums:
         self._buffers: list[tuple[FlatBuffer, list[int]]] = []  # each with the position of each slot
         self._places: dict[int, tuple[FlatBuffer, int]] = {}
         self._sparse: dict[int, Tensor] = {}
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        """The buffers are laid out by the extension, which does not pickle, so only the sums travel."""
+        return self._parameters, self._group, self._backend, {i: value.clone() for i, value in self.held().items()}
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        *arguments, sums = state
+        GradientSums.__init__(self, *arguments)
+        self.load(sums)
 
     def lay_out(self, also: Sequence[int] = ()) -> None:
         """Follow parameters that were moved, cast or unfrozen. The sums so far are kept."""
@@ -42,7 +53,7 @@ class GradientSums:
         buffers = []
         for positions in members.values():
             shards = [_distributed.local(self._parameters[i]) for i in positions]
-            spare = 0 if self._group is None else 1 + 2 * len(positions)
+            spare = 0 if self._group is None else 1 + _NOTES * len(positions)
             buffers.append((FlatBuffer(shards, spare, self._backend), positions))
         self._traits, self._buffers = traits, buffers
         self._places = {i: (buffer, slot) for buffer, positions in buffers for slot, i in enumerate(positions)}
@@ -76,13 +87,14 @@ class GradientSums:
             if filled
         }
         for i in self._sparse.keys() & dense.keys():  # one dense gradient makes the sum dense
-            dense[i].add_(self._sparse.pop(i))
+            _add_sparse_(dense[i], self._sparse.pop(i))
         return dense | self._sparse
 
     def load(self, sums: Mapping[int, Tensor]) -> None:
         self.reset()
-        self.lay_out(list(sums))
-        self._store(sums)
+        if sums:  # a step that never accumulates gets no buffer
+            self.lay_out(list(sums))
+            self._store(sums)
 
     def _store(self, sums: Mapping[int, Tensor]) -> None:
         for i, value in sums.items():
@@ -101,7 +113,7 @@ class GradientSums:
     def all_reduce(self, weight: Scalar) -> Scalar:
         """Sum over the ranks, in one all-reduce a buffer. Returns the sum of their weights.
 
-        The tail carries the weight and, for each slot, whether it holds a dense sum or a sparse one.
+        The buffer's tail carries the weight, and tells a rank of the sums that only others have.
         Sparse sums travel densely, since their patterns differ between ranks.
         """
         total, held = weight, self.held()
@@ -111,24 +123,23 @@ class GradientSums:
                 if not is_filled:
                     view.zero_()
                     if i in held:
-                        view.add_(held[i])
-            sparse = [i in self._sparse for i in positions]
-            flags = torch.tensor([*filled, *sparse], dtype=torch.float32, device="cpu")
-            buffer.tail[1:].copy_(flags, non_blocking=True)
+                        _add_sparse_(view, held[i])
+            notes = torch.tensor([_notes(held.get(i)) for i in positions], dtype=torch.float32, device="cpu")
+            buffer.tail[1:].copy_(notes.flatten(), non_blocking=True)
             buffer.tail[:1].fill_(place(weight, buffer.tail.device))
             dist.all_reduce(buffer.flat, group=self._group)
             total = buffer.tail[0].real.clone()
             if not all(filled):  # only then is there something to learn from the others, at the price of a host read
-                self._adopt(buffer, positions, buffer.tail[1:].real.view(2, -1).tolist())
+                self._adopt(buffer, positions, buffer.tail[1:].real.view(-1, _NOTES).tolist())
         return total
 
-    def _adopt(self, buffer: FlatBuffer, positions: list[int], flags: list[list[float]]) -> None:
-        for slot, (i, dense, sparse) in enumerate(zip(positions, *flags, strict=True)):
-            mine = self._sparse.pop(i, None)
+    def _adopt(self, buffer: FlatBuffer, positions: list[int], notes: list[list[float]]) -> None:
+        for slot, (i, (dense, sparse, sparse_dims)) in enumerate(zip(positions, notes, strict=True)):
+            self._sparse.pop(i, None)
             if dense:
                 buffer.mark([slot])
             elif sparse:
-                self._sparse[i] = buffer.slots[slot].to_sparse(1 if mine is None else mine.sparse_dim())
+                self._sparse[i] = buffer.slots[slot].to_sparse(round(sparse_dims / sparse))
 
     def drain(self, scale: Scalar) -> dict[int, Tensor]:
         """New gradients: each sum times `scale`, in the dtype of its parameter's gradient."""
@@ -139,6 +150,18 @@ class GradientSums:
             rows = [positions[slot] for slot in slots]
             grads.update(zip(rows, buffer.drain(slots, [dtypes[i] for i in rows], scale), strict=True))
         return grads | {i: _scaled(value, scale).to(dtypes[i]) for i, value in self._sparse.items()}
+
+
+def _notes(value: Tensor | None) -> tuple[int, int, int]:
+    """Whether there is a dense sum, whether there is a sparse one, and how many of its dimensions are sparse."""
+    if value is None:
+        return 0, 0, 0
+    return (0, 1, value.sparse_dim()) if value.is_sparse else (1, 0, 0)
+
+
+def _add_sparse_(slot: Tensor, sparse: Tensor) -> None:
+    """`slot.add_(sparse)` counts the storage offset twice on the CPU, and so writes into another slot or beyond."""
+    slot.add_(sparse.to_dense())
 
 
 def _scaled(sparse: Tensor, weight: Scalar) -> Tensor:

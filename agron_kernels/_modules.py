@@ -45,6 +45,13 @@ def slots(model: nn.Module) -> dict[str, Slot]:
     return dict(found.values())
 
 
+def names(model: nn.Module) -> dict[int, str]:
+    """The names of `slots` by the ids of their tensors, which under FSDP2 are the sharded ones."""
+    for module in fully_sharded(model):
+        module.reshard()
+    return {id(table[key]): name for name, (table, key, _) in slots(model).items()}
+
+
 def fully_sharded(model: nn.Module) -> list[Any]:
     """The FSDP2 modules. After a forward without backward they may still hold gathered weights."""
     api = sys.modules.get("torch.distributed.fsdp")

@@ -22,10 +22,10 @@ def unwrap(logits: Any, group: Any) -> tuple[Tensor, Any]:
         return logits, group
     if group is not None:
         raise ValueError("logits is a DTensor, which names its own group; leave vocab_group unset")
-    cuts = [dim for dim, p in enumerate(logits.placements) if not p.is_replicate()]
-    if len(cuts) > 1 or not all(logits.placements[dim].is_shard(logits.ndim - 1) for dim in cuts):
+    split = [dim for dim, p in enumerate(logits.placements) if not p.is_replicate()]
+    if len(split) > 1 or not all(_distributed.is_chunked(logits.placements[dim], logits.ndim - 1) for dim in split):
         raise ValueError(f"logits may be sharded on its last dimension only, and once; got {logits.placements}")
-    return logits.to_local(), logits.device_mesh.get_group(cuts[0]) if cuts else None
+    return logits.to_local(), logits.device_mesh.get_group(split[0]) if split else None
 
 
 def whole(t: Any) -> Any:

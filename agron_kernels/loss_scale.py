@@ -52,5 +52,5 @@ class LossScale:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         _checks.state("LossScale", state, _STATE_VERSION, ("value", "clean"))
-        value = _checks.number("value", state["value"], _checks.POSITIVE)
+        value = _checks.number("value", state["value"], _checks.Interval(0.0, _LARGEST, "(]"))
         self.value, self._clean = value, _checks.integer("clean", state["clean"], 0)

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
-import math
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -13,13 +10,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from . import _checks, _distributed, _modules
+from . import _checks, _ddp, _modules
 from ._backends.protocol import Adjustment, Column, Scalar
 from ._backends.reference.lists import clip_coefficient
 from ._gradients import Gradients, is_finite
 from ._noise import NoiseStream
-from ._scalars import reciprocal_or_zero
-from .accumulate import GradAccumulator
+from ._scalars import widen
+from ._window import Window, check_loss, checked_weight
 from .ema import EMA
 from .loss_scale import LossScale
 from .optim import AdamW, _Feed, _NoiseOwner, _Stabilisers
@@ -27,6 +24,7 @@ from .optim import AdamW, _Feed, _NoiseOwner, _Stabilisers
 __all__ = ["StepResult", "TrainStep"]
 
 _STATE_VERSION = 1
+_AFTER_STEP = frozenset({"scheduler", "ema"})
 
 
 class StepResult(NamedTuple):
@@ -36,6 +34,9 @@ class StepResult(NamedTuple):
     grad_norm: Tensor | None  # unscaled, before clipping; None from a call that neither ends a window nor clips
     stepped: bool  # whether the optimizer ran
     overflow: bool  # whether non-finite gradients were dropped
+
+
+_NO_STEP = StepResult(None, None, False, False)
 
 
 class TrainStep(_NoiseOwner):
@@ -51,6 +52,9 @@ class TrainStep(_NoiseOwner):
         loss_scale: a fixed number or a `LossScale`. With one, an overflowing micro-batch is dropped alone and
             nothing advances. Without, a non-finite window is dropped whole.
         per_micro_batch: any of "clip", "ema" and "scheduler", to run on every micro-batch instead of once a window.
+
+    Attributes:
+        max_norm, noise_std: may be changed between calls.
     """
 
     def __init__(
@@ -70,66 +74,63 @@ class TrainStep(_NoiseOwner):
         backend: str | None = None,
     ) -> None:
         _checks.instance("model", model, nn.Module)
-        _checks.instance("optimizer", optimizer, torch.optim.Optimizer)
         _checks.instance("generator", generator, torch.Generator, optional=True)
-        if loss_fn is not None and not callable(loss_fn):
-            raise TypeError(f"loss_fn must be callable, got {type(loss_fn).__name__}")
-        if isinstance(optimizer, torch.optim.LBFGS):
-            raise TypeError("optimizer must step without a closure, which LBFGS does not")
-        plateau = isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
-        if scheduler is not None and (plateau or not hasattr(scheduler, "step")):
-            raise TypeError(f"scheduler must have a step() that takes no argument, got {type(scheduler).__name__}")
+        _check_parts(optimizer, scheduler, loss_fn)
         if loss_scale is not None and not isinstance(loss_scale, LossScale):
             loss_scale = _checks.number("loss_scale", loss_scale, _checks.POSITIVE)
-        stages = [per_micro_batch] if isinstance(per_micro_batch, str) else per_micro_batch
-        self._each = {_checks.choice("per_micro_batch", stage, ("clip", "ema", "scheduler")) for stage in stages}
         self.model, self.optimizer, self.scheduler, self.loss_scale = model, optimizer, scheduler, loss_scale
         self.max_norm, self.noise_std, self.ema = max_norm, noise_std, ema
         self._loss_fn, self._generator, self._backend = loss_fn, generator, backend
-        self._ddp = _find_ddp(model)
-        self._window = self._new_window(self._parameters(), _checks.integer("accumulate", accumulate, 1))
+        self._per_micro_batch = _checked_stages(per_micro_batch)
+        self._ddp = _ddp.find(model)
+        group = None if self._ddp is None else self._ddp.process_group
+        self._window = Window(self._parameters(), _checks.integer("accumulate", accumulate, 1), group, backend)
         self._stabilisers()
         self._noise_stream()
 
-    def __call__(self, *args: Any, batch_weight: Scalar = 1.0, **kwargs: Any) -> StepResult:
+    def __call__(self, /, *args: Any, batch_weight: Scalar = 1.0, **kwargs: Any) -> StepResult:
         """Run one micro-batch. With its token count as `batch_weight`, a window equals one large batch."""
-        weight = _checks.scalar("batch_weight", batch_weight, _checks.NON_NEGATIVE)
-        stabilisers = self._stabilisers()
+        weight, stabilisers = checked_weight("batch_weight", batch_weight), self._stabilisers()
         self._follow_optimizer()
-        self._clear_gradients()
-        scale = self.loss_scale.value if isinstance(self.loss_scale, LossScale) else self.loss_scale
-        # DDP would reduce only what is in .grad. The window reduces its own buffer instead, once.
-        with contextlib.nullcontext() if self._ddp is None else self._ddp.no_sync():
-            loss = self._loss(args, kwargs)
-            if self._window.steps == 1 and self._ddp is None and self._window._mesh is None:
-                result = self._step_directly(loss, weight, scale, stabilisers)
+        self._window.clear_gradients()
+        with _ddp.unsynced(self._ddp):
+            loss = self._forward(args, kwargs)
+            if self._window.steps == 1 and self._ddp is None:
+                result = self._step_unbuffered(loss, weight, stabilisers)
             else:
-                result = self._accumulate(loss, weight, scale, stabilisers)
-        if self._ddp is not None and result.stepped:
-            self._ddp.require_forward_param_sync = True  # as after a pass that syncs: broadcast the buffers next
+                result = self._accumulate(loss, weight, stabilisers)
         if isinstance(self.loss_scale, LossScale):
             self.loss_scale.update(result.overflow)
         if not result.stepped and not result.overflow:
-            self._after(self._each, stabilisers.ema)
+            if not self._window.count:
+                _checks.warn("no parameter of the optimizer got a gradient; was it made for another model?")
+            self._advance(self._per_micro_batch, stabilisers.ema)
         return result._replace(loss=loss.detach())
 
     def flush(self) -> StepResult:
-        """End a short window, at the end of an epoch say. Does nothing on an empty one."""
-        if not self._window.count:
-            return StepResult(None, None, False, False)
-        return self._close({"ema", "scheduler"} - self._each, self._stabilisers(), vetted=False)
+        """End a short window, at the end of an epoch say. Does nothing on an empty one.
+
+        Under DDP all ranks call it, and all step if the window of any holds a gradient.
+        """
+        stabilisers = self._stabilisers()
+        self._follow_optimizer()
+        if not self._window.count and self._ddp is None:
+            return _NO_STEP
+        self._window.clear_gradients()
+        return self._end_window(stabilisers, _AFTER_STEP - self._per_micro_batch, known_finite=False)
 
     def state_dict(self) -> dict[str, Any]:
         """The open window, the loss scale and the noise stream. Model, optimizer, scheduler and EMA save their own."""
         self._follow_optimizer()
         return {
             "version": _STATE_VERSION,
-            "window": self._window._state(self._names()),
+            "window": self._window.state_dict(self._names()),
             "loss_scale": self.loss_scale.state_dict() if isinstance(self.loss_scale, LossScale) else None,
             "noise": None if self._stream is None else self._stream.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Load a saved state, or raise with nothing changed."""
         _checks.state("TrainStep", state, _STATE_VERSION, ("window", "loss_scale", "noise"))
         self._follow_optimizer()
         dynamic = self.loss_scale if isinstance(self.loss_scale, LossScale) else None
@@ -138,173 +139,193 @@ class TrainStep(_NoiseOwner):
         if dynamic is not None:
             copy.copy(dynamic).load_state_dict(state["loss_scale"])  # raises now, while nothing has changed
         stream = self._stream if state["noise"] is None else NoiseStream.from_state(state["noise"])
-        self._window._load(state["window"], self._names())
+        self._window.load_state_dict(state["window"], self._names(), self._window.steps - 1)
         if dynamic is not None:
             dynamic.load_state_dict(state["loss_scale"])
         self._stream = stream
+
+    # One micro-batch
+
+    def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        out = self.model(*args, **kwargs) if self._loss_fn is None else self._loss_fn(self.model, *args, **kwargs)
+        loss = out.get("loss") if isinstance(out, Mapping) else getattr(out, "loss", out)
+        if not isinstance(loss, Tensor):
+            raise TypeError(f"found no loss in a {type(out).__name__}: return a tensor, ['loss'] or .loss")
+        check_loss(loss)
+        return loss
+
+    def _step_unbuffered(self, loss: Tensor, weight: Scalar, stabilisers: _Stabilisers) -> StepResult:
+        """A window of one needs no buffer, and its norm is the overflow check."""
+        scale = self._scale()
+        weight = self._window.backward_whole(loss, weight, scale)
+        grads = [p.grad for p in self._parameters()]
+        if _checks.is_zero(weight):  # as in the buffer, a weight of 0 hides even a NaN
+            for grad in filter(torch.is_tensor, grads):
+                grad.zero_()
+        unscale = widen(weight > 0) / scale
+        return self._step(grads, unscale, stabilisers, _AFTER_STEP, known_finite=False)
+
+    def _accumulate(self, loss: Tensor, weight: Scalar, stabilisers: _Stabilisers) -> StepResult:
+        window, norm = self._window, None
+        max_norm = stabilisers.max_norm if "clip" in self._per_micro_batch else None
+        if self.loss_scale is None and max_norm is None:
+            window.backward(loss, weight)
+        else:  # the whole gradient must be seen before any of it is added
+            window.make_room()
+            scale = self._scale()
+            weight = window.backward_whole(loss, weight, scale)
+            norm = self._norm(Gradients([p.grad for p in window.parameters], self._backend), 1 / scale)
+            if self.loss_scale is not None and not is_finite(bound := self._bound_of_sums(norm, weight)):
+                window.clear_gradients()
+                return StepResult(None, bound, False, True)
+            clip = 1.0 if max_norm is None else _clip_or_nan(norm, max_norm)
+            window.take(weight, _weighted(weight, clip / scale))
+        result = _NO_STEP
+        if window.count == window.steps:
+            result = self._end_window(stabilisers, _AFTER_STEP, known_finite=self.loss_scale is not None)
+        return result if max_norm is None else result._replace(grad_norm=norm)
+
+    def _bound_of_sums(self, norm: Tensor, weight: Scalar) -> Tensor:
+        """No sum of a window of such micro-batches, on all ranks, is larger.
+
+        Where this was finite for each of them the window is too, so its end needs no second host read.
+        """
+        bound = (_weighted(weight, norm) * self._window.steps).to(norm.dtype)
+        if self._ddp is not None:
+            dist.all_reduce(bound, group=self._ddp.process_group)
+        return bound
+
+    # The end of a window
+
+    def _end_window(self, stabilisers: _Stabilisers, stages: frozenset[str], known_finite: bool) -> StepResult:
+        window, parameters = self._window, self._parameters()
+        if "clip" in self._per_micro_batch:
+            stabilisers = stabilisers._replace(max_norm=None)
+        if self._ddp is not None:
+            _ddp.sync_buffers(self._ddp)
+        if not isinstance(self.optimizer, AdamW):
+            window.flush()
+            return self._step([p.grad for p in parameters], 1.0, stabilisers, stages, known_finite)
+        try:
+            to_mean, sums = window.close(), window.sums()
+            return self._step([sums.get(id(p)) for p in parameters], to_mean, stabilisers, stages, known_finite)
+        finally:
+            window.reset()
+
+    def _step(
+        self, grads: Column, scale: Scalar, stabilisers: _Stabilisers, stages: frozenset[str], known_finite: bool
+    ) -> StepResult:
+        """Step on `scale` times these gradients, unless their norm is not finite, and then run `stages`."""
+        if all(grad is None for grad in grads):
+            return _NO_STEP
+        ema = stabilisers.ema if "ema" in stages else None
+        if isinstance(self.optimizer, AdamW):
+            beside = ema is not None and ema._is_beside(ema._live())
+            fused_ema, ema = (ema, None) if beside else (None, ema)
+            norm = self._step_fused(self.optimizer, grads, scale, stabilisers._replace(ema=fused_ema))
+            stepped = known_finite or bool(is_finite(norm))
+        else:
+            stream = self._shared_stream(self)
+            gradients = Gradients(grads, self._backend, write=True, noisy=stream is not None)
+            norm = gradients.norm(2.0, scale)
+            if stepped := known_finite or bool(is_finite(norm)):
+                noise = None if stream is None else gradients.noise(stabilisers.noise_std, stream)
+                gradients.adjust_(Adjustment(norm, stabilisers.limit, scale, noise=noise))
+                if stream is not None:
+                    stream.advance()
+                self.optimizer.step()
+        self._window.clear_gradients()
+        if stepped:
+            self._advance(stages, ema)
+        return StepResult(None, norm, stepped, not stepped)
+
+    def _step_fused(self, optimizer: AdamW, grads: Column, scale: Scalar, stabilisers: _Stabilisers) -> Tensor:
+        """Goes through the public `step()`, which hooks and schedulers wrap."""
+        optimizer._feed = _Feed(grads, scale, stabilisers, self._shared_stream(self) or self._shared_stream(optimizer))
+        try:
+            optimizer.step()
+        finally:
+            optimizer._feed = None
+        return optimizer.grad_norm
+
+    def _advance(self, stages: frozenset[str], ema: EMA | None) -> None:
+        if self.scheduler is not None and "scheduler" in stages:
+            # A scheduler warns if it runs before the optimizer has, which per_micro_batch asks for.
+            self.optimizer._opt_called = True  # type: ignore[attr-defined]
+            self.scheduler.step()
+        if ema is not None and "ema" in stages:
+            ema.update()
+
+    # What is in force now
+
+    def _stabilisers(self) -> _Stabilisers:
+        """The options of this step, and those of a fused optimizer."""
+        own = _Stabilisers.of(self)
+        if not isinstance(self.optimizer, AdamW):
+            return own
+        theirs = {name: value for name, value in _Stabilisers.of(self.optimizer)._asdict().items() if _is_on(value)}
+        if twice := [name for name in theirs if _is_on(getattr(own, name))]:
+            raise ValueError(f"{twice[0]} is set on both the optimizer and the step; set it on one of them")
+        return own._replace(**theirs)
+
+    def _scale(self) -> float:
+        return self.loss_scale.value if isinstance(self.loss_scale, LossScale) else self.loss_scale or 1.0
+
+    def _shared_stream(self, owner: _NoiseOwner) -> NoiseStream | None:
+        stream = owner._noise_stream()
+        if stream is not None:
+            stream.agree(self._window.group)
+        return stream
+
+    def _norm(self, gradients: Gradients, scale: float) -> Tensor:
+        if gradients.device is None:
+            return torch.zeros((), dtype=torch.float32, device=self._window.parameters[0].device)
+        return gradients.norm(2.0, scale)
 
     def _parameters(self) -> list[Tensor]:
         return [p for group in self.optimizer.param_groups for p in group["params"]]
 
     def _names(self) -> list[str]:
-        for module in _modules.fully_sharded(self.model):
-            module.reshard()
-        names = {id(slot.table[slot.key]): name for name, slot in _modules.slots(self.model).items()}
-        return [names.get(id(p), f"parameters[{i}]") for i, p in enumerate(self._window._parameters)]
-
-    def _new_window(self, parameters: list[Tensor], steps: int) -> GradAccumulator:
-        group = None if self._ddp is None else self._ddp.process_group
-        return GradAccumulator(parameters, steps, process_group=group, backend=self._backend)
+        names = _modules.names(self.model)
+        return [names.get(id(p), f"parameters[{i}]") for i, p in enumerate(self._window.parameters)]
 
     def _follow_optimizer(self) -> None:
         """Take in the groups that `add_param_group` has added."""
-        parameters = self._parameters()
-        if list(dict.fromkeys(map(id, parameters))) != list(map(id, self._window._parameters)):
-            if self._window.count:
-                raise RuntimeError("the optimizer's parameters changed inside a window; call flush() first")
-            self._window = self._new_window(parameters, self._window.steps)
-
-    def _clear_gradients(self) -> None:
-        for p in self._window._parameters:
-            p.grad = None
-
-    def _stabilisers(self) -> _Stabilisers:
-        """The options in force, from here and from a fused optimizer."""
-        own = _Stabilisers.of(self)
-        if not isinstance(self.optimizer, AdamW):
-            return own
-        merged = []
-        for name, mine, theirs in zip(own._fields, own, _Stabilisers.of(self.optimizer), strict=True):
-            here, there = (value is not None and not _checks.is_zero(value) for value in (mine, theirs))
-            if here and there:
-                raise ValueError(f"{name} is set on both the optimizer and the step; set it on one of them")
-            merged.append(theirs if there else mine)
-        return own._make(merged)
-
-    def _loss(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-        out = self.model(*args, **kwargs) if self._loss_fn is None else self._loss_fn(self.model, *args, **kwargs)
-        loss = (
-            out
-            if isinstance(out, Tensor)
-            else out.get("loss")
-            if isinstance(out, Mapping)
-            else getattr(out, "loss", None)
-        )
-        if not isinstance(loss, Tensor):
-            raise TypeError(
-                f"found no loss in a {type(out).__name__}: return a tensor, ['loss'] or .loss, or set loss_fn"
-            )
-        if loss.numel() != 1:
-            raise ValueError(f"the loss must be one number, got shape {tuple(loss.shape)}")
-        return loss
-
-    def _step_directly(
-        self, loss: Tensor, weight: Scalar, scale: float | None, stabilisers: _Stabilisers
-    ) -> StepResult:
-        """A window of one needs no buffer, and its norm is the overflow check."""
-        (loss if scale is None else loss * scale).backward()
-        return self._step(None, (weight > 0) / (scale or 1.0), {"ema", "scheduler"}, stabilisers, vetted=False)
-
-    def _accumulate(self, loss: Tensor, weight: Scalar, scale: float | None, stabilisers: _Stabilisers) -> StepResult:
-        window, norm = self._window, None
-        max_norm = stabilisers.max_norm if "clip" in self._each else None
-        if scale is None and max_norm is None:
-            window._backward(loss, weight)
-        else:  # the whole gradient must be seen before any of it is added
-            weight, unscale = window._begin(weight), 1 / (scale or 1.0)
-            on_loss = window._mesh is not None  # FSDP2 averages the ranks during backward
-            (loss * ((scale or 1.0) * (weight if on_loss else 1.0))).backward()
-            factor = unscale if on_loss else unscale * weight
-            if on_loss and max_norm is not None:
-                unscale = unscale * reciprocal_or_zero(_distributed.gather_over(window._mesh, weight).mean())
-            norm = self._norm(Gradients([p.grad for p in window._parameters], self._backend), unscale)
-            if scale is not None and self._overflowed(norm if on_loss else norm * weight):
-                self._clear_gradients()
-                return StepResult(None, norm, False, True)
-            if max_norm is not None:  # 0 * norm: an infinite norm must spoil the window, not vanish from it
-                factor = factor * clip_coefficient(norm, max_norm) + 0 * norm
-            window._take(factor, weight)
-        result = StepResult(None, None, False, False)
-        if window.count == window.steps:
-            result = self._close({"ema", "scheduler"}, stabilisers, vetted=scale is not None)
-        return result if max_norm is None else result._replace(grad_norm=norm)
-
-    def _norm(self, gradients: Gradients, scale: Scalar) -> Tensor:
-        if gradients.device is None:
-            return torch.zeros((), dtype=torch.float32, device=self._window._parameters[0].device)
-        return gradients.norm(2.0, scale)
-
-    def _overflowed(self, weighted_norm: Tensor) -> bool:
-        """Whether any rank overflowed, or could overflow the window's sum: so the sum needs no host read of its own."""
-        bound = weighted_norm * self._window.steps
-        if self._ddp is not None:
-            dist.all_reduce(bound, group=self._ddp.process_group)
-        return not is_finite(bound)
-
-    def _close(self, stages: set[str], stabilisers: _Stabilisers, vetted: bool) -> StepResult:
-        if "clip" in self._each:
-            stabilisers = stabilisers._replace(max_norm=None)
-        if not isinstance(self.optimizer, AdamW):
-            self._window.flush()
-            return self._step(None, 1.0, stages, stabilisers, vetted)
-        try:
-            scale, sums = self._window._close(), self._window._held()
-            return self._step([sums.get(id(p)) for p in self._parameters()], scale, stages, stabilisers, vetted)
-        finally:
-            self._window.reset()
-
-    def _step(
-        self, grads: Column | None, scale: Scalar, stages: set[str], stabilisers: _Stabilisers, vetted: bool
-    ) -> StepResult:
-        """Step on `scale` times these gradients (None: `.grad`), then run `stages`. Vetted ones are known finite."""
-        grads = [p.grad for p in self._parameters()] if grads is None else grads
-        optimizer, stream, ema = self.optimizer, self._noise_stream(), stabilisers.ema
-        if isinstance(optimizer, AdamW):
-            fused = ema if ema is not None and "ema" in stages and ema._is_beside(ema._live()) else None
-            optimizer._feed = _Feed(grads, scale, stabilisers._replace(ema=fused), stream or optimizer._noise_stream())
-            try:
-                optimizer.step()
-            finally:
-                optimizer._feed = None
-            norm, ema = optimizer.grad_norm, ema if fused is None else None
-            stepped = vetted or bool(is_finite(norm))
-        else:
-            gradients = Gradients(grads, self._backend, write=True, noisy=stream is not None)
-            norm = self._norm(gradients, scale)
-            if stepped := vetted or bool(is_finite(norm)):
-                noise = stream and gradients.device and gradients.noise(stabilisers.noise_std, stream)
-                gradients.adjust_(Adjustment(norm, stabilisers.limit, scale, math.inf, noise))
-                if stream is not None:
-                    stream.advance()
-                optimizer.step()
-        self._clear_gradients()
-        if stepped:
-            self._after(stages, ema)
-        return StepResult(None, norm, stepped, not stepped)
-
-    def _after(self, stages: set[str], ema: EMA | None) -> None:
-        if self.scheduler is not None and "scheduler" in stages:
-            if "scheduler" in self._each:
-                with warnings.catch_warnings():  # stepping before the optimizer has is what was asked for
-                    warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler.step\(\)` before")
-                    self.scheduler.step()
-            else:
-                self.scheduler.step()
-        if ema is not None and "ema" in stages:
-            ema.update()
+        window, parameters = self._window, self._parameters()
+        if list(dict.fromkeys(map(id, parameters))) != list(map(id, window.parameters)):
+            self._window = window.over(parameters)
 
 
-def _find_ddp(model: nn.Module) -> nn.parallel.DistributedDataParallel | None:
-    found = [module for module in model.modules() if isinstance(module, nn.parallel.DistributedDataParallel)]
-    if any(
-        type(module).__name__.startswith("DDP") and "_replicate" in type(module).__module__
-        for module in model.modules()
-    ):
-        raise ValueError("the composable replicate() is not supported; wrap the model in DistributedDataParallel")
-    if not found:
-        return None
-    if len(found) > 1 or {id(p) for p in found[0].parameters()} != {id(p) for p in model.parameters()}:
-        raise ValueError("DistributedDataParallel must wrap the whole model, once")
-    if found[0].static_graph or found[0].parameters_to_ignore:
-        raise ValueError("DistributedDataParallel with static_graph or ignored parameters is not supported")
-    return found[0]
+def _check_parts(optimizer: Any, scheduler: Any, loss_fn: Any) -> None:
+    _checks.instance("optimizer", optimizer, torch.optim.Optimizer)
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise TypeError("optimizer must step without a closure, which LBFGS does not")
+    needs_metric = isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
+    if scheduler is not None and (needs_metric or not hasattr(scheduler, "step")):
+        raise TypeError(f"scheduler must have a step() that takes no argument, got {type(scheduler).__name__}")
+    if loss_fn is not None and not callable(loss_fn):
+        raise TypeError(f"loss_fn must be callable, got {type(loss_fn).__name__}")
+
+
+def _checked_stages(stages: Any) -> frozenset[str]:
+    if isinstance(stages, str) or not isinstance(stages, Iterable):
+        stages = [stages]
+    return frozenset(_checks.choice("per_micro_batch", stage, ("clip", "ema", "scheduler")) for stage in stages)
+
+
+def _is_on(option: Any) -> bool:
+    return option is not None and not _checks.is_zero(option)
+
+
+def _clip_or_nan(norm: Tensor, max_norm: Scalar) -> Tensor:
+    """An infinite norm would give a coefficient of 0, and vanish from the window that it should spoil."""
+    return clip_coefficient(norm, max_norm) + 0 * norm
+
+
+def _weighted(weight: Scalar, value: Any) -> Any:
+    """`weight * value`, where a weight of 0 hides even a NaN."""
+    if not isinstance(value, Tensor):
+        return weight * value
+    if isinstance(weight, Tensor):
+        return torch.where(weight == 0, 0, weight * value)
+    return weight * value if weight else torch.zeros_like(value)
