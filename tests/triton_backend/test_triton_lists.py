@@ -111,7 +111,7 @@ def test_noise_is_the_reference_stream(start, approximate, monkeypatch):
 
 @needs_ptxsim
 def test_noise_where_the_uniform_is_nearly_one(monkeypatch):
-    """There the approximate logarithm may be positive, and the square root of its negation NaN."""
+    """There the square root magnifies the absolute error of the approximate logarithm most."""
     monkeypatch.setenv("PTXSIM_APPROX", "1")
     for start in (33674056, 18930378, 21096628):  # its three largest values
         noise, grad = Noise(1.0, tensor(1), tensor(0), 0, [start]), torch.zeros(2)

@@ -84,7 +84,7 @@ def test_logits_and_out_are_misaligned_independently(width, shift, out_shift):
 
 
 def test_target_in_head_body_and_tail():
-    target = tensor([0, 1, 62, 63, 64, 4095, 4096, 4097, 4158, 4159, 8191, 8192, 8199])
+    target = tensor([0, 1, 30, 31, 32, 4095, 4096, 4097, 4126, 4127, 8191, 8192, 8199])
     check(Rows(randn(1, 1, 8200, dtype=BF16, shift=1).expand(1, len(target), -1), target=target))
 
 
@@ -190,6 +190,11 @@ def test_approximate_instructions_stay_in_tolerance(width, monkeypatch):
     monkeypatch.setenv("PTXSIM_APPROX", "1")
     check(plain(randn(1, 9, width, dtype=BF16)))
     check(full(randn(1, 9, width) * 2, softcap=5.0))
+
+
+def test_same_bits_wherever_the_allocator_puts_the_logits():
+    results = [run(plain(randn(1, 16, 9001, dtype=BF16, shift=shift)))[:2] for shift in (0, 32, 64, 96)]
+    assert_same(results[1:], results[:1] * 3)
 
 
 @needs_ptxsim

@@ -22,7 +22,9 @@ NARROW_TILE = 2048  # elements
 WIDE_ACCESSES = tl.constexpr(4)  # 16-byte loads that a thread has in flight
 MIN_PROGRAMS = tl.constexpr(256)  # about two for each multiprocessor of the largest GPUs
 
-_LINE_BYTES = tl.constexpr(128)
+# Whole memory sectors, but no more than every PyTorch allocator aligns to. The head decides the order of the sums,
+# which must not depend on where a tensor happened to be allocated.
+_BODY_ALIGNMENT = tl.constexpr(64)
 
 
 def is_narrow(logits: Tensor) -> bool:
@@ -99,12 +101,12 @@ def wide_segment(width: tl.tensor, segment: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def peel(pointer: tl.tensor, length: tl.tensor) -> tl.tuple:
-    """Split a segment into a head, a body of whole vectors that starts on a cache line, and a tail.
+    """Split a segment into a head, an aligned body of whole vectors, and a tail.
 
     Returns the lengths of head and body, and one tile of indices for head and tail together, to be masked by `length`.
     """
     VECTOR: tl.constexpr = vector_size(pointer.dtype)
-    head_bytes = (-address(pointer) & (_LINE_BYTES - 1)).to(tl.int32)
+    head_bytes = (-address(pointer) & (_BODY_ALIGNMENT - 1)).to(tl.int32)
     head = tl.minimum(head_bytes // (VECTOR_BYTES // VECTOR), length)
     body = (length - head) // VECTOR * VECTOR
     lane = tl.arange(0, THREADS)
