@@ -43,7 +43,7 @@ class EMA(Builtin):
     def on_step_end(self, ctx: AlgorithmContext, loss: Tensor | None) -> None:
         if self._backups.pop(bare(ctx.model), None) is not None:
             _checks.warn("the model was trained after apply_shadow() with no restore(); its earlier weights are gone")
-        average, t = self._following(ctx.model), ctx.step + 1
+        average, t = self._bound() or self._follow(ctx.model, self.shadow), ctx.step + 1
         average.decay = min(self.decay, (1 + t) / (10 + t)) if self.warmup_steps > 0 else self.decay
         average.update()
         self._loaded = False
@@ -53,7 +53,7 @@ class EMA(Builtin):
         if not self.shadow:
             raise RuntimeError("there is no average yet: train first, or load a state")
         backup = self._backups.get(bare(model)) or self._copy_of(model)
-        self._following(model).copy_to(model)
+        (self._bound() or self._average_of(model, self.shadow)).copy_to(model)
         self._backups[bare(model)] = backup
 
     def restore(self, model: nn.Module) -> None:
@@ -81,19 +81,21 @@ class EMA(Builtin):
     def _copy_of(self, model: nn.Module) -> ema.EMA:
         return ema.EMA(model, buffers="copy" if self.use_buffers else "ignore", backend=self.backend)
 
-    def _follow(self, model: nn.Module, shadow: Mapping[str, Tensor]) -> ema.EMA:
-        """Average this model from now on, starting from `shadow` or, if that is empty, from its weights."""
+    def _average_of(self, model: nn.Module, shadow: Mapping[str, Tensor]) -> ema.EMA:
+        """It starts from `shadow` or, if that is empty, from the weights."""
         average = self._copy_of(model)
         if shadow:
             average.load_state_dict({"shadow": _renamed(shadow, model, average)})
+        return average
+
+    def _follow(self, model: nn.Module, shadow: Mapping[str, Tensor]) -> ema.EMA:
+        average = self._average_of(model, shadow)
         self._model, self._average, self.shadow = model, average, average.shadow
         return average
 
-    def _following(self, model: nn.Module) -> ema.EMA:
-        """The average, bound anew if none is yet or somebody has assigned to `shadow`."""
-        if self._average is not None and self._average.shadow is self.shadow:
-            return self._average
-        return self._follow(model, self.shadow)
+    def _bound(self) -> ema.EMA | None:
+        """The average that owns `shadow`. There is none before a run, or once somebody has assigned to `shadow`."""
+        return self._average if self._average is not None and self._average.shadow is self.shadow else None
 
 
 def _renamed(shadow: Mapping[str, Tensor], model: nn.Module, average: ema.EMA) -> dict[str, Tensor]:

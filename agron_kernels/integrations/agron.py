@@ -25,7 +25,7 @@ def patch() -> None:
     try:
         registry = importlib.import_module(f"{_HOST}.algorithms").ALGORITHMS
     except ModuleNotFoundError as error:
-        if error.name != _HOST:
+        if (error.name or "").split(".")[0] != _HOST:  # it is there, but something that it imports is not
             raise
         raise ModuleNotFoundError(
             f"patch() needs Agron, but {_HOST} is not installed. It is not on PyPI: put a checkout of "

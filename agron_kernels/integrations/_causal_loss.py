@@ -1,0 +1,129 @@
+"""The fused cross-entropy as the `loss_function` of a Transformers model."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.loss.loss_utils import ForCausalLMLoss
+
+from .. import _checks, _dispatch, _modules
+from ..linear_loss import linear_cross_entropy
+from ..losses import cross_entropy
+from ._deferred_logits import DeferredLogits, DeferringForward, fusable_head
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class CausalLoss:
+    """Called as Transformers' `ForCausalLMLoss` is. Not an nn.Module, which a model would register and never call."""
+
+    model: nn.Module = dataclasses.field(repr=False)
+    z_weight: float = 0.0
+    label_smoothing: float = 0.0
+    fuse_linear: bool = False
+    backend: str | None = None
+
+    def __call__(
+        self,
+        logits: Tensor | DeferredLogits,
+        labels: Tensor,
+        vocab_size: int | None = None,
+        num_items_in_batch: Any = None,
+        ignore_index: int = -100,
+        shift_labels: Tensor | None = None,
+        **_: Any,
+    ) -> Tensor:
+        if shift_labels is None:  # the labels move, so that the logits need no slice and their gradient no copy
+            shift_labels = nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
+        target = shift_labels.reshape(logits.shape[:-1]).to(logits.device)
+        options: dict[str, Any] = {
+            "ignore_index": ignore_index,
+            "reduction": "mean" if num_items_in_batch is None else "sum",
+            "label_smoothing": self.label_smoothing,
+            "z_weight": self.z_weight if self.model.training else 0.0,  # eval_loss stays a log-perplexity
+            "backend": self.backend,
+        }
+        if isinstance(logits, DeferredLogits):
+            hidden, bias, softcap = logits.as_linear()
+            loss = linear_cross_entropy(hidden, logits.weight, target, linear_bias=bias, softcap=softcap, **options)
+        else:
+            loss = cross_entropy(logits, target, **options)
+        if num_items_in_batch is None:
+            return loss
+        # The count is that of the whole window of accumulation. With no target in it, the loss is 0.
+        count = num_items_in_batch.to(loss.device) if isinstance(num_items_in_batch, Tensor) else num_items_in_batch
+        return loss / (count + (count == 0))
+
+
+def language_model(model: Any) -> Any:
+    """The model that computes the loss, under DDP, torch.compile and peft."""
+    while (wrapped := _modules.inner(model)) is not None:
+        model = wrapped
+    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
+
+
+def why_unpatchable(model: nn.Module) -> str | None:
+    name = type(model).__name__
+    if not isinstance(model, PreTrainedModel):
+        return f"{name} is not a Transformers model"
+    forwards = [inspect.unwrap(vars(cls)["forward"]) for cls in type(model).__mro__ if "forward" in vars(cls)]
+    if not any("loss_function" in forward.__code__.co_names for forward in forwards):
+        return f"{name}.forward does not call self.loss_function"
+    loss = model.loss_function
+    if loss is not ForCausalLMLoss and not isinstance(loss, CausalLoss):
+        return f"the loss of {name} is {getattr(loss, '__name__', type(loss).__name__)}, not a causal language model's"
+    return None
+
+
+def patch_loss(
+    model: Model,
+    *,
+    z_weight: float = 0.0,
+    label_smoothing: float = 0.0,
+    fuse_linear: bool = False,
+    backend: str | None = None,
+) -> Model:
+    """Give a causal language model the fused cross-entropy, in place, and return it. A later call replaces the options.
+
+    Args:
+        model: bare, compiled, or under DDP or peft.
+        z_weight: of the z-loss, which is added in training mode only.
+        fuse_linear: in training mode and with labels, fuse the head into the loss and return `logits=None`. The head
+            must be a plain `nn.Linear`, after which the model may scale and softcap. Anything else raises ValueError.
+    """
+    _checks.instance("model", model, nn.Module)
+    _dispatch.requested(backend)
+    z_weight = _checks.number("z_weight", z_weight, _checks.NON_NEGATIVE)
+    label_smoothing = _checks.number("label_smoothing", label_smoothing, _checks.UNIT)
+    inner = language_model(model)
+    if reason := why_unpatchable(inner):
+        raise TypeError(f"patch_loss cannot replace this model's loss: {reason}")
+    if fuse_linear:
+        fusable_head(inner)
+        # Accelerate may have wrapped an earlier one.
+        if not isinstance(inspect.unwrap(inner.forward, stop=_is_deferring), DeferringForward):
+            inner.forward = DeferringForward(inner)
+    if z_weight and _warn_if_bypassed not in model._forward_pre_hooks.values():
+        model.register_forward_pre_hook(_warn_if_bypassed, with_kwargs=True)
+    inner.loss_function = CausalLoss(inner, z_weight, label_smoothing, bool(fuse_linear), backend)
+    return model
+
+
+def _is_deferring(forward: Any) -> bool:
+    return isinstance(forward, DeferringForward)
+
+
+def _warn_if_bypassed(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if torch.compiler.is_compiling() or not (model.training and torch.is_grad_enabled()):
+        return
+    if len(args) <= 1 and kwargs.get("labels") is None and getattr(language_model(model).loss_function, "z_weight", 0):
+        _checks.warn_once(
+            "the model is training without labels, so its z-loss is not applied. Trainer withholds them under "
+            "label_smoothing_factor and compute_loss_func; use patch_loss(label_smoothing=...) or FusedTrainer"
+        )

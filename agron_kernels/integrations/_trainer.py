@@ -1,0 +1,215 @@
+"""Transformers' Trainer with the fused loss, clip and noise, and an EMA."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers import Trainer, TrainerCallback
+from transformers.trainer_utils import get_last_checkpoint
+
+from .. import _checks, _dispatch, _distributed
+from .._noise import NoiseStream
+from ..clip import clip_grad_norm_
+from ..ema import EMA
+from . import _trainer_state
+from ._causal_loss import CausalLoss, language_model, why_unpatchable
+
+_PRIVATE_HOOKS = ("_clip_grad_norm", "_get_grad_norm")
+
+
+class FusedTrainer(Trainer):
+    """A `transformers.Trainer` whose clip is fused, as is the loss of a causal language model.
+
+    A step whose gradient is not finite changes neither the weights nor the EMA. It runs on one device or under DDP.
+
+    Args:
+        z_weight: of the z-loss, which `eval_loss` leaves out. What `patch_loss` has set on the model holds too.
+        noise_std: of the noise that is added to the gradients after the clip, also at `max_grad_norm=0`.
+        ema_decay: keep an average of the trained parameters, for `evaluate` and `predict` to use.
+
+    Attributes:
+        ema: that `agron_kernels.EMA`, from the start of training on. The model itself keeps the live weights.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        z_weight: float = 0.0,
+        noise_std: float = 0.0,
+        ema_decay: float | None = None,
+        backend: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if missing := [name for name in _PRIVATE_HOOKS if not hasattr(Trainer, name)]:
+            raise RuntimeError(
+                f"FusedTrainer overrides Trainer.{missing[0]}, which transformers {transformers.__version__} does not "
+                "have. It is tested with 5.27; patch_loss works with the stock Trainer"
+            )
+        _dispatch.requested(backend)
+        self.z_weight = _checks.number("z_weight", z_weight, _checks.NON_NEGATIVE)
+        self.noise_std = _checks.number("noise_std", noise_std, _checks.NON_NEGATIVE)
+        self._ema_decay = None if ema_decay is None else _checks.number("ema_decay", ema_decay, _checks.UNIT)
+        self._backend = backend
+        self.ema: EMA | None = None
+        self._noise: NoiseStream | None = None
+        self._resumed: Mapping[str, Any] | None = None
+        self._finite: bool | None = None  # of this step's gradient; None until it is clipped
+        super().__init__(*args, **kwargs)
+        self._refuse_sharding()
+        if self._fused_loss() is not None:
+            self.label_smoother = None  # it would take the labels from the model, and compute a loss of its own
+        self.callback_handler.callbacks.insert(0, _Events(self))  # first, so that the others find the EMA up to date
+
+    def _refuse_sharding(self) -> None:
+        kind = self.accelerator.distributed_type.value
+        if _distributed.any_dtensor(self.model.parameters()):
+            kind = "a model of DTensors"
+        elif transformers.utils.is_sagemaker_mp_enabled():
+            kind = "SageMaker's model parallelism"
+        if kind != "NO" and not kind.startswith("MULTI_"):
+            raise ValueError(
+                f"FusedTrainer runs on one device or under DDP, not with {kind}, where Trainer leaves the gradients "
+                "and checkpoints to that library; use patch_loss with the stock Trainer"
+            )
+
+    # The loss
+
+    def _fused_loss(self) -> CausalLoss | None:
+        """The model's loss with this trainer's options added; None where the stock loss has to stay."""
+        model = language_model(self.model)
+        reason = "compute_loss_func replaces the model's loss" if self.compute_loss_func else why_unpatchable(model)
+        if reason is not None:
+            if self.z_weight:
+                raise ValueError(f"z_weight cannot be applied: {reason}")
+            return None
+        loss = model.loss_function
+        if not isinstance(loss, CausalLoss):
+            loss = CausalLoss(model, backend=self._backend)
+        if loss.fuse_linear and self.args.n_gpu > 1:
+            raise ValueError("fuse_linear=True does not run under DataParallel; launch one process a GPU with torchrun")
+        options: dict[str, Any] = {"z_weight": self.z_weight, "label_smoothing": self.args.label_smoothing_factor}
+        for name, value in options.items():
+            if value and getattr(loss, name) not in (0, value):
+                raise ValueError(f"{name} is {getattr(loss, name)} from patch_loss but {value} here; set only one")
+        return dataclasses.replace(loss, **{name: value for name, value in options.items() if value})
+
+    @contextlib.contextmanager
+    def _loss_in_place(self) -> Iterator[None]:
+        """For one step only, so that another trainer of this model does not inherit our options."""
+        with contextlib.ExitStack() as undo:
+            if (loss := self._fused_loss()) is not None:
+                model: Any = loss.model
+                undo.callback(setattr, model, "loss_function", model.loss_function)
+                model.loss_function = loss
+            yield
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        with self._loss_in_place():
+            return super().training_step(*args, **kwargs)
+
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._loss_in_place():
+            return super().prediction_step(*args, **kwargs)
+
+    # The optimizer step
+
+    def _clip_grad_norm(self, model: nn.Module) -> Tensor:
+        self.accelerator.unscale_gradients()
+        max_norm = self.args.max_grad_norm if self.args.max_grad_norm > 0 else math.inf
+        norm = clip_grad_norm_(
+            model.parameters(), max_norm, noise_std=self.noise_std, generator=self._noise, backend=self._backend
+        )
+        self._finite = math.isfinite(norm)
+        if not self._finite:
+            model.zero_grad()  # an optimizer passes over a parameter that has no gradient
+            if self.accelerator.scaler is None:  # with one, overflows are routine
+                _checks.warn(f"skipped step {self.state.global_step + 1}, whose gradient is non-finite")
+        return norm
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Tensor | None = None) -> Tensor:
+        """At `max_grad_norm=0` Trainer calls this alone, and the noise is due all the same."""
+        return self._clip_grad_norm(model) if grad_norm is None else grad_norm
+
+    def _before_optimizer_step(self) -> None:
+        if self._finite is None and self.noise_std:
+            raise RuntimeError("no noise was added, as FusedTrainer._clip_grad_norm was not called; is it overridden?")
+
+    def _after_optimizer_step(self) -> None:
+        # Accelerate does not notice when a fused optimizer skips a step, so the norm has the first word.
+        if self.ema is not None and self._finite is not False and not self.accelerator.optimizer_step_was_skipped:
+            self.ema.update()
+        self._finite = None
+
+    # The EMA and checkpoints
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.nullcontext() if self.ema is None else self.ema.swapped():
+            return super().evaluation_loop(*args, **kwargs)
+
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
+        checkpoint: Any = resume_from_checkpoint
+        if checkpoint is True:
+            checkpoint = get_last_checkpoint(self.args.output_dir)
+        self._resumed = _trainer_state.load(checkpoint) if checkpoint else None
+        try:
+            return super().train(resume_from_checkpoint, *args, **kwargs)
+        finally:
+            self._resumed = None
+
+    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        """Save the live weights and, beside them, the EMA and the noise stream. Each checkpoint goes through here."""
+        if self.args.should_save and (self.ema or self.noise_std):
+            _trainer_state.save(output_dir or str(self.args.output_dir), self._noise, self.ema)
+        super().save_model(output_dir, *args, **kwargs)
+
+    def _begin(self) -> None:
+        """By now the model is on its device, and holds the checkpoint's weights."""
+        saved, self._finite = self._resumed, None
+        if saved is not None and saved["noise"] is not None:
+            self._noise = NoiseStream.from_state(saved["noise"])
+        elif saved is not None or self._noise is None:
+            fresh = NoiseStream(torch.Generator().manual_seed(self.args.seed))
+            self._noise = NoiseStream.from_state(fresh.state_dict() | {"count": self.state.global_step})
+        if self._ema_decay is not None:
+            self.ema = _trainer_state.TrainedEMA(self.model, self._ema_decay, self._backend)
+            if saved is not None:
+                self._load_ema(saved)
+
+    def _end(self) -> None:
+        """The best checkpoint was chosen by its EMA, so that comes back with its weights."""
+        if self.args.load_best_model_at_end and self.state.best_model_checkpoint is not None:
+            self._load_ema(_trainer_state.load(self.state.best_model_checkpoint))
+
+    def _load_ema(self, saved: Mapping[str, Any]) -> None:
+        if self.ema is None:
+            return
+        if saved["ema"] is None:
+            _checks.warn(f"the checkpoint has no EMA in {_trainer_state.FILE_NAME}, so none is loaded")
+        else:
+            self.ema.load_state_dict(saved["ema"])
+
+
+class _Events(TrainerCallback):
+    """The moments of the loop for which Trainer has a callback, but no method."""
+
+    def __init__(self, trainer: FusedTrainer) -> None:
+        self._trainer = trainer
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self._trainer._begin()
+
+    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+        self._trainer._before_optimizer_step()
+
+    def on_optimizer_step(self, *_: Any, **__: Any) -> None:
+        self._trainer._after_optimizer_step()
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self._trainer._end()
