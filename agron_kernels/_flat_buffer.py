@@ -97,9 +97,9 @@ class FlatBuffer:
             if self._launcher:
                 stream = torch._C._cuda_getCurrentRawStream(self.flat.device.index) if self.flat.is_cuda else 0
                 weight = weight.float() if isinstance(weight, Tensor) else weight
-                self._layout.add_cuda(self.flat, slots, grads, weight, self._launcher, stream)
+                self._layout.add_cuda(self.flat, slots, tuple(grads), weight, self._launcher, stream)
             else:
-                self._layout.add(self.flat, slots, grads, float(weight), torch.get_num_threads())
+                self._layout.add(self.flat, slots, tuple(grads), float(weight), torch.get_num_threads())
         except extension.module.Irregular:
             return False
         return True

@@ -31,12 +31,16 @@ class NoiseStream:
         self._count = torch.zeros((), dtype=torch.int64, device="cpu")
         self._agreed = False
 
-    def noise(self, std: Scalar, device: torch.device) -> Noise:
-        """This step's noise. With several ranks, the first call is a collective."""
+    def agree(self, group: Any = None) -> None:
+        """Take the key of the group's first rank. Only the first call is a collective."""
         if not self._agreed and _distributed.world_size() > 1:
             box = [self._key]
-            dist.broadcast_object_list(box, src=0)
+            dist.broadcast_object_list(box, group=group, group_src=0)
             self._key, self._agreed = box[0], True
+
+    def noise(self, std: Scalar, device: torch.device) -> Noise:
+        """This step's noise."""
+        self.agree()
         self._count = self._count.to(device)
         return Noise(std, self._key, self._count)
 

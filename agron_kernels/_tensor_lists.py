@@ -53,20 +53,25 @@ class Plan:
     def dtypes(self, column: int) -> set[torch.dtype]:
         if self._table is not None:
             return {TUNED_DTYPES[code] for code in self._table.dtypes(column)}
-        return {t.dtype for t in self._columns[column] if t is not None}
+        return {t.dtype for t in self._tensors(column)}
 
     def measure(self, primitive: Callable[[Backend, Batch], T]) -> list[T]:
         with torch.no_grad():
             return [primitive(_dispatch.implementation(name), part) for name, part in self._batches(False)]
 
     def update(self, primitive: Callable[[Backend, Batch], None]) -> None:
-        for column, written in zip(self._columns, self._signature.written, strict=True):
+        for column, written in enumerate(self._signature.written):
             if written:  # kernels write behind autograd's back
-                rows = zip(self._columns[0], column, strict=True)
-                torch.autograd.graph.increment_version([t for first, t in rows if first is not None and t is not None])
+                torch.autograd.graph.increment_version(self._tensors(column))
         with torch.no_grad():
             for name, part in self._batches(True):
                 primitive(_dispatch.implementation(name), part)
+
+    def _tensors(self, column: int) -> list[Tensor]:
+        if self._table is not None:
+            return self._table.tensors(column)
+        rows = zip(self._columns[0], self._columns[column], strict=True)
+        return [t for first, t in rows if first is not None and t is not None]
 
     def _batches(self, write_back: bool) -> Iterator[tuple[str, Batch]]:
         yield from self._direct

@@ -1,0 +1,124 @@
+// The kernels of the list primitives.
+#pragma once
+
+#include "functions.h"
+#include "kernels.h"
+#include "memory.h"
+#include "noise.h"
+
+namespace agron::cpu::AGRON_ISA {
+
+// The float64 sum of add(total, prepare(x)). No square of a float32 overflows or underflows there.
+template <class T, class Prepare, class Add>
+AGRON_INLINE double wide_sum(const T* x, int64_t size, Prepare prepare, Add add) {
+  F64 low[kUnroll] = {}, high[kUnroll] = {};
+  for_each_vector(size, streaming(x), [&](int64_t i, auto extent, int k) AGRON_LAMBDA {
+    const F32 v = prepare(load(x + i, extent));
+    low[k] = add(low[k], low_doubles(v)), high[k] = add(high[k], high_doubles(v));
+  });
+  return sum_of_lanes(((low[0] + high[0]) + (low[1] + high[1])) + ((low[2] + high[2]) + (low[3] + high[3])));
+}
+
+// Compares the bits, by which a NaN is the largest of all.
+template <class T>
+float largest_magnitude(const T* x, int64_t size) {
+  const auto larger = [](I32 a, I32 b) { return a > b ? a : b; };
+  I32 top{};
+  for_each_vector(size, streaming(x),
+                  [&](int64_t i, auto extent, int) AGRON_LAMBDA { top = larger(top, (I32)abs(load(x + i, extent))); });
+  return ((F32)(I32{} + across_lanes(top, larger)))[0];
+}
+
+AGRON_INLINE Log log_of_magnitude(F32 x) {
+  const I32 bits = (I32)abs(x), denormal = bits < 0x800000;  // whose bits, as an integer, are its value times 2^149
+  const Log log = split_log(denormal ? to_float(bits) : (F32)bits);
+  return {denormal ? log.exponent - 149 : log.exponent, log.rest};
+}
+
+inline PowerSum power_sum(Span span, int64_t size, double p) {
+  return typed(span, [=](auto* x) -> PowerSum {
+    const auto plus = [](F64 total, F64 v) { return total + v; };
+    if (p == 2)
+      return {1, wide_sum(x, size, [](F32 v) { return v; }, [](F64 total, F64 v) { return fma(v, v, total); })};
+    if (p == 1) return {1, wide_sum(x, size, [](F32 v) { return abs(v); }, plus)};
+    const float top = largest_magnitude(x, size);
+    if (p > kLargest || !(top > 0 && top < kInfinity)) return {top, 1};
+    const Log unit = log_of_magnitude(splat(top));
+    const auto power = [=](F32 v) {  // (|v| / top)^p, on the second read, which comes from the cache
+      const Log log = log_of_magnitude(v);
+      const F32 log_ratio = min(fma(log.exponent - unit.exponent, splat(kLn2), log.rest - unit.rest), F32{});
+      return (I32)abs(v) == 0 ? F32{} : exp(static_cast<float>(p) * log_ratio);
+    };
+    return {top, wide_sum(x, size, power, plus)};
+  });
+}
+
+inline void scale_noise(Span span, int64_t size, const Adjust& adjust) {
+  typed(span, [&](auto* grad) {
+    for_each_adjusted(grad, size, adjust, streaming(grad),
+                      [=](int64_t i, auto extent, F32 g) AGRON_LAMBDA { store(grad + i, extent, g); });
+  });
+}
+
+// For 0 < weight < 1. Equal values keep their bits, and the two-product form keeps infinities.
+AGRON_INLINE F32 lerp(F32 average, F32 value, float weight) {
+  const F32 gap = value - average, w = splat(weight);
+  const F32 mixed = abs(gap) < kInfinity ? fma(w, gap, average) : fma(w, value, (1 - w) * average);
+  return gap == 0 ? average : mixed;
+}
+
+inline void blend(Span to, Span from, int64_t size, Blend mode, float weight) {
+  if (weight == 0) {
+    if (mode == Blend::Scale) __builtin_memset(to.data, 0, size * size_of(to.dtype));
+    return;
+  }
+  typed(to, [=](auto* out) {
+    typed(from, [=](auto* source) {
+      const auto apply = [=](auto combine) AGRON_LAMBDA {  // a load that `combine` does not use is compiled away
+        for_each_vector(size, streaming(out, source), [=](int64_t i, auto extent, int) AGRON_LAMBDA {
+          store(out + i, extent, combine(load(out + i, extent), load(source + i, extent)));
+        });
+      };
+      if (mode == Blend::Add) return apply([=](F32 old, F32 x) { return fma(splat(weight), x, old); });
+      if (weight == 1) return apply([](F32, F32 x) { return x; });
+      if (mode == Blend::Scale) return apply([=](F32, F32 x) { return weight * x; });
+      apply([=](F32 old, F32 x) { return lerp(old, x, weight); });
+    });
+  });
+}
+
+template <class G, class P>
+void adamw_typed(const G* grad, P* param, const AdamWSpans& spans, int64_t size, const Adjust& adjust, AdamWStep step) {
+  constexpr bool kCompensated = sizeof(P) == 2;
+  float *exp_avg = spans.exp_avg, *exp_avg_sq = spans.exp_avg_sq, *residual = spans.residual;
+  float* average = step.ema_weight == 0 ? nullptr : spans.average;
+  const auto ahead = [=](int64_t i) AGRON_LAMBDA {
+    streaming(grad, param, exp_avg, exp_avg_sq)(i);
+    if (kCompensated) prefetch(residual + i);
+    if (average) prefetch(average + i);
+  };
+  for_each_adjusted(grad, size, adjust, ahead, [=](int64_t i, auto extent, F32 g) AGRON_LAMBDA {
+    // All loads come first. Large tensors share their offset in a page, and a load waits for a store that looks alike.
+    F32 m = load(exp_avg + i, extent), v = load(exp_avg_sq + i, extent), p = load(param + i, extent);
+    const F32 old_average = average ? load(average + i, extent) : F32{};
+    if (kCompensated) p += load(residual + i, extent);
+
+    m = fma(splat(step.one_minus_beta1), g - m, m);
+    v = fma(step.one_minus_beta2 * g, g, step.beta2 * v);
+    const F32 update = step.step_size * m / fma(sqrt(v), splat(step.inverse_correction), splat(step.eps));
+    p -= fma(splat(step.decay), p, update);
+
+    const F32 stored = rounded(param, p);
+    store(exp_avg + i, extent, m), store(exp_avg_sq + i, extent, v), store(param + i, extent, p);
+    if (kCompensated) store(residual + i, extent, p - stored);
+    if (average) store(average + i, extent, step.ema_weight == 1 ? stored : lerp(old_average, stored, step.ema_weight));
+  });
+}
+
+inline void adamw(const AdamWSpans& spans, int64_t size, const Adjust& adjust, const AdamWStep& step) {
+  typed(spans.grad, [&](auto* grad) {
+    typed(spans.param, [&](auto* param) { adamw_typed(grad, param, spans, size, adjust, step); });
+  });
+}
+
+}  // namespace agron::cpu::AGRON_ISA

@@ -1,0 +1,95 @@
+// The noise stream that _backends/reference/noise.py defines: Philox4x32-10 and Box-Muller.
+#pragma once
+
+#include "functions.h"
+#include "kernels.h"
+#include "memory.h"
+
+namespace agron::cpu::AGRON_ISA {
+
+class NormalStream {
+ public:
+  static constexpr int kTile = 256;
+
+  explicit NormalStream(const Noise& noise) : position_(U64{} + noise.position), count_(U64{} + noise.count) {
+    uint32_t low = noise.key, high = noise.key >> 32;
+    for (auto& key : keys_) {
+      key[0] = U64{} + low, key[1] = U64{} + high;
+      low += 0x9E3779B9, high += 0xBB67AE85;
+    }
+  }
+
+  // The `size` <= kTile numbers from `index` on, good until the next call. Each stage is a loop of its own, as one
+  // long chain of dependent operations would not fit the processor's scheduler.
+  __attribute__((noinline)) const float* at(uint64_t index, int size) {
+    const int skipped = index % 4, groups = (skipped + size + kStep - 1) / kStep;
+    for (int g = 0; g < groups; ++g) philox(index / 4 + g * kLanes, tile_[g]);
+    for (int g = 0; g < groups; ++g)
+      tile_[g][0] = squared_radius(tile_[g][0]), tile_[g][2] = squared_radius(tile_[g][2]);
+    for (int g = 0; g < groups; ++g) rotate_and_order(tile_[g]);
+    return reinterpret_cast<const float*>(tile_) + skipped;
+  }
+
+ private:
+  // Which of a group's kLanes blocks a lane computes: the order that rotate_and_order undoes without crossing lanes.
+  static constexpr uint64_t block_of(unsigned lane) { return lane % 4 * (kLanes / 4) + lane / 4; }
+
+  // The words stay in the low halves of 64-bit lanes, where the widening multiply wants them; the high halves are junk.
+  AGRON_INLINE void philox(uint64_t first_block, F32 (&words)[4]) const {
+    U64 c[2][4];
+    for (unsigned odd = 0; odd < 2; ++odd) {
+      const U64 block = first_block + by_lane<U64>([=](unsigned i) { return block_of(2 * i + odd); });
+      c[odd][0] = block, c[odd][1] = block >> 32, c[odd][2] = position_, c[odd][3] = count_;
+    }
+#pragma GCC unroll 10
+    for (const auto& key : keys_) {
+      for (auto& x : c) {
+        const U64 p0 = multiply_wide(x[0], U64{} + 0xD2511F53), p1 = multiply_wide(x[2], U64{} + 0xCD9E8D57);
+        x[0] = (p1 >> 32) ^ (x[1] ^ key[0]), x[1] = p1;
+        x[2] = (p0 >> 32) ^ (x[3] ^ key[1]), x[3] = p0;
+      }
+    }
+    for (int w = 0; w < 4; ++w) words[w] = (F32)((c[0][w] & 0xFFFFFFFF) | c[1][w] << 32);
+  }
+
+  static AGRON_INLINE F32 squared_radius(F32 word) {
+    const Log log = split_log(to_float((I32)((U32)word >> 8) + 1));
+    return fma(24 - log.exponent, splat(2 * kLn2), -2 * log.rest);
+  }
+
+  static AGRON_INLINE void rotate_and_order(F32 (&v)[4]) {
+    for (int pair = 0; pair < 4; pair += 2) {
+      const F32 radius = sqrt(v[pair]), turn = to_float((I32)v[pair + 1]) * 0x1p-31f;
+      v[pair] = radius * cos_pi(turn), v[pair + 1] = radius * sin_pi(turn);
+    }
+    const F32 a = zip_low(v[0], v[2]), b = zip_low(v[1], v[3]), c = zip_high(v[0], v[2]), d = zip_high(v[1], v[3]);
+    v[0] = zip_low(a, b), v[1] = zip_high(a, b), v[2] = zip_low(c, d), v[3] = zip_high(c, d);
+  }
+
+  U64 keys_[10][2], position_, count_;
+  F32 tile_[kTile / kStep + 1][4];
+};
+
+// Calls body(index, extent, g) with each vector of the gradient, adjusted.
+template <class T, class Ahead, class Body>
+AGRON_INLINE void for_each_adjusted(const T* grad, int64_t size, const Adjust& adjust, Ahead ahead, Body body) {
+  const F32 first = splat(adjust.first), second = splat(adjust.second), limit = splat(adjust.clip_value);
+  const auto clipped = [=](int64_t i, auto extent)
+                           AGRON_LAMBDA { return min(limit, max(-limit, load(grad + i, extent) * first * second)); };
+  if (adjust.noise.std == 0) {
+    return for_each_vector(size, ahead,
+                           [=](int64_t i, auto extent, int) AGRON_LAMBDA { body(i, extent, clipped(i, extent)); });
+  }
+  const F32 std = splat(adjust.noise.std);
+  NormalStream stream(adjust.noise);
+  for (int64_t begin = 0; begin < size; begin += stream.kTile) {
+    const int tile = size - begin < stream.kTile ? size - begin : stream.kTile;
+    const float* normal = stream.at(adjust.noise.start + begin, tile);
+    for_each_vector(
+        tile, [=](int64_t i) AGRON_LAMBDA { ahead(begin + i); },
+        [=](int64_t i, auto extent, int)
+            AGRON_LAMBDA { body(begin + i, extent, fma(load(normal + i, extent), std, clipped(begin + i, extent))); });
+  }
+}
+
+}  // namespace agron::cpu::AGRON_ISA

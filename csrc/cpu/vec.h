@@ -1,0 +1,161 @@
+// The vector types, and the few operations that the compiler's vector extensions lack. All intrinsics are here.
+#pragma once
+
+#include <cstdint>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#else
+#error "the kernels need x86-64 or AArch64"
+#endif
+
+#define AGRON_INLINE inline __attribute__((always_inline))
+#define AGRON_LAMBDA __attribute__((always_inline))
+
+namespace agron::cpu::AGRON_ISA {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#define AGRON_X86(name) _mm512_##name
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#define AGRON_X86(name) _mm256_##name
+#elif defined(__x86_64__)
+constexpr int kLanes = 4;
+#define AGRON_X86(name) _mm_##name
+#else
+constexpr int kLanes = 4;
+#endif
+
+// A C-style cast between two of these keeps the bits.
+typedef float F32 __attribute__((vector_size(4 * kLanes)));
+typedef int32_t I32 __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t U32 __attribute__((vector_size(4 * kLanes)));
+typedef double F64 __attribute__((vector_size(4 * kLanes)));
+typedef uint64_t U64 __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t U16 __attribute__((vector_size(2 * kLanes)));
+
+AGRON_INLINE F32 splat(float x) { return x - F32{}; }
+AGRON_INLINE F32 to_float(I32 x) { return __builtin_convertvector(x, F32); }
+AGRON_INLINE F32 abs(F32 x) { return (F32)((U32)x & 0x7FFFFFFF); }
+
+#ifdef __x86_64__
+
+typedef long long Bits __attribute__((vector_size(4 * kLanes)));
+
+// Both give b where either is NaN.
+AGRON_INLINE F32 max(F32 a, F32 b) { return AGRON_X86(max_ps)(a, b); }
+AGRON_INLINE F32 min(F32 a, F32 b) { return AGRON_X86(min_ps)(a, b); }
+AGRON_INLINE F32 sqrt(F32 x) { return AGRON_X86(sqrt_ps)(x); }
+
+// The full products of the low halves.
+AGRON_INLINE U64 multiply_wide(U64 a, U64 b) { return (U64)AGRON_X86(mul_epu32)((Bits)a, (Bits)b); }
+
+// (a0 b0 a1 b1) and (a2 b2 a3 b3), in each group of four lanes.
+AGRON_INLINE F32 zip_low(F32 a, F32 b) { return AGRON_X86(unpacklo_ps)(a, b); }
+AGRON_INLINE F32 zip_high(F32 a, F32 b) { return AGRON_X86(unpackhi_ps)(a, b); }
+
+#endif
+
+#if defined(__AVX512F__) || defined(__AVX2__)
+AGRON_INLINE F32 fma(F32 a, F32 b, F32 c) { return AGRON_X86(fmadd_ps)(a, b, c); }
+AGRON_INLINE F64 fma(F64 a, F64 b, F64 c) { return AGRON_X86(fmadd_pd)(a, b, c); }
+AGRON_INLINE U16 to_half(F32 x) { return (U16)AGRON_X86(cvtps_ph)(x, _MM_FROUND_TO_NEAREST_INT); }
+#endif
+
+#if defined(__AVX512F__)
+
+AGRON_INLINE F32 from_half(U16 x) { return _mm512_cvtph_ps((__m256i)x); }
+AGRON_INLINE U32 widen(U16 x) { return (U32)_mm512_cvtepu16_epi32((__m256i)x); }
+AGRON_INLINE U16 high_halves(U32 x) { return (U16)_mm512_cvtepi32_epi16((Bits)(x >> 16)); }
+AGRON_INLINE F64 low_doubles(F32 x) { return _mm512_cvtps_pd(_mm512_castps512_ps256(x)); }
+AGRON_INLINE F64 high_doubles(F32 x) { return _mm512_cvtps_pd((__m256)_mm512_extractf64x4_pd((F64)x, 1)); }
+
+#elif defined(__AVX2__)
+
+AGRON_INLINE F32 from_half(U16 x) { return _mm256_cvtph_ps((__m128i)x); }
+AGRON_INLINE U32 widen(U16 x) { return (U32)_mm256_cvtepu16_epi32((__m128i)x); }
+AGRON_INLINE U16 high_halves(U32 x) {
+  const Bits shifted = (Bits)(x >> 16);
+  return (U16)_mm_packus_epi32(_mm256_castsi256_si128(shifted), _mm256_extracti128_si256(shifted, 1));
+}
+AGRON_INLINE F64 low_doubles(F32 x) { return _mm256_cvtps_pd(_mm256_castps256_ps128(x)); }
+AGRON_INLINE F64 high_doubles(F32 x) { return _mm256_cvtps_pd(_mm256_extractf128_ps(x, 1)); }
+
+#elif defined(__x86_64__)
+
+AGRON_INLINE F32 fma(F32 a, F32 b, F32 c) { return a * b + c; }
+AGRON_INLINE F64 fma(F64 a, F64 b, F64 c) { return a * b + c; }
+AGRON_INLINE U32 widen(U16 x) { return (U32)_mm_unpacklo_epi16(Bits{(long long)x, 0}, Bits{}); }
+AGRON_INLINE U16 high_halves(U32 x) { return (U16)_mm_packs_epi32((Bits)((I32)x >> 16), Bits{})[0]; }
+AGRON_INLINE F64 low_doubles(F32 x) { return _mm_cvtps_pd(x); }
+AGRON_INLINE F64 high_doubles(F32 x) { return _mm_cvtps_pd(_mm_movehl_ps(x, x)); }
+
+// SSE2 has no float16. Neither conversion passes through a float32 denormal, which might be flushed.
+AGRON_INLINE F32 from_half(U16 x) {
+  const I32 bits = (I32)widen(x), magnitude = bits & 0x7FFF;
+  const I32 normal = (magnitude << 13) + (112 << 23);
+  const I32 finite = magnitude < 0x400 ? (I32)(to_float(magnitude) * 0x1p-24f) : normal;
+  return (F32)((U32)(magnitude >= 0x7C00 ? normal | 0x7F800000 : finite) | (U32)(bits & 0x8000) << 16);
+}
+
+AGRON_INLINE U16 to_half(F32 x) {
+  const F32 capped = min(abs(x), splat(65536));
+  const I32 bits = (I32)capped;
+  const I32 normal = (bits - (112 << 23) + 0xFFF + (bits >> 13 & 1)) >> 13;
+  const I32 denormal = (I32)(capped + 0.5f) - (I32)splat(0.5f);  // the sum rounds to units of 2^-24
+  const I32 magnitude = x != x ? I32{} + 0x7E00 : capped < 0x1p-14f ? denormal : normal;
+  return high_halves((U32)magnitude << 16 | ((U32)x & 0x80000000));
+}
+
+#else
+
+AGRON_INLINE F32 max(F32 a, F32 b) { return a > b ? a : b; }
+AGRON_INLINE F32 min(F32 a, F32 b) { return a < b ? a : b; }
+AGRON_INLINE F32 sqrt(F32 x) { return vsqrtq_f32(x); }
+AGRON_INLINE U64 multiply_wide(U64 a, U64 b) {
+  return (U64)vmull_u32(vmovn_u64((uint64x2_t)a), vmovn_u64((uint64x2_t)b));
+}
+AGRON_INLINE F32 zip_low(F32 a, F32 b) { return vzip1q_f32(a, b); }
+AGRON_INLINE F32 zip_high(F32 a, F32 b) { return vzip2q_f32(a, b); }
+AGRON_INLINE F32 fma(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
+AGRON_INLINE F64 fma(F64 a, F64 b, F64 c) { return vfmaq_f64(c, a, b); }
+AGRON_INLINE F32 from_half(U16 x) { return vcvt_f32_f16((float16x4_t)x); }
+AGRON_INLINE U16 to_half(F32 x) { return (U16)vcvt_f16_f32(x); }
+AGRON_INLINE U32 widen(U16 x) { return vmovl_u16(x); }
+AGRON_INLINE U16 high_halves(U32 x) { return vshrn_n_u32(x, 16); }
+AGRON_INLINE F64 low_doubles(F32 x) { return vcvt_f64_f32(vget_low_f32(x)); }
+AGRON_INLINE F64 high_doubles(F32 x) { return vcvt_high_f64_f32(x); }
+
+#endif
+
+// Lane i holds f(i).
+template <class Vector, class Function>
+AGRON_INLINE Vector by_lane(Function f) {
+  Vector v{};
+  for (unsigned i = 0; i < sizeof(v) / sizeof(v[0]); ++i) v[i] = f(i);
+  return v;
+}
+
+// Combines all lanes as a tree. `combine` takes vectors.
+template <class Vector, class Combine>
+AGRON_INLINE auto across_lanes(Vector v, Combine combine) {
+#pragma GCC unroll 4
+  for (unsigned step = sizeof(v) / sizeof(v[0]) / 2; step > 0; step /= 2) {
+#ifdef __clang__
+    v = combine(v, by_lane<Vector>([&](unsigned i) { return v[i ^ step]; }));
+#else
+    v = combine(v, __builtin_shuffle(v, by_lane<decltype(v < v)>([&](unsigned i) { return i ^ step; })));
+#endif
+  }
+  return v[0];
+}
+
+template <class Vector>
+AGRON_INLINE auto sum_of_lanes(Vector v) {
+  return across_lanes(v, [](Vector a, Vector b) { return a + b; });
+}
+
+}  // namespace agron::cpu::AGRON_ISA

@@ -1,0 +1,47 @@
+// Parallel lists of tensors, checked and reduced to pointers.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "tensor.h"
+
+namespace agron {
+
+// What the list ops run over: rows of equally long spans.
+struct SpanTable {
+  struct Row {
+    int64_t number;  // the position in the caller's list
+    int64_t size;
+  };
+
+  size_t columns = 0;
+  std::vector<Row> rows;
+  std::vector<Span> cells;  // row by row
+
+  const Span& cell(size_t row, size_t column) const { return cells[row * columns + column]; }
+};
+
+// The table of a `Batch` (see protocol.py), good for one call. A row whose first entry is None is left out.
+class TensorTable : public SpanTable {
+ public:
+  // Throws Irregular unless each row has dense floating-point tensors of one geometry, all on one device.
+  TensorTable(const py::sequence& lists, bool row_major);
+
+  // Throws unless the table is on the CPU with this many columns, of which the first `full` have no None.
+  void require_cpu(size_t expected, size_t full) const;
+
+  bool complete() const { return complete_; }
+  bool is_disjoint() const;
+  std::optional<int64_t> first_row() const;
+  std::vector<int> dtypes(size_t column) const;
+  py::list tensors(size_t column) const;
+  py::bytes layout() const;
+
+ private:
+  std::vector<py::tuple> lists_;  // keeps the tensors alive while the GIL is released
+  dlpack::Device device_{dlpack::kCpu, 0};
+  bool complete_ = true;
+};
+
+}  // namespace agron
