@@ -113,7 +113,7 @@ def main(argv: list[str] | None = None) -> int:
 
     for name in ("AGRON_BACKEND", "TRITON_INTERPRET"):  # either would keep the kernels off the card
         os.environ.pop(name, None)
-    report = machine.describe() | {"rehearsal": args.rehearse, "passed": False, "stages": []}
+    report: dict[str, Any] = machine.describe() | {"rehearsal": args.rehearse, "passed": False, "stages": []}
     print(
         machine.summary(report), *(["A rehearsal: no time here is a GPU's."] if machine.gpu() is None else []), sep="\n"
     )

@@ -33,6 +33,7 @@ def test_op(benchmark, pytestconfig, case, variant):
     settings = Settings(DEVICE, pytestconfig.getoption("quick"), pytestconfig.getoption("compile_lists"))
     if reason := settings.left_out(variant):
         pytest.skip(reason)
+    measure.start_afresh(DEVICE)
     work = case.build(DEVICE)
     try:
         run = {"ours": functools.partial(work.ours, None), **work.peers()}[variant]()

@@ -259,9 +259,9 @@ def main(argv: list[str] | None = None) -> int:
     curves = {}
     for i, window in enumerate(track(random_windows(tokens, steps), "training", console=out, transient=True), 1):
         curves[f"step {i}"] = {name: loop.step(window, noise_std=0.0) for name, loop in loops.items()}
+    shown = {f"step {i}": curves[f"step {i}"] for i in (*range(1, steps, max(1, steps // 4)), steps)}
     sample = random_windows(tokens, 1)[0, 0]
-    curves["EMA weights"] = {name: averaged_loss(loop, sample) for name, loop in loops.items()}
-    shown = {label: curves[label] for label in [*list(curves)[:: max(1, steps // 4)], *list(curves)[-2:]]}
+    curves["EMA weights"] = shown["EMA weights"] = {name: averaged_loss(loop, sample) for name, loop in loops.items()}
     out.print(table("loss, noise off", list(loops), shown, ".6f"))
 
     times = median_milliseconds(loops, random_windows(tokens, 2 + min(steps // 2, 6)))

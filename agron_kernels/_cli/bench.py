@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import statistics
 import sys
 import time
@@ -16,6 +15,8 @@ from .. import backend_for
 from . import cases, machine, measure, output, plot, tables
 from .cases import COMPILED, COMPILED_LIST, Kind, Row, Work
 from .measure import Contender
+
+_SECONDS_A_ROW = 1.5  # of timing, after which a row stops as soon as it has enough runs
 
 
 class Settings(NamedTuple):
@@ -35,7 +36,7 @@ class Settings(NamedTuple):
 def run(ops: Sequence[str], settings: Settings, json_path: Path | None, plot_path: Path | None) -> int:
     out, device, start = output.console(), settings.device, time.perf_counter()
     rows = [row for row in cases.rows(settings.quick) if not ops or row.case.op.key in ops]
-    result = machine.describe() | {
+    result: tables.Record = machine.describe() | {
         "device": device.type,
         "backend": backend_for(torch.empty(0, device=device)),
         "quick": settings.quick,
@@ -50,8 +51,9 @@ def run(ops: Sequence[str], settings: Settings, json_path: Path | None, plot_pat
             bar.update(task, completed=done, description=str(row.case), refresh=True)
             if bar.disable:
                 print(f"[{done + 1}/{len(rows)}] {row.case}", file=sys.stderr, flush=True)
-            result["rows"].append(measured(row, settings, result["bandwidth"]))
-            result.update(complete=done + 1 == len(rows), seconds=time.perf_counter() - start)
+            record = measured(row, settings, result["bandwidth"])
+            result["rows"].append(record | {"finished_after_seconds": round(time.perf_counter() - start, 1)})
+            result["complete"] = done + 1 == len(rows)
             if json_path:  # after every row, so that a run that is cut short leaves what it has
                 output.write_json(json_path, "bench", result)
 
@@ -74,18 +76,18 @@ def measured(row: Row, settings: Settings, bandwidth: dict[str, float]) -> dict[
     except Exception as error:  # running out of memory, say, must not cost the rows before and after
         return record | {"failure": output.describe_error(error)}
     finally:
-        gc.collect()
-        if settings.device.type != "cpu":
-            torch.get_device_module(settings.device).empty_cache()
+        measure.start_afresh(settings.device)
 
 
 def _compare(row: Row, settings: Settings, bandwidth: dict[str, float]) -> dict[str, Any]:
     device, once = settings.device, row.kind is Kind.MEMORY
-    work, left_out = row.case.build(device), {}
+    work = row.case.build(device)
+    left_out: dict[str, str] = {}
     ours = _ready(work, work.ours(None), device, once)
     if row.baseline:
         baseline = row.baseline.build(device)
-        others = {row.baseline.size.label: _ready(baseline, baseline.ours(None), device, once)}
+        name = "ordinary values" if row.baseline.size == row.case.size else row.baseline.size.label
+        others = {name: _ready(baseline, baseline.ours(None), device, once)}
     elif once:
         others = {"eager": _ready(work, work.peers()["eager"](), device, once)}
     else:
@@ -93,7 +95,7 @@ def _compare(row: Row, settings: Settings, bandwidth: dict[str, float]) -> dict[
 
     contenders = [ours, *others.values()]
     peaks, first_times = zip(*(measure.peak_extra_bytes(contender, device) for contender in contenders), strict=True)
-    budget = 0.1 if settings.quick else 1.5
+    budget = 0.0 if settings.quick else _SECONDS_A_ROW
     times = [[t] for t in first_times] if once else measure.interleaved(contenders, device, budget)
     mine, *theirs = (
         {"seconds": statistics.median(runs), "fastest": min(runs), "runs": len(runs), "peak_extra_bytes": peak}

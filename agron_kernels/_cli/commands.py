@@ -51,7 +51,9 @@ def _parser() -> argparse.ArgumentParser:
     command("info", "show the versions, the machine, the back end chosen and why any other is unavailable")
     own = command("verify", "check every op, back end and dtype against float64 PyTorch", cases.VERIFIED_OPS)
     own.add_argument("--backend", action="append", default=[], choices=_dispatch.NAMES, help="only this back end")
-    own = command("bench", "time the ops beside PyTorch's fastest variants (minutes, 14 GB)", cases.BENCHED_OPS)
+    own = command(
+        "bench", "time the ops beside PyTorch's fastest variants (minutes, and up to 16 GB)", cases.BENCHED_OPS
+    )
     own.add_argument("--plot", type=plottable, metavar="FILE", help="also draw the ratios")
     own.add_argument("--cpu", action="store_true", help="time the CPU even if there is a GPU")
     effort = own.add_mutually_exclusive_group()

@@ -27,10 +27,13 @@ def run() -> int:
         lines["environment"] = " ".join(f"{name}={value}" for name, value in facts["environment"].items())
     for device in filter(None, (machine.CPU, card)):
         lines[f"chosen on {device}"] = _choice(device)
-    lines["native"] = _dispatch.unavailable("native", machine.CPU) or "available"
-    lines["triton"] = _dispatch.unavailable("triton", card or machine.CPU) or "available"
-    lines["reference"] = "available"
-    lines["CUDA buffer kernel"] = extension.cuda_launcher(card or machine.CPU)[1] or "available"
+    problems = {
+        "triton": _dispatch.first_choice(card)[1] if card else _dispatch.unavailable("triton", machine.CPU),
+        "native": _dispatch.unavailable("native", machine.CPU),
+        "reference": None,
+        "CUDA buffer kernel": extension.cuda_launcher(card or machine.CPU)[1],
+    }
+    lines |= {name: f"unavailable: {problem}" if problem else "available" for name, problem in problems.items()}
 
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)

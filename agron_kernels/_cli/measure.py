@@ -31,6 +31,14 @@ def synchronize(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
+def start_afresh(device: torch.device) -> None:
+    """Let go of the last case's memory, and of its compiled code: torch keeps only eight versions of a function."""
+    torch.compiler.reset()
+    gc.collect()
+    if device.type != "cpu":
+        torch.get_device_module(device).empty_cache()
+
+
 def seconds(contender: Contender, device: torch.device) -> float:
     """The wall time of one run, from an idle device until it is idle again, so the host's share counts."""
     contender.restore()
@@ -55,9 +63,10 @@ def interleaved(contenders: Sequence[Contender], device: torch.device, budget: f
         for done in range(1, _MOST_ROUNDS + 1):
             for i in racing if done % 2 else reversed(racing):  # nobody always follows the same neighbour
                 times[i].append(seconds(contenders[i], device))
-            if done == _FEWEST_ROUNDS:
-                medians = list(map(statistics.median, times))
-                racing = [i for i in racing if i == 0 or medians[i] <= _OUT_OF_THE_RACE * min(medians[1:])]
+            limit = _OUT_OF_THE_RACE * min(map(statistics.median, times[1:]))
+            if done < _FEWEST_ROUNDS:  # one run tells enough only if it is a long one
+                limit = max(limit, _SLOW_SECONDS)
+            racing = [i for i in racing if i == 0 or min(times[i]) <= limit]
             enough = _FEWEST_ROUNDS if min(times[0]) > _SLOW_SECONDS else _USUAL_ROUNDS
             if done >= enough and time.perf_counter() > deadline:
                 break

@@ -49,7 +49,7 @@ def show(sheet: Sheet, out: Console) -> None:
     shown = [i for i, column in enumerate(sheet.columns) if column.needs_width <= out.width]
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
     for column in (sheet.columns[i] for i in shown):
-        table.add_column(column.header, justify="right" if column.numeric else "left", overflow="fold")
+        table.add_column(column.header, justify="right" if column.numeric else "left", no_wrap=column.numeric)
     for row in sheet.rows:
         table.add_row(*(Text(row[i], "bold red" if row[i].endswith(("FAIL", "miss")) else "") for i in shown))
     out.print(

@@ -90,8 +90,9 @@ def _speed(title: str, rows: list[Record]) -> Sheet:
 def _contrast(title: str, rows: list[Record]) -> Sheet:
     columns = [
         *_WORK,
-        *_numbers("ms", "base, ms", "ratio", "at most", "extra MB", "base, extra MB"),
-        Column("baseline", needs_width=110),
+        *_numbers("ms", "base, ms", "ratio", "at most"),
+        *_numbers("extra MB", "base, MB", needs_width=0 if rows[0]["kind"] == Kind.MEMORY else 100),
+        Column("baseline", needs_width=120),
     ]
     cells = [
         [*_times(row), *_verdict(row), _megabytes(row["ours"]), _megabytes(_other(row)), row["against"]] for row in rows
@@ -100,7 +101,7 @@ def _contrast(title: str, rows: list[Record]) -> Sheet:
 
 
 def _traffic(rows: list[Record]) -> Sheet:
-    columns = [*_WORK, *_numbers("fewest MB", "GB/s", "share", "extra MB", "peer's extra MB")]
+    columns = [*_WORK, *_numbers("fewest MB", "GB/s", "share", "extra MB"), *_numbers("peer's MB", needs_width=90)]
     cells = []
     for row in rows:
         moved = ["-"] * 3

@@ -19,9 +19,9 @@ from .cases.work import exact
 from .output import Column, Sheet
 
 _CAPTION = (
-    "The largest error of any output, forward or backward, over that output's largest value, or over its largest "
-    "update where the op works in place. It includes the rounding to the dtype. Each element is allowed that one "
-    "rounding and a small share of the same scale. PyTorch draws other noise, so it has no error where there is some."
+    "The largest error of any output, forward or backward, over that output's largest value or, for an op that works "
+    "in place, its largest update. To pass, every element must lie within one unit in the last place of its dtype "
+    "plus a small share of that scale. PyTorch draws other noise, so rows with noise have no figure for it."
 )
 
 
@@ -37,7 +37,8 @@ def run(ops: Sequence[str], backends: Sequence[str], json_path: Path | None) -> 
     out = output.console()
     places, notes = _places(backends or _dispatch.NAMES)
     cases = [case for case in CHECKS if places and (not ops or case.op.key in ops)]
-    described, results = machine.describe(), []
+    described = machine.describe()
+    results: list[dict[str, Any]] = []
     out.print(machine.summary(described), *notes, sep="\n")
     with output.progress() as bar:
         task = bar.add_task("", total=len(cases))
@@ -45,8 +46,12 @@ def run(ops: Sequence[str], backends: Sequence[str], json_path: Path | None) -> 
             bar.update(task, completed=done, description=str(case), refresh=True)
             results.append(check(case, places))
 
-    outcomes = [(case, *item) for case, result in zip(cases, results, strict=True) for item in result["ours"].items()]
-    failures = [f"{case}, {place}: {outcome['failure']}" for case, place, outcome in outcomes if outcome["failure"]]
+    outcomes = {
+        f"{case}, {place}": outcome["failure"]
+        for case, result in zip(cases, results, strict=True)
+        for place, outcome in result["ours"].items()
+    }
+    failures = [f"{what}: {failure}" for what, failure in outcomes.items() if failure]
     passed = bool(outcomes) and not failures
     if json_path:
         output.write_json(json_path, "verify", {**described, "passed": passed, "notes": notes, "results": results})
@@ -90,7 +95,8 @@ def check(case: Case, places: Sequence[Place]) -> dict[str, Any]:
 def judge(work: Work, variant: Callable[[], Run]) -> dict[str, Any]:
     """The errors of one run on fresh work, by output, and why it fails if it does."""
     truth, before = work.truth(), {name: _joined(tensors) for name, tensors in work.written.items()}
-    errors, failures = {}, []
+    errors: dict[str, float] = {}
+    failures = []
     try:
         run = variant()
         work.restore()

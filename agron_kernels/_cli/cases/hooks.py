@@ -42,7 +42,7 @@ class StepHooks(Model):
             for hook in hooks:
                 hook.on_before_optimizer_step(context)
             for hook in hooks:
-                hook.on_step_end(context, 0.0)
+                hook.on_step_end(context, None)
 
         return run
 

@@ -28,17 +28,26 @@ def compiled_peers(make: Callable[[Sweep], Run]) -> Peers:
     for all sizes compiles in seconds and fuses as much, but pays for a call a tensor. A whole list takes minutes.
     """
 
+    compiled = functools.partial(torch.compile, fullgraph=True, dynamic=False)
+
     def over(kernel: Callable[..., Any], *columns: Sequence[Tensor]) -> Callable[..., list[Any]]:
-        rows = [[t.data.view(-1).data for t in row] for row in zip(*columns, strict=True)]  # no base to guard on
+        rows = list(zip(*columns, strict=True))
         return lambda *arguments: [kernel(*row, *arguments) for row in rows]
 
     def each(kernel: Callable[..., Any], *columns: Sequence[Tensor]) -> Callable[..., list[Any]]:
-        return over(torch.compile(kernel, fullgraph=True, dynamic=True), *columns)
+        return over(compiled(kernel), *([_of_any_length(t) for t in column] for column in columns))
 
     def whole(kernel: Callable[..., Any], *columns: Sequence[Tensor]) -> Callable[..., list[Any]]:
-        return torch.compile(over(kernel, *columns), fullgraph=True, dynamic=False)
+        return compiled(over(kernel, *columns))
 
     return {f"{COMPILED}, per tensor": lambda: make(each), COMPILED_LIST: lambda: make(whole)}
+
+
+def _of_any_length(tensor: Tensor) -> Tensor:
+    """A flat alias that shares its compiled kernel. `dynamic=True` would make the kernel's constants variables too."""
+    flat = tensor.view(-1).data
+    torch._dynamo.maybe_mark_dynamic(flat, 0)
+    return flat
 
 
 def lerp_(averages: list[Tensor], weights: Sequence[Tensor], foreach: bool) -> None:

@@ -19,7 +19,7 @@ Z_WEIGHT = 1e-2  # large enough to show in the gradient
 _UPSTREAM = 100.0  # not 1, for which some kernels skip a pass
 _IGNORED = -100
 
-Formula = Callable[..., Tensor]
+Formula = Callable[..., Any]
 
 
 def _ordinary(normal: Tensor) -> Tensor:
@@ -159,7 +159,7 @@ class CrossEntropyWithOptions(CrossEntropy):
 
 
 class LinearCrossEntropy(_Loss):
-    """Without z-loss, which `F.linear_cross_entropy` lacks. The shapes are those of the hidden states and the weight."""
+    """Without z-loss, which `F.linear_cross_entropy` lacks. The shapes are the hidden states' and the weight's."""
 
     def __init__(
         self, shapes: Sequence[Shape], dtype: torch.dtype, device: torch.device, chunk_size: int | None = None

@@ -18,21 +18,21 @@ from .work import Outputs, Peers, Run, Shape, exact
 _LR, _BETAS, _EPS, _WEIGHT_DECAY = 0.25, (0.9, 0.95), 1e-8, 0.1  # a step that shows in a 16-bit weight
 _ADAMW: dict[str, Any] = {"lr": _LR, "betas": _BETAS, "eps": _EPS, "weight_decay": _WEIGHT_DECAY}
 _STEPS_TAKEN = 10  # a first step is only the gradient's sign, which would hide the clip
+_DEBIAS = tuple(1 / (1 - beta ** (_STEPS_TAKEN + 1)) for beta in _BETAS)
 
 
-def _adamw_(grad: Tensor, weight: Tensor, mean: Tensor, square: Tensor, count: Tensor) -> None:
+def _adamw_(grad: Tensor, weight: Tensor, mean: Tensor, square: Tensor) -> None:
     mean.lerp_(grad, 1 - _BETAS[0])
     square.lerp_(grad * grad, 1 - _BETAS[1])
-    direction = mean / (1 - _BETAS[0] ** count) / ((square / (1 - _BETAS[1] ** count)).sqrt() + _EPS)
+    direction = mean * _DEBIAS[0] / ((square * _DEBIAS[1]).sqrt() + _EPS)
     weight.mul_(1 - _LR * _WEIGHT_DECAY).sub_(_LR * direction)
 
 
 def _whole_step_(
-    grad: Tensor, weight: Tensor, mean: Tensor, square: Tensor, average: Tensor, scalars: Tensor, noisy: bool
+    grad: Tensor, weight: Tensor, mean: Tensor, square: Tensor, average: Tensor, coefficient: Tensor, noisy: bool
 ) -> None:
-    coefficient, count = scalars
     grad = grad.float() * coefficient
-    _adamw_(grad + noise.STD * torch.randn_like(grad) if noisy else grad, weight, mean, square, count)
+    _adamw_(grad + noise.STD * torch.randn_like(grad) if noisy else grad, weight, mean, square)
     average.lerp_(weight.float(), 1 - DECAY)
 
 
@@ -104,7 +104,7 @@ class FusedStep(Model):
         clipped = self.exact_clip(grads)
         weights, means, squares = map(exact, (self.weights, self.means, self.squares))
         for row in zip(clipped["gradients"], weights, means, squares, strict=True):
-            _adamw_(*row, torch.tensor(_STEPS_TAKEN + 1, dtype=torch.float64, device="cpu"))
+            _adamw_(*row)
         state = {"weights": weights, "first moments": means, "second moments": squares}
         return {"norm": clipped["norm"], "averages": exact_ema(self.averages, weights), **state}
 
@@ -127,10 +127,9 @@ class FusedStep(Model):
     def _compiled(self, sweep: Sweep) -> Run:
         measure = self.compiled_norm(sweep)
         write = sweep(_whole_step_, self.grads, self.weights, self.means, self.squares, self.averages)
-        count = torch.tensor(_STEPS_TAKEN + 1.0, device=self.device)
 
         def run() -> Tensor:
-            write(torch.stack([self.coefficient(norm := measure()), count]), self.noisy)
+            write(self.coefficient(norm := measure()), self.noisy)
             return norm
 
         return run
