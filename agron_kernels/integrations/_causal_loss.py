@@ -122,7 +122,8 @@ def _is_deferring(forward: Any) -> bool:
 def _warn_if_bypassed(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if torch.compiler.is_compiling() or not (model.training and torch.is_grad_enabled()):
         return
-    if len(args) <= 1 and kwargs.get("labels") is None and getattr(language_model(model).loss_function, "z_weight", 0):
+    loss = language_model(model).loss_function
+    if len(args) <= 1 and kwargs.get("labels") is None and isinstance(loss, CausalLoss) and loss.z_weight:
         _checks.warn_once(
             "the model is training without labels, so its z-loss is not applied. Trainer withholds them under "
             "label_smoothing_factor and compute_loss_func; use patch_loss(label_smoothing=...) or FusedTrainer"

@@ -38,6 +38,8 @@ class FusedTrainer(Trainer):
         ema: that `agron_kernels.EMA`, from the start of training on. The model itself keeps the live weights.
     """
 
+    model: nn.Module
+
     def __init__(
         self,
         *args: Any,
