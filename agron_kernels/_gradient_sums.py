@@ -143,7 +143,8 @@ class GradientSums:
 
     def drain(self, scale: Scalar) -> dict[int, Tensor]:
         """New gradients: each sum times `scale`, in the dtype of its parameter's gradient."""
-        held, grads = self.held(), {}
+        held = self.held()
+        grads: dict[int, Tensor] = {}
         dtypes = {i: getattr(self._parameters[i], "grad_dtype", None) or self._parameters[i].dtype for i in held}
         for buffer, positions in self._buffers:
             slots = [slot for slot, filled in enumerate(buffer.filled) if filled]

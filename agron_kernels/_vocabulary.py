@@ -51,7 +51,8 @@ class Targets(NamedTuple):
 
 def locate(target: Tensor, keep: Tensor | None, width: int, group: Any) -> Targets:
     widths = _distributed.gather(target.new_full((), width), group)
-    check_targets(target, keep, widths.sum())
+    if not torch.compiler.is_compiling():  # a graph cannot look, so there a bad target gives NaN, as on a GPU
+        check_targets(target, keep, widths.sum())
     local = target - widths[: dist.get_rank(group)].sum()
     owned = (local >= 0) & (local < width)
     return Targets(local * owned, owned, widths.sum())
