@@ -89,6 +89,12 @@ def test_compiled_peers_do_the_same_work(monkeypatch):
             assert verify.judge(work, work.peers()[name])["failure"] is None, (op, name)
 
 
+def test_a_list_of_equal_tensors_is_compiled_in_groups(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **options: function)
+    work = lists.Clip([(3,)] * 64, torch.float32, machine.CPU)
+    assert verify.judge(work, work.peers()["compile, by 32"])["failure"] is None
+
+
 def test_fused_and_stock_hooks_change_the_same_tensors_alike():
     results = []
     for variant in (lambda work: work.ours(None), lambda work: work.peers()["stock hooks"]()):

@@ -60,7 +60,7 @@ def describe() -> dict[str, Any]:
 def summary(described: dict[str, Any]) -> str:
     """One line, from what `describe` returned."""
     machine = described["machine"]
-    hardware = [machine["gpu"], machine["cpu"], machine["instruction_set"], f"{machine['threads']} threads"]
+    hardware = [machine["gpu"], machine["cpu"], machine["instruction_set"], f"threads: {machine['threads']}"]
     return f"{', '.join(filter(None, hardware))}; {versions(described)}"
 
 

@@ -36,7 +36,9 @@ def save(result: tables.Record, path: Path) -> bool:
     axes.tick_params(axis="y", length=0, labelsize=9)
     axes.spines[["top", "right", "left"]].set_visible(False)
     axes.set_title(machine.summary(result), fontsize=7, color="dimgray", loc="right")
-    keys = {"against the fastest peer": _FASTER, "against the fastest without torch.compile": _UNCOMPILED}
+    keys = {"against the fastest peer": _FASTER}
+    if uncompiled != ratios:
+        keys["against the fastest without torch.compile"] = _UNCOMPILED
     figure.legend([Patch(color=c) for c in keys.values()], keys, loc="outside lower right", ncols=2, frameon=False)
     figure.suptitle("Speed-up over PyTorch" + (" (quick sizes)" if result["quick"] else ""), fontweight="bold")
     figure.savefig(path)

@@ -1,7 +1,8 @@
 """The one table of cases behind `verify`, `bench` and the pytest-benchmark suites."""
 
+from .compiled import COMPILED, COMPILED_LIST
 from .table import BENCHED_OPS, CHECKS, VERIFIED_OPS, Case, Kind, Row, rows
-from .work import COMPILED, COMPILED_LIST, Outputs, Run, Work
+from .work import Outputs, Run, Work
 
 __all__ = [
     "BENCHED_OPS",

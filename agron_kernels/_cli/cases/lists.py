@@ -13,41 +13,11 @@ from torch import Tensor, nn
 import agron_kernels as ak
 
 from . import noise
-from .work import COMPILED, COMPILED_LIST, Outputs, Peers, Run, Shape, Work, elements, exact
+from .compiled import Sweep, list_peers
+from .work import Outputs, Peers, Run, Shape, Work, elements, exact
 
 DECAY = 0.9  # low, so that the update stands out from the rounding of the average
 _DENORMAL = 1e-40
-
-Sweep = Callable[..., Callable[..., list[Any]]]
-
-
-def compiled_peers(make: Callable[[Sweep], Run]) -> Peers:
-    """The two ways to give a list to torch.compile.
-
-    `make` gets `sweep(kernel, *columns)`, whose result calls `kernel(*row, *its_arguments)` on every row. One kernel
-    for all sizes compiles in seconds and fuses as much, but pays for a call a tensor. A whole list takes minutes.
-    """
-
-    compiled = functools.partial(torch.compile, fullgraph=True, dynamic=False)
-
-    def over(kernel: Callable[..., Any], *columns: Sequence[Tensor]) -> Callable[..., list[Any]]:
-        rows = list(zip(*columns, strict=True))
-        return lambda *arguments: [kernel(*row, *arguments) for row in rows]
-
-    def each(kernel: Callable[..., Any], *columns: Sequence[Tensor]) -> Callable[..., list[Any]]:
-        return over(compiled(kernel), *([_of_any_length(t) for t in column] for column in columns))
-
-    def whole(kernel: Callable[..., Any], *columns: Sequence[Tensor]) -> Callable[..., list[Any]]:
-        return compiled(over(kernel, *columns))
-
-    return {f"{COMPILED}, per tensor": lambda: make(each), COMPILED_LIST: lambda: make(whole)}
-
-
-def _of_any_length(tensor: Tensor) -> Tensor:
-    """A flat alias that shares its compiled kernel. `dynamic=True` would make the kernel's constants variables too."""
-    flat = tensor.view(-1).data
-    torch._dynamo.maybe_mark_dynamic(flat, 0)
-    return flat
 
 
 def lerp_(averages: list[Tensor], weights: Sequence[Tensor], foreach: bool) -> None:
@@ -99,6 +69,9 @@ class _ListWork(Work):
     def column(self, dtype: torch.dtype | None = None) -> list[Tensor]:
         return self.random(self.shapes, dtype, lambda normal: normal * self.magnitude)
 
+    def compiled_peers(self, make: Callable[[Sweep], Run]) -> Peers:
+        return list_peers(self, self.shapes, make)
+
 
 class _Gradients(_ListWork):
     """Parameters with gradients."""
@@ -134,7 +107,11 @@ class GradNorm(_Gradients):
         def stock(foreach: bool) -> Run:
             return lambda: nn.utils.get_total_norm([p.grad for p in self.params], foreach=foreach)  # type: ignore[misc]
 
-        return {"eager": lambda: stock(False), "foreach": lambda: stock(True), **compiled_peers(self.compiled_norm)}
+        return {
+            "eager": lambda: stock(False),
+            "foreach": lambda: stock(True),
+            **self.compiled_peers(self.compiled_norm),
+        }
 
     def truth(self) -> Outputs:
         return self.outputs(exact_norm(self.grads))
@@ -188,7 +165,7 @@ class Clip(_Gradients):
 
     def peers(self) -> Peers:
         stock = {"eager": lambda: self.stock_clip(False), "foreach": lambda: self.stock_clip(True)}
-        return {**stock, **compiled_peers(self._compiled)}
+        return {**stock, **self.compiled_peers(self._compiled)}
 
     def truth(self) -> Outputs:
         return self.exact_clip(self.grads)
@@ -245,7 +222,7 @@ class EMA(_ListWork):
         return {
             "eager": lambda: functools.partial(lerp_, self.averages, self.weights, foreach=False),
             "foreach": lambda: functools.partial(lerp_, self.averages, self.weights, foreach=True),
-            **compiled_peers(lambda sweep: sweep(_lerp_, self.averages, self.weights)),
+            **self.compiled_peers(lambda sweep: sweep(_lerp_, self.averages, self.weights)),
         }
 
     def truth(self) -> Outputs:
@@ -289,7 +266,7 @@ class Accumulate(_Gradients):
         return {
             "eager": lambda: self._stock(eager),
             "foreach": lambda: self._stock(foreach),
-            **compiled_peers(lambda sweep: self._stock(lambda sums: sweep(_add_, sums, self.grads))),
+            **self.compiled_peers(lambda sweep: self._stock(lambda sums: sweep(_add_, sums, self.grads))),
         }
 
     def truth(self) -> Outputs:

@@ -13,7 +13,8 @@ from torch import Tensor
 
 import agron_kernels as ak
 
-from .work import COMPILED, Outputs, Peers, Run, Shape, Work, exact
+from .compiled import COMPILED, compiled
+from .work import Outputs, Peers, Run, Shape, Work, exact
 
 Z_WEIGHT = 1e-2  # large enough to show in the gradient
 _UPSTREAM = 100.0  # not 1, for which some kernels skip a pass
@@ -62,7 +63,7 @@ class _Loss(Work):
         peers: Peers = {f"eager{suffix}": lambda: self.differentiate(widened)}
         if self.dtype.itemsize < 4:  # faster, and far less exact
             peers[f"eager{suffix}, 16-bit"] = lambda: self.differentiate(formula)
-        return peers | {f"{COMPILED}{suffix}": lambda: self.differentiate(_compiled(widened))}
+        return peers | {f"{COMPILED}{suffix}": lambda: self.differentiate(compiled(widened))}
 
     def peers(self) -> Peers:
         return self.written_as(self.formula)
@@ -81,10 +82,6 @@ class _Loss(Work):
 
     def targets(self, rows: int, classes: int) -> Tensor:
         return torch.randint(classes, (rows,), generator=self.generator, device="cpu").to(self.device)
-
-
-def _compiled(formula: Formula) -> Formula:
-    return torch.compile(formula, fullgraph=True, dynamic=False)
 
 
 def _z_term(lse: Tensor) -> Tensor:
@@ -182,7 +179,7 @@ class LinearCrossEntropy(_Loss):
     def peers(self) -> Peers:
         peers: Peers = {
             "eager": lambda: self.differentiate(self.formula),
-            COMPILED: lambda: self.differentiate(_compiled(self.formula)),
+            COMPILED: lambda: self.differentiate(compiled(self.formula)),
             "F.linear_cross_entropy": self._chunked,
         }
         return peers if self.device.type == "cpu" else peers | {"Liger": self._liger}

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 import agron_kernels as ak
 
 from . import noise
-from .lists import DECAY, Accumulate, Clip, Sweep, compiled_peers, exact_ema, lerp_, weighted_mean
+from .compiled import Sweep
+from .lists import DECAY, Accumulate, Clip, exact_ema, lerp_, weighted_mean
 from .work import Outputs, Peers, Run, Shape, exact
 
 _LR, _BETAS, _EPS, _WEIGHT_DECAY = 0.25, (0.9, 0.95), 1e-8, 0.1  # a step that shows in a 16-bit weight
@@ -71,7 +72,7 @@ class FusedStep(Model):
     def peers(self) -> Peers:
         stock = {"eager": {"foreach": False}, "foreach": {"foreach": True}, "fused": {"fused": True}}
         peers: Peers = {name: functools.partial(self.stock_step, **how) for name, how in stock.items()}
-        return peers | compiled_peers(self._compiled)
+        return peers | self.compiled_peers(self._compiled)
 
     def truth(self) -> Outputs:
         return self.exact_step(self.grads)

@@ -15,10 +15,6 @@ Run = Callable[[], Any]
 Peers = dict[str, Callable[[], Run]]  # set up on demand, since one may need gigabytes or fail to import
 Outputs = dict[str, list[Tensor]]
 
-# Peers that have to be compiled first carry one of these as the start of their name.
-COMPILED = "compile"
-COMPILED_LIST = "compile, whole list"
-
 _PERIOD = 65521  # a prime, so that no two rows of a matrix are alike
 
 
