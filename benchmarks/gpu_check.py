@@ -53,10 +53,10 @@ def _junit(path: Path) -> dict[str, Any]:
 def stages(rehearse: bool) -> list[Stage]:
     cli, pytest = ("-m", "agron_kernels"), ("-m", "pytest", "-q", "-p", "no:cacheprovider")
     return [
-        Stage("verify", [*cli, "verify", "--json"], _json, 0.15),
+        Stage("verify", [*cli, "verify", "--json"], _json, 0.25),
         Stage("streams and graphs", [*pytest, "tests/gpu", "--junitxml"], _junit, 0.1),
-        Stage("conformance", [*pytest, "tests/conformance", "-k", "not native", "--junitxml"], _junit, 0.4),
-        Stage("bench", [*cli, "bench", *(["--quick"] if rehearse else []), "--json"], _json, 0.35),
+        Stage("conformance", [*pytest, "tests/conformance", "-k", "not native", "--junitxml"], _junit, 0.35),
+        Stage("bench", [*cli, "bench", *(["--quick"] if rehearse else []), "--json"], _json, 0.3),
     ]
 
 
