@@ -3,6 +3,7 @@
 The public interface is what `__all__` lists here, in `algorithms` and in the modules of `integrations`.
 """
 
+from . import algorithms
 from ._dispatch import backend_for
 from ._version import __version__
 from .accumulate import GradAccumulator
@@ -26,6 +27,7 @@ __all__ = [
     "ZLoss",
     "__version__",
     "add_grad_noise_",
+    "algorithms",
     "backend_for",
     "clip_grad_norm_",
     "cross_entropy",

@@ -18,11 +18,13 @@ from ._scalars import boxed
 
 _library = torch.library.Library("agron_kernels", "DEF")
 _ops = torch.ops.agron_kernels
+# A list op keeps its pointer tables between calls, which the memory pool of Inductor's CUDA graphs forbids.
+_KEEPS_TABLES = torch.Tag.cudagraph_unsafe
 _ROWS = "Tensor logits, Tensor? keep, Tensor? target, Tensor? class_weight, float? softcap"
 
 
-def _define(schema: str, implementation: Callable[..., Any], fake: Callable[..., Any]) -> None:
-    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+def _define(schema: str, implementation: Callable[..., Any], fake: Callable[..., Any], *tags: torch.Tag) -> None:
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     _library.impl(name, implementation, "CompositeExplicitAutograd")
     torch.library.register_fake(f"agron_kernels::{name}", fake, lib=_library)
 
@@ -41,8 +43,9 @@ def _eagerly(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _distinct(*columns: Column) -> list[int]:
     """The rows that are present and no repeat. An op's mutable arguments must not alias."""
-    rows = {tuple(id(column[i]) for column in columns): i for i in reversed(range(len(columns[0])))}
-    return sorted(i for i in rows.values() if columns[0][i] is not None)
+    # The tensors themselves are the keys: id() would tie the graph to these very objects.
+    rows = {row: i for i, row in reversed(list(enumerate(zip(*columns, strict=True)))) if row[0] is not None}
+    return sorted(rows.values())
 
 
 def row_stats(*arguments: Any) -> Tensor:
@@ -101,7 +104,7 @@ def grad_norm(grads: Column, p: float, backend: str | None) -> Tensor:
     return _eagerly(_gradients.measure)(grads, p, backend)
 
 
-_define("grad_norm(Tensor[] grads, float p, str? backend) -> Tensor", _gradients.measure, _fake_norm)
+_define("grad_norm(Tensor[] grads, float p, str? backend) -> Tensor", _gradients.measure, _fake_norm, _KEEPS_TABLES)
 
 
 def clip_(
@@ -128,6 +131,7 @@ _define(
     "Tensor? key, bool error_if_nonfinite, str? backend) -> Tensor",
     _clip_at,
     _fake_clip,
+    _KEEPS_TABLES,
 )
 
 
@@ -145,4 +149,5 @@ _define(
     "ema_update_(Tensor(a!)[] averages, Tensor[] tensors, Tensor decay, str? backend) -> ()",
     _averages.update_,
     lambda *_: None,
+    _KEEPS_TABLES,
 )

@@ -35,7 +35,7 @@ class _RowLoss(torch.autograd.Function):
         objective = ctx.objective
         if upstream is None:
             return None, None, None, None
-        if torch.is_grad_enabled() and logits.numel():
+        if torch.is_grad_enabled() and (logits.numel() or objective.group is not None):
             return _differentiable_gradient(logits, objective, upstream), None, None, None
         arguments = logits, *objective.row_arguments(), stats, *objective.coefficients(stats, upstream), ctx.backend
         if ctx.inplace and not torch.compiler.is_compiling():

@@ -111,6 +111,7 @@ class AdamW(torch.optim.Optimizer, _NoiseOwner):
         if ema is not None:
             _fused_averages(ema, self._parameters())
         self._noise_stream()
+        self._note_stream()
         self.grad_norm = self._zero_norm()
 
     @property
@@ -140,11 +141,9 @@ class AdamW(torch.optim.Optimizer, _NoiseOwner):
         return loss
 
     def state_dict(self) -> dict[str, Any]:
-        """As torch's. The noise stream rides in the first group, since distributed checkpoints keep no other key."""
-        state = super().state_dict()
-        noise = {"key": None, "count": 0} if self._stream is None else self._stream.state_dict()
-        state["param_groups"][0].update(noise_key=noise["key"], noise_count=noise["count"])
-        return {"version": _STATE_VERSION, **state}
+        """As torch's, with the noise stream in the first group."""
+        self._note_stream()
+        return {"version": _STATE_VERSION, **super().state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a state of this class or of `torch.optim.AdamW`."""
@@ -167,10 +166,17 @@ class AdamW(torch.optim.Optimizer, _NoiseOwner):
         self.state.update({p: _adamw_state.made_for(p, state) for p, state in saved.items()})
         self._fill_state(self._parameters())
         self._stream = stream
+        self._note_stream()
 
     def __getstate__(self) -> dict[str, Any]:
         own = ("max_norm", "noise_std", "ema", "grad_norm", "_generator", "_backend", "_stream")
         return super().__getstate__() | {name: getattr(self, name) for name in own}
+
+    def _note_stream(self) -> None:
+        """Distributed checkpoints keep nothing but the parameters' state and the keys that the live groups have."""
+        if self._stream is not None:
+            noise = self._stream.state_dict()
+            self.param_groups[0].update(noise_key=noise["key"], noise_count=noise["count"])
 
     def _parameters(self) -> list[Tensor]:
         return [p for group in self.param_groups for p in group["params"]]

@@ -2,8 +2,11 @@
 
 import importlib.util
 import os
+import shutil
+import sys
 
 import pytest
+import simulated_cuda
 import torch
 
 from agron_kernels import _checks
@@ -12,6 +15,7 @@ from agron_kernels._backends import extension
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 INSTRUCTION_SETS = extension.module.instruction_sets() if extension.module else []
+VARIANTS = ["reference", *(f"native-{name}" for name in INSTRUCTION_SETS), "triton"]
 
 os.environ.pop("AGRON_BACKEND", None)
 if HAS_TRITON and not HAS_GPU and not os.environ.get("TRITON_INTERPRET"):
@@ -31,6 +35,8 @@ def pytest_report_header():
 def _repeatable():
     torch.manual_seed(0)
     _checks._warned.clear()
+    if table := sys.modules.get("agron_kernels._backends.triton.table"):
+        table._cache = table._Cache(16 << 20)  # at each launch, ptxsim goes through all tensors that are alive
 
 
 def _use(variant):
@@ -52,7 +58,7 @@ def _use(variant):
         yield name
 
 
-@pytest.fixture(params=["reference", *(f"native-{name}" for name in INSTRUCTION_SETS), "triton"])
+@pytest.fixture(params=VARIANTS)
 def backend(request):
     """Every back end, and every instruction set of the native one."""
     yield from _use(request.param)
@@ -67,3 +73,20 @@ def any_backend(request):
 @pytest.fixture(params=[torch.float32, torch.bfloat16, torch.float16], ids=["fp32", "bf16", "fp16"])
 def dtype(request):
     return request.param
+
+
+@pytest.fixture(params=[*VARIANTS, "cuda"])
+def buffer_backend(request, monkeypatch):
+    """As `backend`, plus the accumulation buffer's CUDA kernel, which is the native back end of a GPU."""
+    if request.param != "cuda":
+        yield from _use(request.param)
+    elif HAS_GPU:
+        if problem := extension.cuda_launcher(torch.device("cuda"))[1]:
+            pytest.skip(problem)
+        with torch.device("cuda"):
+            yield "native"
+    else:
+        if not (shutil.which("nvcc") and HAS_TRITON and extension.module):
+            pytest.skip("simulating the CUDA kernel needs nvcc, Triton and the extension")
+        monkeypatch.setattr(extension, "cuda_launcher", simulated_cuda.launcher)
+        yield "native"

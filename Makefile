@@ -1,0 +1,54 @@
+# Every target but gpu-check sets up .venv for itself, with the torch release that CI tests.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+READY := .venv/.ready
+CXX_SOURCES := $(shell find csrc tests/native -name '*.h' -o -name '*.cpp' -o -name '*.cu')
+# Two test processes on two cores: a thread that spins while it waits would take the other's core.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest
+
+.PHONY: demo test test-slow lint format bench sanitize gpu-check clean
+
+demo: $(READY)
+	$(BIN)/python examples/train_lm.py $(ARGS)
+
+test: $(READY)
+	$(PYTEST) -n 2 --dist loadfile $(ARGS)
+
+test-slow: $(READY)
+	$(PYTEST) -m slow $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+
+format: $(READY)
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_SOURCES)
+
+bench: $(READY)
+	$(BIN)/agron-kernels bench $(ARGS)
+
+# Python itself is not instrumented, so the runtime is preloaded, with libstdc++ for its hook on throw.
+# Leaks are left to the flat-memory test: the interpreter never frees much of what it allocates.
+sanitize: $(READY)
+	AGRON_SANITIZE=1 AGRON_BUILD_CUDA=0 $(BIN)/pip install --quiet --no-deps --upgrade --target build/sanitize .
+	nm --dynamic build/sanitize/agron_kernels/_C.*.so | grep -q __asan_init
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=$(CURDIR)/build/sanitize $(PYTEST) --capture=sys \
+		-k "not triton and not reference and not cuda" tests/conformance tests/test_extension.py $(ARGS)
+
+# Uses the Python and torch that are there, and no network. It needs cmake, ninja, pybind11, pytest and hypothesis.
+gpu-check:
+	$(PYTHON) setup.py build_ext --inplace
+	PYTHONPATH=$(CURDIR) $(PYTHON) benchmarks/gpu_check.py $(ARGS)
+
+clean:
+	rm -rf .venv build dist *.egg-info agron_kernels/*.so agron_kernels/_build_notes.json
+
+$(READY): pyproject.toml setup.py CMakeLists.txt $(filter csrc/%,$(CXX_SOURCES))
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install "$(TORCH)" --editable ".[test,lint]"
+	touch $@

@@ -1,0 +1,124 @@
+import math
+
+import oracle
+import pytest
+import torch
+from layouts import LAYOUTS, SIZES, Guarded
+from oracle import assert_close, assert_same_bits, wide
+
+import agron_kernels as ak
+
+
+def check(loss_fn, truth_fn, logits):
+    logits = logits.requires_grad_()
+    x = wide(logits).requires_grad_()
+    loss, truth = loss_fn(logits), truth_fn(x)
+    upstream = torch.randn_like(loss)
+    assert loss.dtype == torch.promote_types(logits.dtype, torch.float32)
+    assert_close(loss, truth)
+    assert_close(*torch.autograd.grad(loss, logits, upstream), *torch.autograd.grad(truth, x, wide(upstream)))
+
+
+def test_logsumexp_at_every_tile_edge(backend, dtype):
+    for width in [*SIZES[1:], 50257, 65537]:
+        logits = (3 * torch.randn(3, width)).to(dtype)
+        check(lambda x: ak.logsumexp(x, backend=backend), lambda x: x.logsumexp(-1), logits)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("shape", [(37,), (300, 8), (2, 3, 4, 100)])
+def test_z_loss_with_and_without_mask(any_backend, shape, reduction):
+    for mask in (None, torch.rand(shape[:-1]) < 0.7):
+        check(
+            lambda x, mask=mask: ak.z_loss(x, 0.01, mask=mask, reduction=reduction, backend=any_backend),
+            lambda x, mask=mask: oracle.z_loss(x, 0.01, mask, reduction),
+            torch.randn(shape),
+        )
+
+
+@pytest.mark.parametrize("layout", [*LAYOUTS.values(), {"order": (1, 0, 2)}], ids=[*LAYOUTS, "batch transposed"])
+def test_any_strides(backend, layout):
+    logits = Guarded(torch.randn(3, 5, 70), **layout).tensor
+    check(lambda x: ak.z_loss(x, 0.1, backend=backend), lambda x: oracle.z_loss(x, 0.1), logits)
+
+
+def test_expanded_and_negated_logits(any_backend):
+    for logits in (torch.randn(9).expand(4, 9), torch.randn(4, 1).expand(4, 9), torch._neg_view(torch.randn(4, 9))):
+        assert_close(ak.logsumexp(logits, backend=any_backend), wide(logits).logsumexp(-1))
+
+
+@pytest.mark.parametrize("width", [5, 3000, 70000])
+def test_non_finite_rows(backend, width):
+    logits = torch.randn(5, width)
+    logits[0], logits[1, 1], logits[2, -1], logits[3, :-1] = -math.inf, math.inf, math.nan, -math.inf
+    logits[4, 0], logits[4, -1] = math.inf, math.nan
+    assert_close(ak.logsumexp(logits, backend=backend), [-math.inf, math.inf, math.nan, float(logits[3, -1]), math.nan])
+
+
+def test_large_common_offset_keeps_the_gradient(backend):
+    logits = torch.full((1, 2), 1e8, requires_grad=True)
+    ak.logsumexp(logits, backend=backend).backward()
+    assert_close(logits.grad, [[0.5, 0.5]])
+
+
+def test_float16_is_squared_in_float32(backend):
+    assert_close(ak.z_loss(torch.tensor([[300.0, 0.0]], dtype=torch.float16), backend=backend), 9.0)
+
+
+def test_masked_rows_may_hold_anything(backend):
+    logits = torch.tensor([[0.0, 0.0], [math.nan, math.inf]], requires_grad=True)
+    loss = ak.z_loss(logits, 1.0, mask=torch.tensor([True, False]), backend=backend)
+    loss.backward()
+    assert_close(loss, math.log(2) ** 2)
+    assert_close(logits.grad[0], [math.log(2)] * 2)
+    assert not logits.grad[1].any()
+
+
+@pytest.mark.parametrize("rows", [0, 3])
+def test_the_mean_of_no_row_is_zero(any_backend, rows):
+    logits = torch.randn(rows, 4, requires_grad=True)
+    loss = ak.z_loss(logits, mask=torch.zeros(rows, dtype=torch.bool), backend=any_backend)
+    loss.backward()
+    assert loss == 0 and not logits.grad.any()
+
+
+def test_weight_as_a_tensor_and_in_the_module(any_backend):
+    logits, mask = torch.randn(6, 10), torch.rand(6) < 0.5
+    module = ak.ZLoss(torch.tensor(0.25, dtype=torch.float64), reduction="sum", backend=any_backend)
+    check(lambda x: module(x, mask), lambda x: oracle.z_loss(x, 0.25, mask, "sum"), logits)
+    module.weight = 0.5
+    check(module, lambda x: oracle.z_loss(x, 0.5, None, "sum"), logits)
+
+
+def test_float64_stays_float64():
+    check(lambda x: ak.z_loss(x, 0.1), lambda x: oracle.z_loss(x, 0.1), torch.randn(4, 9, dtype=torch.float64))
+
+
+def test_logits_are_only_read(backend):
+    logits = torch.randn(4, 100, requires_grad=True)
+    before = logits.detach().clone()
+    ak.z_loss(logits, backend=backend).backward()
+    assert_same_bits(logits, before)
+
+
+@pytest.mark.parametrize(
+    ("error", "match", "logits", "options"),
+    [
+        (TypeError, "logits", [1.0], {}),
+        (TypeError, "logits", torch.ones(2, 2, dtype=torch.long), {}),
+        (TypeError, "logits", torch.eye(2).to_sparse(), {}),
+        (ValueError, "logits", torch.tensor(1.0), {}),
+        (ValueError, "no classes", torch.ones(2, 0), {}),
+        (ValueError, "weight", torch.ones(2, 2), {"weight": -1}),
+        (ValueError, "weight", torch.ones(2, 2), {"weight": math.nan}),
+        (ValueError, "requires grad", torch.ones(2, 2), {"weight": torch.ones((), requires_grad=True)}),
+        (ValueError, "mask", torch.ones(2, 2), {"mask": torch.ones(3, dtype=torch.bool)}),
+        (TypeError, "mask", torch.ones(2, 2), {"mask": torch.ones(2)}),
+        (ValueError, "reduction", torch.ones(2, 2), {"reduction": "avg"}),
+        (ValueError, "backend", torch.ones(2, 2), {"backend": "cuda"}),
+        (TypeError, "vocab_group", torch.ones(2, 2), {"vocab_group": 2}),
+    ],
+)
+def test_bad_arguments(error, match, logits, options):
+    with pytest.raises(error, match=match):
+        ak.z_loss(logits, **options)

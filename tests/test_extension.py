@@ -1,0 +1,157 @@
+"""The extension called directly. It trusts no caller with a raw pointer."""
+
+import math
+
+import oracle
+import pytest
+import torch
+from oracle import assert_same_bits, with_grads
+from torch._subclasses import FakeTensorMode
+
+import agron_kernels as ak
+from agron_kernels._backends import extension
+
+C = extension.module
+pytestmark = pytest.mark.skipif(not C, reason="the extension is not built")
+
+
+def resized(t, nbytes):
+    t.untyped_storage().resize_(nbytes)
+    return t
+
+
+def fake(shape):
+    with FakeTensorMode():
+        return torch.empty(shape)
+
+
+BAD = {
+    "smaller": lambda shape: torch.ones(*shape[:-1], shape[-1] - 1),
+    "expanded": lambda shape: torch.ones(1).expand(shape),
+    "freed": lambda shape: resized(torch.ones(shape), 0),
+    "shrunken": lambda shape: resized(torch.ones(shape), 4 * math.prod(shape) - 4),
+    "offset into a shrunken storage": lambda shape: resized(torch.ones(2, *shape)[1], 4 * math.prod(shape)),
+    "negated": lambda shape: torch._neg_view(torch.ones(shape)),
+    "zero tensor": lambda shape: torch._efficientzerotensor(shape),
+    "meta": lambda shape: torch.ones(shape, device="meta"),
+    "fake": fake,
+    "sparse": lambda shape: torch.ones(shape).to_sparse(),
+    "float64": lambda shape: torch.ones(shape, dtype=torch.float64),
+    "integer": lambda shape: torch.ones(shape, dtype=torch.int32),
+    "no tensor": lambda shape: [1.0] * shape[-1],
+}
+if torch.cuda.is_available():
+    BAD["cuda"] = lambda shape: torch.ones(shape, device="cuda")
+bad_tensors = pytest.mark.parametrize("make", BAD.values(), ids=BAD)
+
+
+@bad_tensors
+def test_a_table_refuses(make):
+    for columns in ([[torch.ones(3, 4)], [make((3, 4))]], [[make((3, 4))], [torch.ones(3, 4)]]):
+        with pytest.raises(C.Irregular):
+            C.TensorTable(columns, False)
+
+
+@bad_tensors
+def test_the_buffer_refuses(make):
+    buffer = C.AccumulationBuffer([(4, 4)], [(4, 1)])
+    for flat, grad in ((torch.ones(16), make((4, 4))), (make((16,)), torch.ones(4, 4))):
+        with pytest.raises(C.Irregular):
+            buffer.add(flat, [0], (grad,), 1.0, 2)
+    assert buffer.filled == [False]
+
+
+@bad_tensors
+def test_the_row_kernels_refuse(make):
+    good = [torch.ones(1, 3, 4), torch.ones(3).bool(), torch.ones(3).long(), torch.ones(4), 0.0, torch.ones(3, 3)]
+    good += [torch.ones(3), torch.ones(3), torch.ones(3), torch.ones(1, 3, 4), 2]
+    C.row_grad(*good)
+    for i, argument in enumerate(good):
+        if isinstance(argument, torch.Tensor) and not (i == 5 and make is BAD["smaller"]):  # two statistics suffice
+            with pytest.raises(C.Irregular):
+                C.row_grad(*good[:i], make(argument.shape), *good[i + 1 :])
+    with pytest.raises(C.Irregular):
+        C.row_stats(*good[:5], make((3, 3)), 2)
+
+
+def test_arguments_that_do_not_belong_together():
+    def table(*row):
+        return C.TensorTable([[t] for t in row], False)
+
+    x, adjustment, settings = torch.ones(4), C.Adjustment(1.0, 1.0), (0.1, 0.9, 0.9, 1e-8, 0.0, 0.0, 2)
+    buffer, step = C.AccumulationBuffer([(4,)], [(1,)]), table(torch.ones(()))
+    calls = [
+        lambda: C.TensorTable([[x], []], False),
+        lambda: C.TensorTable([[torch.ones(2, 3).T]], True),
+        lambda: C.blend(table(x), 0, 1.0, 2),
+        lambda: C.blend(table(x, None), 0, 1.0, 2),
+        lambda: C.blend(table(x, x), 7, 1.0, 2),
+        lambda: C.norm(table(x), -1.0, 2),
+        lambda: C.scale_noise(C.TensorTable([[x, x]], False), C.Adjustment(1.0, 1.0, starts=[0]), 2),
+        lambda: C.adamw(table(x, x, x.half(), x, None, None), step, adjustment, *settings),
+        lambda: C.adamw(table(x, x.half(), x, x, None, None), step, adjustment, *settings),
+        lambda: C.adamw(table(x, x, x, x, None, None), table(None), adjustment, *settings),
+        lambda: C.adamw(table(x, x, x, x, None, None), table(torch.ones(0)), adjustment, *settings),
+        lambda: C.AccumulationBuffer([(4,)], [(2,)]),
+        lambda: buffer.add(torch.ones(16), [1], (x,), 1.0, 2),
+        lambda: buffer.add(torch.ones(16), [0, 0], (x, x), 1.0, 2),
+        lambda: C.use_instruction_set("mmx"),
+    ]
+    for call in calls:
+        with pytest.raises(ValueError):
+            call()
+    assert (x == 1).all()
+
+
+@pytest.mark.parametrize("kind", [torch.bfloat16, torch.float16])
+def test_conversions_are_exact_for_every_16_bit_value(backend, kind):
+    values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(kind)
+    widened = torch.zeros(len(values))
+    ak.ema_update_([widened], [values], 0.0, backend=backend)
+    torch.testing.assert_close(widened, values.float(), rtol=0, atol=0, equal_nan=True)
+    # Each value, each tie between neighbours, and the float32 values on both sides of the tie.
+    ties = ((widened[:-1].double() + widened[1:].double()) / 2).float()
+    beyond = torch.tensor([65519.9, 65520.0, 1e5, -3.4e38, 1e-45])
+    sources = torch.cat([widened, ties, ties.nextafter(widened[1:]), ties.nextafter(widened[:-1]), beyond])
+    rounded = torch.zeros(len(sources), dtype=kind)
+    ak.ema_update_([rounded], [sources], 0.0, backend=backend)
+    torch.testing.assert_close(rounded, sources.to(kind), rtol=0, atol=0, equal_nan=True)
+
+
+def test_every_thread_count_gives_the_same_bits():
+    def results(threads):
+        torch.set_num_threads(threads)
+        logits = wide_rows.clone().requires_grad_()
+        loss = ak.cross_entropy(logits, torch.tensor([0, 5, 199_999]), label_smoothing=0.1) + ak.z_loss(narrow_rows)
+        loss.backward()
+        parameters = with_grads(logits.grad, *narrow_rows.clone().split(1000))
+        norm = ak.clip_grad_norm_(parameters, 1.0, noise_std=0.1, generator=oracle.seeded()[0])
+        return [loss, norm, ak.grad_norm(parameters, 3.0), *(p.grad for p in parameters)]
+
+    wide_rows, narrow_rows, before = torch.randn(3, 200_000), torch.randn(70_000, 8), torch.get_num_threads()
+    try:
+        for one, two, five in zip(results(1), results(2), results(5), strict=True):
+            assert_same_bits(two, one)
+            assert_same_bits(five, one)
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_the_callers_denormals_are_left_alone():
+    ak.ema_update_([torch.zeros(1 << 18)], [torch.ones(1 << 18)], 0.5)
+    assert (torch.full((1 << 18,), 1e-30) * 1e-10).view(torch.int32).all()
+
+
+@pytest.mark.slow
+def test_a_tensor_of_more_than_2_to_the_31_elements():
+    size = 2**31 + 1000
+    grad, small = torch.full((size,), 2.0, dtype=torch.bfloat16), torch.zeros(3, dtype=torch.bfloat16)
+    grad[-1] = 2.0**15
+    parameters, (generator, key) = with_grads(small, grad), oracle.seeded()
+    norm = math.sqrt(4 * (size - 1) + 2**30)
+    oracle.assert_close(ak.clip_grad_norm_(parameters, norm / 2, backend="native"), norm)
+    assert grad[-1] == 2**14 and grad[:-1].aminmax() == (1, 1)
+    ak.ema_update_([grad], [grad.new_zeros(size)], 0.0, backend="native")
+    assert grad.aminmax() == (0, 0)
+    ak.add_grad_noise_(parameters, 1.0, generator=generator, backend="native")
+    oracle.assert_close(grad[-2000:], oracle.normals(key, 1, (2000,), start=size - 2000), scale=250)
