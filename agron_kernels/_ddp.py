@@ -34,7 +34,7 @@ def _refuse_options(ddp: DistributedDataParallel) -> None:
     }
     for option, is_set in options.items():
         if is_set:
-            raise ValueError(f"TrainStep reduces the gradients itself, so it does not support DDP with {option}")
+            raise ValueError(f"DDP with {option} is not supported, as the window reduces the gradients in place of DDP")
 
 
 @contextlib.contextmanager

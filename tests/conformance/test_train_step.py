@@ -303,6 +303,14 @@ def test_a_clip_per_micro_batch_comes_before_the_weight(stages, mean, any_backen
     assert model.w.item() == pytest.approx(-mean, rel=1e-6)
 
 
+def test_an_ema_on_another_device_is_updated_beside_the_fused_step():
+    model, updates = Dot(), []
+    ema = ak.EMA(model, device="meta", warmup=lambda decay, t: updates.append(model.w.item()) or decay)
+    step = ak.TrainStep(model, ak.AdamW(model.parameters(), lr=0.5), ema=ema)
+    step(math.inf), step(1.0)
+    assert updates == [pytest.approx(-0.5)]
+
+
 def test_max_norm_may_change_between_calls():
     model = Dot()
     step = descent(model, max_norm=1.0)

@@ -43,6 +43,27 @@ def test_a_bad_call_keeps_the_window(spoil, weight, error, message, loss_scale):
     assert step(3.0).stepped and model.w.item() == -2
 
 
+@pytest.mark.parametrize(("loss_scale", "mean"), [(None, 4.0), (8.0, 2.0)], ids=["window dropped", "window kept"])
+def test_nothing_of_a_backward_that_fails_halfway_reaches_the_weights(loss_scale, mean):
+    def run_out_of_memory(_):
+        raise torch.OutOfMemoryError
+
+    def loss(model, gradient, fail=False):
+        earlier = torch.zeros((), requires_grad=True) * 1  # made first, so that backward comes to it last
+        if fail:
+            earlier.register_hook(run_out_of_memory)
+        return earlier + model(gradient)
+
+    model = Dot()
+    step = descent(model, loss_fn=loss, accumulate=2, loss_scale=loss_scale)
+    step(0.0)
+    with pytest.raises(torch.OutOfMemoryError):
+        step(100.0, fail=True)
+    step(4.0)
+    step.flush()
+    assert model.w.item() == -mean
+
+
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_an_optimizer_of_another_model_is_reported(accumulate):
     step = ak.TrainStep(Dot(), torch.optim.SGD(Dot().parameters()), accumulate=accumulate)
