@@ -11,7 +11,7 @@ from ._dispatch import PLAIN_TYPES
 
 
 def is_addressable(t: Tensor) -> bool:
-    return type(t) in PLAIN_TYPES and not t.is_meta and t.device.type in ("cpu", "cuda", "xpu")
+    return type(t) in PLAIN_TYPES and (t.is_cpu or t.is_cuda or t.is_xpu)
 
 
 def _axes(t: Tensor) -> list[tuple[int, int]]:

@@ -42,7 +42,8 @@ class Objective(NamedTuple):
     def take(self, rows: slice | Tensor) -> Objective:
         """The objective of some rows, with the divisor of all."""
         vectors = {name: getattr(self, name) for name in ("keep", "target", "hit")}
-        return self._replace(**{name: v[rows] for name, v in vectors.items() if isinstance(v, Tensor) and v.ndim})
+        taken: dict[str, Any] = {name: v[rows] for name, v in vectors.items() if isinstance(v, Tensor) and v.ndim}
+        return self._replace(**taken)
 
     def merged(self, stats: Tensor, width: int) -> Tensor:
         if self.group is None:
@@ -173,7 +174,8 @@ def cross_entropy_objective(
     target = target.reshape(-1).long()
     keep = target != options.ignore_index
     divisor = _divisor(options.reduction, keep, len(target))
-    owned, classes = None, width
+    owned: Tensor | None = None
+    classes: Scalar = width
     if group is not None:
         target, owned, classes = _vocabulary.locate(target, keep, width, group)
 

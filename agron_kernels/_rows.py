@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from . import _dispatch, _memory
 from ._backends.extension import prefer_huge_pages
-from ._backends.protocol import Backend, Rows, Stat, real_dtype
+from ._backends.protocol import Rows, Stat, real_dtype
 
 
 def _viewed(t: Tensor) -> Tensor | None:
@@ -29,8 +32,8 @@ def _viewed(t: Tensor) -> Tensor | None:
     return t.as_strided((outer, inner, width), (outer_stride, inner_stride, 1))
 
 
-def _flat(t: Tensor | None) -> Tensor | None:
-    return None if t is None else t.resolve_neg().contiguous()
+def _flat(t: Any) -> Any:
+    return t if t is None or (t.is_contiguous() and not t.is_neg()) else t.resolve_neg().contiguous()
 
 
 def _prepare(
@@ -40,15 +43,16 @@ def _prepare(
     class_weight: Tensor | None,
     softcap: float | None,
     backend: str | None,
-) -> tuple[Backend, Rows]:
+) -> tuple[str, Rows]:
     name = _dispatch.choose(_dispatch.requested(backend), logits, "logits")
-    for argument, t in (("logits", logits), ("mask", keep), ("target", target), ("weight", class_weight)):
-        if t is not None:
+    _memory.check_storage("logits", logits)
+    for argument, t in (("mask", keep), ("target", target), ("weight", class_weight)):
+        if t is not None and not (name == "native" and t.is_contiguous()):  # the extension checks what it is handed
             _memory.check_storage(argument, t)
     view = _viewed(logits) if logits.numel() else logits
     if view is None:
         view = logits.resolve_neg().contiguous().view(1, -1, logits.shape[-1])
-    return _dispatch.implementation(name), Rows(view, _flat(keep), _flat(target), _flat(class_weight), softcap)
+    return name, Rows(view, _flat(keep), _flat(target), _flat(class_weight), softcap)
 
 
 def check_targets(target: Tensor, keep: Tensor | None, classes: int | Tensor) -> None:
@@ -68,10 +72,10 @@ def row_stats(
     count: int,
     backend: str | None,
 ) -> Tensor:
-    implementation, rows = _prepare(logits, keep, target, class_weight, softcap, backend)
+    name, rows = _prepare(logits, keep, target, class_weight, softcap, backend)
     if logits.numel():
-        stats = implementation.row_stats(rows, count)
-        if target is not None and type(stats) is Tensor and stats.is_cpu and stats[Stat.NLL].sum().isnan():
+        stats = _dispatch.implementation(name).row_stats(rows, count)
+        if target is not None and type(stats) is Tensor and stats.is_cpu and math.isnan(stats[Stat.NLL].sum()):
             check_targets(target, keep, logits.shape[-1])
         return stats
     stats = logits.new_zeros((count, logits.shape[:-1].numel()), dtype=real_dtype(logits.dtype))
@@ -94,7 +98,7 @@ def row_grad(
     overwrite: bool = False,
 ) -> Tensor:
     """The gradient of the logits: a new contiguous tensor or, if `overwrite` and their layout allow, themselves."""
-    implementation, rows = _prepare(logits, keep, target, class_weight, softcap, backend)
+    name, rows = _prepare(logits, keep, target, class_weight, softcap, backend)
     if not logits.numel():
         return logits.new_empty(logits.shape)
     if overwrite and rows.logits.data_ptr() == logits.data_ptr() and not _memory.may_overlap_itself(logits):
@@ -103,5 +107,5 @@ def row_grad(
     else:
         grad = prefer_huge_pages(logits.new_empty(logits.shape))
         out = grad.view(rows.logits.shape)
-    implementation.row_grad(rows, stats, a.resolve_neg().contiguous(), _flat(b), _flat(c), out)
+    _dispatch.implementation(name).row_grad(rows, stats, _flat(a), _flat(b), _flat(c), out)
     return grad

@@ -39,7 +39,7 @@ class _RowLoss(torch.autograd.Function):
             return _differentiable_gradient(logits, objective, upstream), None, None, None
         arguments = logits, *objective.row_arguments(), stats, *objective.coefficients(stats, upstream), ctx.backend
         if ctx.inplace and not torch.compiler.is_compiling():
-            return _rows.row_grad(*arguments, overwrite=True), None, None, None
+            return _rows.row_grad(*arguments, True), None, None, None
         return _library.row_grad(*arguments), None, None, None
 
 

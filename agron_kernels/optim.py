@@ -227,7 +227,9 @@ class AdamW(torch.optim.Optimizer, _NoiseOwner):
     ) -> tuple[Plan, list[Any]]:
         """The checked work of group k, and its step counts."""
         params = self.param_groups[k]["params"]
-        states = [self.state.get(p, {}) if grad is not None else {} for p, grad in zip(params, grads, strict=True)]
+        states: list[Any] = [
+            self.state.get(p, {}) if grad is not None else {} for p, grad in zip(params, grads, strict=True)
+        ]
         for i, (p, grad, state) in enumerate(zip(params, grads, states, strict=True)):
             if grad is not None and not _adamw_state.fits(state, p):
                 states[i] = self.state[p] = _adamw_state.made_for(p, state)

@@ -1,7 +1,5 @@
 """Tensors with awkward strides, inside storage whose other bytes are watched."""
 
-import torch
-
 GUARD = 64
 SIZES = [0, 1, 3, 4, 7, 8, 9, 31, 32, 33, 63, 64, 65, 255, 256, 257, 1023, 1024, 1025, 4095, 4096, 4097, 8193]
 """Below, at and above the vectors, steps and tiles of the kernels."""

@@ -113,5 +113,5 @@ def test_importing_is_light():
         "torch.distributed.tensor",
         "agron_kernels.integrations",
     ]
-    code = f"import sys, torch, agron_kernels; print([m for m in {heavy} if m in sys.modules], torch.cuda.is_initialized())"
+    code = f"import sys, torch, agron_kernels; print([*sys.modules.keys() & {heavy}], torch.cuda.is_initialized())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[] False"

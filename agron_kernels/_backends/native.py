@@ -45,7 +45,7 @@ def _resolve(adjustment: Adjustment) -> Any:
         coefficient *= min(1.0, float(max_norm) / (value + CLIP_EPSILON))
     if noise is None:
         return extension.module.Adjustment(coefficient, float(clip_value))
-    stream = int(noise.key), int(noise.count), noise.first_position, noise.starts or ()
+    stream = int(noise.key), int(noise.step), noise.first_position, noise.starts or ()
     return extension.module.Adjustment(coefficient, float(clip_value), float(noise.std), *stream)
 
 

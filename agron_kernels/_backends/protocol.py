@@ -86,7 +86,7 @@ class Noise(NamedTuple):
 
     std: Scalar
     key: int | Tensor  # int64, of either sign
-    count: int | Tensor = 0  # int64; the low 32 bits are used
+    step: int | Tensor = 0  # int64; the low 32 bits are used
     first_position: int = 0  # row i draws from the stream of position first_position + i
     starts: Sequence[int] | None = None  # by row number: the stream index of the row's first element; None is 0
 

@@ -251,7 +251,7 @@ def test_copy_to_another_model():
     ema, other = ak.EMA(model()), model()
     ema.copy_to(other)
     assert_same_bits(other[0].weight, ema.shadow["0.weight"])
-    with pytest.raises(ValueError, match="0.weight"):
+    with pytest.raises(ValueError, match=r"0\.weight"):
         ema.copy_to(nn.Sequential(nn.Linear(2, 4), nn.BatchNorm1d(4)))
 
 

@@ -125,7 +125,7 @@ def test_elements_beyond_32_bits():
     """Only the last chunk is launched, so the other pages of the tensor are never touched."""
     grad = torch.empty(2**31 + 2**20 + 100, dtype=BF16, device=DEVICE)
     tail = grad[-64:].zero_()
-    noise = Noise(1.0, key=2**40 + 1, count=3)
+    noise = Noise(1.0, key=2**40 + 1, step=3)
     plan, arguments = adjust.table_and_arguments(batch([grad]), Adjustment(noise=noise))
     last = plan.groups[0]._replace(first=plan.chunks - 1, chunks=1)
     plan._replace(groups=(last,)).launch(adjust.scale_noise_kernel, *arguments, math.inf)

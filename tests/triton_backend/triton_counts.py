@@ -89,7 +89,7 @@ CASES = (
 
 
 # Only CPU tensors, as ptxsim's are, have their targets checked on the host. A GPU runs none of these.
-_TARGET_CHECK = ["sum", "isnan", "_local_scalar_dense"]
+_TARGET_CHECK = ["sum", "_local_scalar_dense"]
 
 
 class _TorchKernels(TorchDispatchMode):

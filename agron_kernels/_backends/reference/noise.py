@@ -44,7 +44,7 @@ def standard_normal(noise: Noise, row: int, like: Tensor) -> Tensor:
         end = start + len(piece)
         block = torch.arange(start // 4, (end + 3) // 4, device=like.device)
         position = torch.full_like(block, noise.first_position + row)
-        w0, w1, w2, w3 = philox((block & _WORD, block >> 32, position, noise.count & _WORD), noise.key)
+        w0, w1, w2, w3 = philox((block & _WORD, block >> 32, position, noise.step & _WORD), noise.key)
         normals = torch.stack([*_box_muller(w0, w1), *_box_muller(w2, w3)], 1).flatten()
         piece.copy_(normals[start % 4 :][: len(piece)])
         start = end

@@ -26,7 +26,7 @@ def table_and_arguments(batch: Batch, adjustment: Adjustment) -> tuple[Table, tu
     scaling = (norm, scalar_argument(max_norm), scalar_argument(scale))
     if noise is None:
         return table_of(batch), (*scaling, None, None, None, 0)
-    stream = (scalar_argument(noise.std), noise.key, noise.count, noise.first_position)
+    stream = (scalar_argument(noise.std), noise.key, noise.step, noise.first_position)
     return table_of(batch, noise.starts), (*scaling, *stream)
 
 

@@ -1,0 +1,44 @@
+"""The Python blocks of each page run in order, and its links lead somewhere."""
+
+import re
+import warnings
+from pathlib import Path
+
+import pytest
+
+import agron_kernels as ak
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page):
+    """Each block, behind as many empty lines as make a traceback point into the page."""
+    text = page.read_text()
+    return ["\n" * text.count("\n", 0, m.start(1)) + m[1] for m in re.finditer(r"```python\n(.*?)```", text, re.S)]
+
+
+@pytest.mark.parametrize("page", filter(blocks, PAGES), ids=lambda page: page.name)
+def test_code_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(ROOT / "tests" / "integrations")
+    import agron_stand_in
+
+    namespace = {"__name__": "__main__"}
+    with agron_stand_in.installed(), warnings.catch_warnings():
+        warnings.filterwarnings("error", module="__main__")
+        for block in blocks(page):
+            exec(compile(block, str(page), "exec"), namespace)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_make_targets_exist(page):
+    text = page.read_text()
+    assert [link for link in re.findall(r"\]\((?!http)([^)#]+)", text) if not (page.parent / link).exists()] == []
+    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.M)
+    assert set(re.findall(r"(?:^|`)make ([\w-]+)", text, re.M)) <= set(targets)
+
+
+def test_the_api_page_names_everything():
+    text = (ROOT / "docs" / "api.md").read_text()
+    assert [name for name in ak.__all__ if f"ak.{name}" not in text] == []
