@@ -23,13 +23,14 @@ add_library(kernels STATIC csrc/cpu/dispatch.cpp)
 function(add_instruction_set name)
   add_library(kernels_${name} OBJECT csrc/cpu/kernels.cpp)
   target_compile_definitions(kernels_${name} PRIVATE AGRON_ISA=${name})
-  target_compile_options(kernels_${name} PRIVATE ${ARGN})
+  # GCC interleaves independent dependency chains only if asked to, and the kernels' chains outlast the CPU's scheduler.
+  target_compile_options(kernels_${name} PRIVATE ${ARGN} "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
   target_sources(kernels PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
 endfunction()
 
 add_instruction_set(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
-  add_instruction_set(avx2 -mavx2 -mfma -mf16c -mtune=haswell)
+  add_instruction_set(avx2 -mavx2 -mfma -mf16c -mtune=znver2)
   # GCC 12's own AVX-512 headers trip its uninitialised-value warnings.
   add_instruction_set(avx512 -mavx512f -mfma -mf16c -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 endif()

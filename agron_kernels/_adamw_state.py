@@ -12,15 +12,12 @@ from . import _checks, _distributed
 from ._backends.protocol import compute_dtype
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
-
-
-def needs_residual(p: Tensor) -> bool:
-    return p.dtype is torch.bfloat16 or p.dtype is torch.float16
+_COMPENSATED = (torch.bfloat16, torch.float16)
 
 
 def fits(state: Mapping[str, Any], p: Tensor) -> bool:
     """False for an empty state, and once the model has been moved or cast."""
-    return bool(state) and ("residual" in state) == needs_residual(p) and state["step"].device == p.device
+    return bool(state) and ("residual" in state) == (p.dtype in _COMPENSATED) and state["step"].device == p.device
 
 
 def check(name: str, state: Mapping[str, Any], p: Tensor) -> None:
@@ -35,7 +32,7 @@ def made_for(p: Tensor, old: Mapping[str, Any]) -> dict[str, Tensor]:
     state = {"step": torch.zeros((), dtype=torch.float32, device=p.device)}
     if "step" in old:
         state["step"].copy_(torch.as_tensor(old["step"]))
-    for key in (*MOMENTS, "residual") if needs_residual(p) else MOMENTS:
+    for key in (*MOMENTS, "residual") if p.dtype in _COMPENSATED else MOMENTS:
         state[key] = torch.zeros_like(p, dtype=compute_dtype(p.dtype))
         if key in old:
             state[key].copy_(_distributed.distributed_like(p, old[key]))

@@ -98,7 +98,7 @@ def _divisor(reduction: str, keep: Tensor | None, rows: int) -> Tensor | int | N
     """At least 1, so that the mean of no row is 0."""
     if reduction != "mean":
         return None
-    return max(rows, 1) if keep is None else keep.sum().clamp_(min=1)
+    return max(rows, 1) if keep is None else keep.count_nonzero().clamp_(min=1)
 
 
 def _z_weight(value: Scalar, logits: Tensor) -> Scalar:

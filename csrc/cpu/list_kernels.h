@@ -12,7 +12,7 @@ namespace agron::cpu::AGRON_ISA {
 template <class T, class Prepare, class Add>
 AGRON_INLINE double wide_sum(const T* x, int64_t size, Prepare prepare, Add add) {
   F64 low[kUnroll] = {}, high[kUnroll] = {};
-  for_each_vector(size, streaming(x), [&](int64_t i, auto extent, int k) AGRON_LAMBDA {
+  for_each_vector(size, InStreams{}, [&](int64_t i, auto extent, int k) AGRON_LAMBDA {
     const F32 v = prepare(load(x + i, extent));
     low[k] = add(low[k], low_doubles(v)), high[k] = add(high[k], high_doubles(v));
   });
@@ -24,7 +24,7 @@ template <class T>
 float largest_magnitude(const T* x, int64_t size) {
   const auto larger = [](I32 a, I32 b) { return a > b ? a : b; };
   I32 top{};
-  for_each_vector(size, streaming(x),
+  for_each_vector(size, InStreams{},
                   [&](int64_t i, auto extent, int) AGRON_LAMBDA { top = larger(top, (I32)abs(load(x + i, extent))); });
   return ((F32)(I32{} + across_lanes(top, larger)))[0];
 }
@@ -54,9 +54,18 @@ inline PowerSum power_sum(Span span, int64_t size, double p) {
 }
 
 inline void scale_noise(Span span, int64_t size, const Adjust& adjust) {
+  const F32 first = splat(adjust.first), second = splat(adjust.second), limit = splat(adjust.clip_value);
+  const F32 std = splat(adjust.noise.std);
   typed(span, [&](auto* grad) {
-    for_each_adjusted(grad, size, adjust, streaming(grad),
-                      [=](int64_t i, auto extent, F32 g) AGRON_LAMBDA { store(grad + i, extent, g); });
+    const auto clipped = [=](int64_t i, auto extent)
+                             AGRON_LAMBDA { return min(limit, max(-limit, load(grad + i, extent) * first * second)); };
+    if (adjust.noise.std == 0) return fill(grad, size, InStreams{}, clipped);
+    const auto add_noise = [=](int64_t begin, int tile, const float* normals, auto walk) AGRON_LAMBDA {
+      fill(grad + begin, tile, walk, [=](int64_t i, auto extent) AGRON_LAMBDA {
+        return fma(load(normals + i, extent), std, clipped(begin + i, extent));
+      });
+    };
+    for_each_noisy_tile(size, adjust.noise, add_noise, grad);
   });
 }
 
@@ -75,8 +84,8 @@ inline void blend(Span to, Span from, int64_t size, Blend mode, float weight) {
   typed(to, [=](auto* out) {
     typed(from, [=](auto* source) {
       const auto apply = [=](auto combine) AGRON_LAMBDA {  // a load that `combine` does not use is compiled away
-        for_each_vector(size, streaming(out, source), [=](int64_t i, auto extent, int) AGRON_LAMBDA {
-          store(out + i, extent, combine(load(out + i, extent), load(source + i, extent)));
+        fill(out, size, InStreams{}, [=](int64_t i, auto extent) AGRON_LAMBDA {
+          return combine(load(out + i, extent), load(source + i, extent));
         });
       };
       if (mode == Blend::Add) return apply([=](F32 old, F32 x) { return fma(splat(weight), x, old); });
@@ -92,16 +101,13 @@ void adamw_typed(const G* grad, P* param, const AdamWSpans& spans, int64_t size,
   constexpr bool kCompensated = sizeof(P) == 2;
   float *exp_avg = spans.exp_avg, *exp_avg_sq = spans.exp_avg_sq, *residual = spans.residual;
   float* average = step.ema_weight == 0 ? nullptr : spans.average;
-  const auto ahead = [=](int64_t i) AGRON_LAMBDA {
-    streaming(grad, param, exp_avg, exp_avg_sq)(i);
-    if (kCompensated) prefetch(residual + i);
-    if (average) prefetch(average + i);
-  };
-  for_each_adjusted(grad, size, adjust, ahead, [=](int64_t i, auto extent, F32 g) AGRON_LAMBDA {
+  const F32 first = splat(adjust.first), second = splat(adjust.second), std = splat(adjust.noise.std);
+  const auto update_at = [=](int64_t i, auto extent, F32 normal) AGRON_LAMBDA {
     // All loads come first. Large tensors share their offset in a page, and a load waits for a store that looks alike.
     F32 m = load(exp_avg + i, extent), v = load(exp_avg_sq + i, extent), p = load(param + i, extent);
     const F32 old_average = average ? load(average + i, extent) : F32{};
     if (kCompensated) p += load(residual + i, extent);
+    const F32 g = fma(normal, std, load(grad + i, extent) * first * second);
 
     m = fma(splat(step.one_minus_beta1), g - m, m);
     v = fma(step.one_minus_beta2 * g, g, step.beta2 * v);
@@ -112,7 +118,22 @@ void adamw_typed(const G* grad, P* param, const AdamWSpans& spans, int64_t size,
     store(exp_avg + i, extent, m), store(exp_avg_sq + i, extent, v), store(param + i, extent, p);
     if (kCompensated) store(residual + i, extent, p - stored);
     if (average) store(average + i, extent, step.ema_weight == 1 ? stored : lerp(old_average, stored, step.ema_weight));
-  });
+  };
+
+  // The tensors are streams enough, and the arithmetic is long enough not to unroll.
+  const auto update_run = [=](int64_t begin, int64_t count, auto walk, auto normal_at) AGRON_LAMBDA {
+    const auto one = [=](int64_t i, auto extent) AGRON_LAMBDA { update_at(begin + i, extent, normal_at(i, extent)); };
+    walk(count, [=](int64_t i) AGRON_LAMBDA {
+#pragma GCC unroll 1
+      for (int k = 0; k < kUnroll; ++k) one(i + k * kLanes, Whole{});
+    });
+    for_each_leftover(count, one);
+  };
+  if (adjust.noise.std == 0) return update_run(0, size, in_order(), [](int64_t, auto) { return F32{}; });
+  const auto update_tile = [=](int64_t begin, int tile, const float* normals, auto walk) AGRON_LAMBDA {
+    update_run(begin, tile, walk, [=](int64_t i, auto extent) AGRON_LAMBDA { return load(normals + i, extent); });
+  };
+  for_each_noisy_tile(size, adjust.noise, update_tile, grad, param, exp_avg, exp_avg_sq, average ? average : exp_avg);
 }
 
 inline void adamw(const AdamWSpans& spans, int64_t size, const Adjust& adjust, const AdamWStep& step) {

@@ -80,32 +80,75 @@ AGRON_INLINE F32 rounded(const T* p, F32 x) {
 
 constexpr int kUnroll = 4, kStep = kUnroll * kLanes;
 
-// Asks for the step that lies a little ahead. The hardware's own prefetcher stops at each page.
+// An address for a prefetch, which may lie outside the tensor.
 template <class T>
-AGRON_INLINE void prefetch(const T* p, uintptr_t ahead = 2048) {
-  for (unsigned byte = 0; byte < kStep * sizeof(T); byte += 64) {
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(p) + ahead + byte));
+AGRON_INLINE const T* beyond(const T* p, uintptr_t bytes) {
+  return reinterpret_cast<const T*>(reinterpret_cast<uintptr_t>(p) + bytes);
+}
+
+template <class T>
+AGRON_INLINE void prefetch_step(const T* run, int64_t i) {
+  for (unsigned byte = 0; byte < kStep * sizeof(T); byte += 64) __builtin_prefetch(beyond(run, i * sizeof(T) + byte));
+}
+
+// The two orders in which a run can be walked. Each calls step(index) for every whole kStep elements.
+
+// As four interleaved streams, for kernels that wait for memory: the hardware prefetches each stream only so far
+// ahead, and one stream leaves a third of the bandwidth unused.
+struct InStreams {
+  template <class Step>
+  AGRON_INLINE void operator()(int64_t size, Step step) const {
+    const int64_t quarter = size / (4 * kStep) * kStep;
+    for (int64_t i = 0; i < quarter; i += kStep) {
+#pragma GCC unroll 1
+      for (int stream = 0; stream < 4; ++stream) step(stream * quarter + i);
+    }
+    for (int64_t i = 4 * quarter; i + kStep <= size; i += kStep) step(i);
   }
+};
+
+// In order, for kernels that compute. Each step prefetches its counterpart in each of `next`.
+template <class... T>
+AGRON_INLINE auto in_order(const T*... next) {
+  return [=](int64_t size, auto step) AGRON_LAMBDA {
+    for (int64_t i = 0; i + kStep <= size; i += kStep) {
+      (prefetch_step(next, i), ...);
+      step(i);
+    }
+  };
+}
+
+// Calls body(index, extent) for what is left after the whole steps.
+template <class Body>
+AGRON_INLINE void for_each_leftover(int64_t size, Body body) {
+  int64_t i = size / kStep * kStep;
+  for (; i + kLanes <= size; i += kLanes) body(i, Whole{});
+  if (i < size) body(i, Part{static_cast<int>(size - i)});
 }
 
 // Calls body(index, extent, k) for each vector of a run. k cycles below kUnroll, to pick one of as many sums that
-// do not wait for each other. Before each kStep elements, it calls ahead(index).
-template <class Ahead, class Body>
-AGRON_INLINE void for_each_vector(int64_t size, Ahead ahead, Body body) {
-  int64_t i = 0;
-  for (; i + kStep <= size; i += kStep) {
-    ahead(i);
+// do not wait for each other.
+template <class Walk, class Body>
+AGRON_INLINE void for_each_vector(int64_t size, Walk walk, Body body) {
+  walk(size, [&](int64_t i) AGRON_LAMBDA {
 #pragma GCC unroll 4
     for (int k = 0; k < kUnroll; ++k) body(i + k * kLanes, Whole{}, k);
-  }
-  for (; i + kLanes <= size; i += kLanes) body(i, Whole{}, 0);
-  if (i < size) body(i, Part{static_cast<int>(size - i)}, 0);
+  });
+  for_each_leftover(size, [&](int64_t i, auto extent) AGRON_LAMBDA { body(i, extent, 0); });
 }
 
-// The `ahead` that prefetches these runs.
-template <class... T>
-AGRON_INLINE auto streaming(const T*... runs) {
-  return [=]([[maybe_unused]] int64_t i) AGRON_LAMBDA { (prefetch(runs + i), ...); };
+// out[index] = f(index, extent) for each vector of a run. The stores of a step come after all its arithmetic, which
+// leaves the compiler free to interleave the vectors' long dependency chains.
+template <class T, class Walk, class Function>
+AGRON_INLINE void fill(T* out, int64_t size, Walk walk, Function f) {
+  walk(size, [&](int64_t i) AGRON_LAMBDA {
+    decltype(encode(out, F32{})) raw[kUnroll];
+#pragma GCC unroll 4
+    for (int k = 0; k < kUnroll; ++k) raw[k] = encode(out, f(i + k * kLanes, Whole{}));
+#pragma GCC unroll 4
+    for (int k = 0; k < kUnroll; ++k) __builtin_memcpy(out + i + k * kLanes, &raw[k], sizeof(raw[k]));
+  });
+  for_each_leftover(size, [&](int64_t i, auto extent) AGRON_LAMBDA { store(out + i, extent, f(i, extent)); });
 }
 
 }  // namespace agron::cpu::AGRON_ISA

@@ -24,9 +24,8 @@ class NormalStream {
   __attribute__((noinline)) const float* at(uint64_t index, int size) {
     const int skipped = index % 4, groups = (skipped + size + kStep - 1) / kStep;
     for (int g = 0; g < groups; ++g) philox(index / 4 + g * kLanes, tile_[g]);
-    for (int g = 0; g < groups; ++g)
-      tile_[g][0] = squared_radius(tile_[g][0]), tile_[g][2] = squared_radius(tile_[g][2]);
-    for (int g = 0; g < groups; ++g) rotate_and_order(tile_[g]);
+    for (int g = 0; g < groups; g += 2) square_radii(tile_[g]), square_radii(tile_[g + 1]);
+    for (int g = 0; g < groups; g += 2) rotate_and_order(tile_[g]), rotate_and_order(tile_[g + 1]);
     return reinterpret_cast<const float*>(tile_) + skipped;
   }
 
@@ -45,16 +44,21 @@ class NormalStream {
     for (const auto& key : keys_) {
       for (auto& x : c) {
         const U64 p0 = multiply_wide(x[0], U64{} + 0xD2511F53), p1 = multiply_wide(x[2], U64{} + 0xCD9E8D57);
-        x[0] = (p1 >> 32) ^ (x[1] ^ key[0]), x[1] = p1;
-        x[2] = (p0 >> 32) ^ (x[3] ^ key[1]), x[3] = p0;
+        x[0] = high_words(p1) ^ (x[1] ^ key[0]), x[1] = p1;
+        x[2] = high_words(p0) ^ (x[3] ^ key[1]), x[3] = p0;
       }
     }
     for (int w = 0; w < 4; ++w) words[w] = (F32)((c[0][w] & 0xFFFFFFFF) | c[1][w] << 32);
   }
 
-  static AGRON_INLINE F32 squared_radius(F32 word) {
-    const Log log = split_log(to_float((I32)((U32)word >> 8) + 1));
-    return fma(24 - log.exponent, splat(2 * kLn2), -2 * log.rest);
+  // A shuffle, for which processors have more units than for a shift.
+  static AGRON_INLINE U64 high_words(U64 x) { return (U64)swap_lanes((U32)x, 1); }
+
+  static AGRON_INLINE void square_radii(F32 (&v)[4]) {
+    for (int pair = 0; pair < 4; pair += 2) {
+      const Log log = split_log(to_float((I32)((U32)v[pair] >> 8) + 1));
+      v[pair] = fma(24 - log.exponent, splat(2 * kLn2), -2 * log.rest);
+    }
   }
 
   static AGRON_INLINE void rotate_and_order(F32 (&v)[4]) {
@@ -67,28 +71,18 @@ class NormalStream {
   }
 
   U64 keys_[10][2], position_, count_;
-  F32 tile_[kTile / kStep + 1][4];
+  F32 tile_[kTile / kStep + 2][4] = {};
 };
 
-// Calls body(index, extent, g) with each vector of the gradient, adjusted.
-template <class T, class Ahead, class Body>
-AGRON_INLINE void for_each_adjusted(const T* grad, int64_t size, const Adjust& adjust, Ahead ahead, Body body) {
-  const F32 first = splat(adjust.first), second = splat(adjust.second), limit = splat(adjust.clip_value);
-  const auto clipped = [=](int64_t i, auto extent)
-                           AGRON_LAMBDA { return min(limit, max(-limit, load(grad + i, extent) * first * second)); };
-  if (adjust.noise.std == 0) {
-    return for_each_vector(size, ahead,
-                           [=](int64_t i, auto extent, int) AGRON_LAMBDA { body(i, extent, clipped(i, extent)); });
-  }
-  const F32 std = splat(adjust.noise.std);
-  NormalStream stream(adjust.noise);
-  for (int64_t begin = 0; begin < size; begin += stream.kTile) {
-    const int tile = size - begin < stream.kTile ? size - begin : stream.kTile;
-    const float* normal = stream.at(adjust.noise.start + begin, tile);
-    for_each_vector(
-        tile, [=](int64_t i) AGRON_LAMBDA { ahead(begin + i); },
-        [=](int64_t i, auto extent, int)
-            AGRON_LAMBDA { body(begin + i, extent, fma(load(normal + i, extent), std, clipped(begin + i, extent))); });
+// Calls f(begin, size, normals, walk) for each tile of a run.
+// The walk prefetches the next tile of `runs`, which then arrives while its noise is being made.
+template <class Function, class... T>
+AGRON_INLINE void for_each_noisy_tile(int64_t size, const Noise& noise, Function f, const T*... runs) {
+  constexpr int kTile = NormalStream::kTile;
+  NormalStream stream(noise);
+  for (int64_t begin = 0; begin < size; begin += kTile) {
+    const int tile = size - begin < kTile ? size - begin : kTile;
+    f(begin, tile, stream.at(noise.start + begin, tile), in_order(beyond(runs + begin, kTile * sizeof(T))...));
   }
 }
 

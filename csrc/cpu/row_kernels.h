@@ -21,14 +21,14 @@ class OnlineSums {
  public:
   static constexpr int64_t kBlock = 1024;
 
-  // `ahead` fetches the next block while this one is being exponentiated.
-  template <class T, class Ahead>
-  AGRON_INLINE void add(const T* x, int64_t size, const float* class_weight, bool with_gaps, Ahead ahead) {
+  // `walk` prefetches the next block while this one is being exponentiated.
+  template <class T, class Walk>
+  AGRON_INLINE void add(const T* x, int64_t size, const float* class_weight, bool with_gaps, Walk walk) {
     const float top = largest(x, size);
     raise_max(top < kLargest ? top : kLargest);
     const F32 shift = splat(sums_.max);
     F32 sum[kUnroll] = {};
-    for_each_vector(size, ahead, [&](int64_t i, auto extent, int k) AGRON_LAMBDA {
+    for_each_vector(size, walk, [&](int64_t i, auto extent, int k) AGRON_LAMBDA {
       sum[k] += covered(extent, exp(load(x + i, extent) - shift), 0);
     });
     sums_.exp_sum += top == kInfinity ? infinity_or_nan(x, size) : sum_of_lanes((sum[0] + sum[1]) + (sum[2] + sum[3]));
@@ -43,7 +43,7 @@ class OnlineSums {
   AGRON_INLINE float largest(const T* x, int64_t size) const {
     const F32 so_far = splat(sums_.max);
     F32 top[kUnroll] = {so_far, so_far, so_far, so_far};
-    for_each_vector(size, streaming(), [&](int64_t i, auto extent, int k) AGRON_LAMBDA {
+    for_each_vector(size, in_order(), [&](int64_t i, auto extent, int k) AGRON_LAMBDA {
       top[k] = max(covered(extent, load(x + i, extent), -kLargest), top[k]);
     });
     return across_lanes(max(max(top[0], top[1]), max(top[2], top[3])), [](F32 a, F32 b) { return max(a, b); });
@@ -61,14 +61,14 @@ class OnlineSums {
   template <class T>
   static float infinity_or_nan(const T* x, int64_t size) {
     F32 sum{};
-    for_each_vector(size, streaming(), [&](int64_t i, auto extent, int) { sum += abs(load(x + i, extent)); });
+    for_each_vector(size, in_order(), [&](int64_t i, auto extent, int) { sum += abs(load(x + i, extent)); });
     return sum_of_lanes(sum);
   }
 
   template <class T>
   void add_gaps(const T* x, int64_t size, const float* class_weight) {
     F32 gaps[kUnroll] = {}, mass[kUnroll] = {};
-    for_each_vector(size, streaming(), [&](int64_t i, auto extent, int k) AGRON_LAMBDA {
+    for_each_vector(size, in_order(), [&](int64_t i, auto extent, int k) AGRON_LAMBDA {
       const F32 w = class_weight ? load(class_weight + i, extent) : covered(extent, splat(1), 0);
       gaps[k] = fma(w, sums_.max - load(x + i, extent), gaps[k]), mass[k] += w;
     });
@@ -88,16 +88,16 @@ inline SoftmaxSums softmax_sums(const Segment& segment, bool with_gaps) {
       const auto* x = logits + begin;
       const int64_t size = segment.size - begin < kBlock ? segment.size - begin : kBlock;
       const float* class_weight = segment.class_weight ? segment.class_weight + begin : nullptr;
-      const auto ahead = [=](int64_t i) AGRON_LAMBDA { prefetch(x + i, kBlock * sizeof(*x)); };
+      const auto walk = in_order(beyond(x, kBlock * sizeof(*x)));
       if (softcap == 0) {
-        sums.add(x, size, class_weight, with_gaps, ahead);
+        sums.add(x, size, class_weight, with_gaps, walk);
         continue;
       }
       float capped[kBlock];
-      for_each_vector(size, ahead, [&](int64_t i, auto extent, int) AGRON_LAMBDA {
+      for_each_vector(size, walk, [&](int64_t i, auto extent, int) AGRON_LAMBDA {
         store(capped + i, Whole{}, cap(load(x + i, extent), softcap).value);
       });
-      sums.add(capped, size, class_weight, with_gaps, streaming());
+      sums.add(capped, size, class_weight, with_gaps, in_order());
     }
     if (segment.target < 0) return sums.result(__builtin_nanf(""));
     const F32 picked = load(logits + segment.target, Part{1});
@@ -105,28 +105,30 @@ inline SoftmaxSums softmax_sums(const Segment& segment, bool with_gaps) {
   });
 }
 
-template <bool kCapped, class T>
+// kPlain leaves out the softcap and the class weights, and with them all branches in the loop.
+template <bool kPlain, class T>
 void softmax_grad_typed(const T* x, const Segment& segment, SoftmaxGrad terms, T* out) {
-  const float *class_weight = segment.class_weight, softcap = segment.softcap;
-  const auto gradient = [=](int64_t i, auto extent, float b) AGRON_LAMBDA {
+  const float *class_weight = kPlain ? nullptr : segment.class_weight, softcap = kPlain ? 0 : segment.softcap;
+  const F32 scale = terms.a * exp(splat(-terms.log_sum)), top = splat(terms.max), c = splat(terms.c);
+  const auto gradient = [=](int64_t i, auto extent, auto plus_onehot) AGRON_LAMBDA {
     const F32 logit = load(x + i, extent);
-    const Capped capped = kCapped ? cap(logit, softcap) : Capped{logit, splat(1)};
-    const F32 rest = class_weight ? fma(splat(terms.c), load(class_weight + i, extent), splat(b)) : splat(terms.c + b);
-    return fma(splat(terms.a), exp((capped.value - terms.max) - terms.log_sum), rest) * capped.slope;
+    const Capped capped = softcap != 0 ? cap(logit, softcap) : Capped{logit, splat(1)};
+    const F32 rest = plus_onehot(class_weight ? c * load(class_weight + i, extent) : c);
+    return fma(scale, exp(capped.value - top), rest) * capped.slope;
   };
   // The target's gradient is made before the loop, which may overwrite its logit, and stored after it.
   const int64_t target = segment.target;
-  const F32 at_target = target < 0 ? F32{} : gradient(target, Part{1}, terms.b);
-  for_each_vector(segment.size, streaming(x),
-                  [=](int64_t i, auto extent, int) AGRON_LAMBDA { store(out + i, extent, gradient(i, extent, 0)); });
+  const F32 at_target = target < 0 ? F32{} : gradient(target, Part{1}, [&](F32 v) { return v + terms.b; });
+  fill(out, segment.size, in_order(beyond(x, 2048)),
+       [=](int64_t i, auto extent) AGRON_LAMBDA { return gradient(i, extent, [](F32 v) { return v; }); });
   if (target >= 0) store(out + target, Part{1}, at_target);
 }
 
 inline void softmax_grad(const Segment& segment, const SoftmaxGrad& terms, char* out) {
   typed(segment.logits, [&](auto* x) {
     const auto to = reinterpret_cast<decltype(x)>(out);
-    segment.softcap == 0 ? softmax_grad_typed<false>(x, segment, terms, to)
-                         : softmax_grad_typed<true>(x, segment, terms, to);
+    if (segment.softcap == 0 && !segment.class_weight) return softmax_grad_typed<true>(x, segment, terms, to);
+    softmax_grad_typed<false>(x, segment, terms, to);
   });
 }
 

@@ -139,17 +139,21 @@ AGRON_INLINE Vector by_lane(Function f) {
   return v;
 }
 
+// Lane i gets lane i ^ distance.
+template <class Vector>
+AGRON_INLINE Vector swap_lanes(Vector v, unsigned distance) {
+#ifdef __clang__
+  return by_lane<Vector>([&](unsigned i) { return v[i ^ distance]; });
+#else
+  return __builtin_shuffle(v, by_lane<decltype(v < v)>([&](unsigned i) { return i ^ distance; }));
+#endif
+}
+
 // Combines all lanes as a tree. `combine` takes vectors.
 template <class Vector, class Combine>
 AGRON_INLINE auto across_lanes(Vector v, Combine combine) {
 #pragma GCC unroll 4
-  for (unsigned step = sizeof(v) / sizeof(v[0]) / 2; step > 0; step /= 2) {
-#ifdef __clang__
-    v = combine(v, by_lane<Vector>([&](unsigned i) { return v[i ^ step]; }));
-#else
-    v = combine(v, __builtin_shuffle(v, by_lane<decltype(v < v)>([&](unsigned i) { return i ^ step; })));
-#endif
-  }
+  for (unsigned step = sizeof(v) / sizeof(v[0]) / 2; step > 0; step /= 2) v = combine(v, swap_lanes(v, step));
   return v[0];
 }
 
