@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _checks, _distributed
+from . import _checks, _distributed, _memory
 from ._backends.protocol import compute_dtype
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -18,6 +18,14 @@ _COMPENSATED = (torch.bfloat16, torch.float16)
 def fits(state: Mapping[str, Any], p: Tensor) -> bool:
     """False for an empty state, and once the model has been moved or cast."""
     return bool(state) and ("residual" in state) == (p.dtype in _COMPENSATED) and state["step"].device == p.device
+
+
+def fits_layout(state: Mapping[str, Any], p: Tensor) -> bool:
+    """False once the parameter has another memory order, or was resized before its first step."""
+    moment, shard = _distributed.local(state["exp_avg"]), _distributed.local(p)
+    if moment.shape != shard.shape:
+        return bool(state["step"] > 0)  # moments that have been learned are not dropped: the step raises
+    return not _memory.is_dense(shard) or _memory.same_order(moment, shard)
 
 
 def check(name: str, state: Mapping[str, Any], p: Tensor) -> None:
@@ -34,6 +42,6 @@ def made_for(p: Tensor, old: Mapping[str, Any]) -> dict[str, Tensor]:
         state["step"].copy_(torch.as_tensor(old["step"]))
     for key in (*MOMENTS, "residual") if p.dtype in _COMPENSATED else MOMENTS:
         state[key] = torch.zeros_like(p, dtype=compute_dtype(p.dtype))
-        if key in old:
+        if key in old and old[key].shape == p.shape:
             state[key].copy_(_distributed.distributed_like(p, old[key]))
     return state

@@ -62,12 +62,12 @@ class Averaging:
                 return
             when = None
         if when is not None:
-            weight = torch.where(when, weight, 0)
+            weight = widen(when) * place(weight, when.device)
         self.plan.update(lambda backend, batch: backend.blend_(batch, Blend.LERP, place(weight, batch.device)))
         if self._sharded:
             _distributed.mark_written(self._sharded)
         for average, tensor in self._copied:
-            value = tensor if when is None else torch.where(when.to(tensor.device), tensor, average)
+            value = tensor if when is None else torch.where(when.to(average.device), tensor.to(average), average)
             average.detach().copy_(value)
 
 

@@ -87,6 +87,12 @@ def instance(name: str, value: Any, kind: type, *, optional: bool = False) -> No
         raise TypeError(f"{name} must be a {kind.__name__}{' or None' if optional else ''}, got {type(value).__name__}")
 
 
+def scheduler(value: Any) -> None:
+    needs_metric = isinstance(value, torch.optim.lr_scheduler.ReduceLROnPlateau)
+    if value is not None and (needs_metric or not hasattr(value, "step")):
+        raise TypeError(f"scheduler must have a step() that takes no argument, got {type(value).__name__}")
+
+
 def as_list(name: str, tensors: Tensor | Iterable[Tensor]) -> list[Tensor]:
     """The entries are left for the caller to check, on its slow path."""
     if isinstance(tensors, Tensor):

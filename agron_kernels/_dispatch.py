@@ -93,4 +93,4 @@ def backend_for(tensor: Tensor) -> str:
     _checks.instance("tensor", tensor, Tensor)
     if hasattr(tensor, "to_local"):  # a DTensor's kernels run on its shard
         tensor = tensor.to_local()
-    return requested(None) or choose(None, tensor, "tensor")
+    return choose(requested(None), tensor, "tensor")

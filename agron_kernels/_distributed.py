@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ._backends.protocol import Column, Scalar, compute_dtype
+from ._scalars import as_tensor
 
 # The attributes that libraries leave on a shard which looks like a whole tensor.
 _HIDDEN_SHARD_MARKS = {
@@ -100,7 +101,7 @@ def gather(values: Tensor, group: Any) -> Tensor:
 
 def gather_over(mesh: Any, value: Scalar) -> Tensor:
     """One float64 from each rank of a mesh."""
-    values = torch.as_tensor(value, dtype=torch.float64).to(mesh.device_type)
+    values = as_tensor(value, torch.device(mesh.device_type))
     for group in _groups(mesh):
         values = gather(values, group)
     return values.flatten()

@@ -67,7 +67,7 @@ class FlatBuffer:
             if flat.is_cuda and self._backend == "native":
                 if problem:
                     raise ValueError(f"backend 'native' cannot accumulate on {flat.device}: {problem}")
-                self._backend = None  # the CUDA kernel only adds
+                self._backend = _dispatch.first_choice(flat.device)[0]  # the CUDA kernel only adds
         self._native = bool(self._launcher) or _dispatch.choose(self._backend, flat, "the buffer") == "native"
 
     @property
@@ -95,9 +95,10 @@ class FlatBuffer:
         """False, with nothing written, if some gradient is not laid out as its slot is."""
         try:
             if self._launcher:
-                stream = torch._C._cuda_getCurrentRawStream(self.flat.device.index) if self.flat.is_cuda else 0
                 weight = weight.float() if isinstance(weight, Tensor) else weight
-                self._layout.add_cuda(self.flat, slots, tuple(grads), weight, self._launcher, stream)
+                with torch.cuda.device_of(self.flat):
+                    stream = torch._C._cuda_getCurrentRawStream(self.flat.device.index) if self.flat.is_cuda else 0
+                    self._layout.add_cuda(self.flat, slots, tuple(grads), weight, self._launcher, stream)
             else:
                 self._layout.add(self.flat, slots, tuple(grads), float(weight), torch.get_num_threads())
         except extension.module.Irregular:

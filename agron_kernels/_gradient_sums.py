@@ -13,7 +13,7 @@ from torch import Tensor
 from . import _distributed
 from ._backends.protocol import Scalar, compute_dtype
 from ._flat_buffer import FlatBuffer
-from ._scalars import place
+from ._scalars import as_tensor, place
 
 _NOTES = 3  # what a rank says of each slot in an all-reduce; see _notes
 
@@ -167,7 +167,7 @@ def _add_sparse_(slot: Tensor, sparse: Tensor) -> None:
 
 def _scaled(sparse: Tensor, weight: Scalar) -> Tensor:
     """As `Blend.SCALE`, for a coalesced tensor."""
-    w = torch.as_tensor(weight, dtype=sparse.dtype, device=sparse.device)
+    w = as_tensor(weight, sparse.device)
     values = torch.where(w == 0, 0, w * sparse.values())
     return torch.sparse_coo_tensor(
         sparse.indices().clone(), values, sparse.shape, is_coalesced=True, check_invariants=False

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _checks, _distributed, _tensor_lists
+from . import _checks, _distributed, _memory, _tensor_lists
 from ._backends.protocol import Adjustment, Column, Noise, Scalar, compute_dtype, real_dtype
 from ._backends.reference.lists import p_norm
 from ._noise import NoiseStream
@@ -29,6 +29,7 @@ class Gradients:
         signature = Signature(_NAMES, (write,), row_major=noisy)
         self._given, self._backend = grads, backend
         self._summed: list[Any] = []
+        self._values: list[Any] = []  # the dense local tensor of each
         self.meshes: list[Any] = []
         self.starts: list[int] | None = None
         self._plan = _tensor_lists.regular([grads], signature, backend) or self._unwrap(signature)
@@ -46,7 +47,13 @@ class Gradients:
         self.meshes = _distributed.meshes(grads)
         if self.meshes:
             self.starts = [_distributed.stream_start(g) for g in self._summed]
-        return _tensor_lists.plan([[_values(g) for g in self._summed]], signature, self._backend)
+        self._values = [_values(g) for g in self._summed]
+        for i in borrowers(self._values):
+            if signature.written[0]:
+                self._values[i].data = self._values[i].detach().clone()
+            else:
+                self._values[i] = self._values[i].detach().clone()
+        return _tensor_lists.plan([self._values], signature, self._backend)
 
     def norm(self, p: float, scale: Scalar = 1.0) -> Tensor:
         """The norm of the gradients times `scale`: the same plain tensor on all ranks. There is a gradient."""
@@ -68,8 +75,8 @@ class Gradients:
             parts = [0 * norm for norm in norms]
             for counted in (True, False):
                 column = [
-                    _values(g) if member and _distributed.counts_here(g, mesh) == counted else None
-                    for g, member in zip(self._summed, mine, strict=True)
+                    values if member and _distributed.counts_here(g, mesh) == counted else None
+                    for g, values, member in zip(self._summed, self._values, mine, strict=True)
                 ]
                 parts += [norm * counted for norm in self._norms(_tensor_lists.plan([column], _READ, self._backend), p)]
             norms.append(p_norm(_distributed.gather_over(mesh, _join(parts, p)), p).to(self.device))
@@ -103,6 +110,21 @@ class Gradients:
 
 def _values(g: Any) -> Any:
     return g._values() if g is not None and g.is_sparse else _distributed.local(g)
+
+
+def borrowers(grads: Column) -> list[int]:
+    """The gradients that fill the very memory of an earlier one, and so need a copy to count and change apart.
+
+    Autograd makes them: after `(a[None] + b[None]).backward(g)`, the gradients of a and b are both views of g.
+    """
+    owners: dict[Any, int] = {}
+    found = []
+    for i, g in enumerate(grads):
+        if g is not None and g.layout is torch.strided and _memory.is_addressable(g) and g.numel():
+            _memory.check_storage(_NAMES[0].format(i), g)
+            if _memory.is_dense(g) and owners.setdefault((g.device, g.data_ptr(), g.nbytes), i) != i:
+                found.append(i)
+    return found
 
 
 def _join(norms: list[Tensor], p: float) -> Tensor:

@@ -119,7 +119,10 @@ def clip_(
 
 def _clip_at(grads: Sequence[Tensor], positions: Sequence[int], *rest: Any) -> Tensor:
     placed = dict(zip(positions, grads, strict=True))
-    return _gradients.clip_([placed.get(i) for i in range(max(positions) + 1)], *rest)
+    column = [placed.get(i) for i in range(max(positions) + 1)]
+    if shared := _gradients.borrowers(column):  # a graph's input cannot be given new memory
+        raise ValueError(f"parameters[{shared[0]}].grad shares its memory with another gradient; clone it first")
+    return _gradients.clip_(column, *rest)
 
 
 def _fake_clip(grads: Sequence[Tensor], positions: Any, p: float | None, *_: Any) -> Tensor:

@@ -11,16 +11,16 @@ from torch import nn
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")  # torch.compile, checkpoint_wrapper
 
 
-def inner(module: nn.Module) -> nn.Module | None:
-    """What a wrapper wraps; None for any other module."""
-    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
-        return module.module
-    return next((module._modules[name] for name in _WRAPPED if name in module._modules), None)
+def bare(model: Any) -> Any:
+    """The model under DDP, torch.compile and checkpoint_wrapper."""
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return bare(model.module)
+    children = getattr(model, "_modules", {})
+    return next((bare(children[name]) for name in _WRAPPED if name in children), model)
 
 
 def _walk(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
-    while (wrapped := inner(module)) is not None:
-        module = wrapped
+    module = bare(module)
     yield prefix, module
     for name, child in module.named_children():
         yield from _walk(child, f"{prefix}{name}.")
@@ -43,6 +43,16 @@ def slots(model: nn.Module) -> dict[str, Slot]:
                 if tensor is not None and key not in module._non_persistent_buffers_set:
                     found.setdefault(id(tensor), (prefix + key, Slot(table, key, is_buffer)))
     return dict(found.values())
+
+
+class Outline:
+    """Which module is where in a model. Checking it costs far less than finding the slots again."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._children = [(module._modules, dict(module._modules)) for module in model.modules() if module._modules]
+
+    def holds(self) -> bool:
+        return all(now == then for now, then in self._children)
 
 
 def names(model: nn.Module) -> dict[int, str]:

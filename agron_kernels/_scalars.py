@@ -17,6 +17,8 @@ def place(value: T, device: torch.device) -> T:
     moved: Any = value
     if isinstance(value, Tensor):
         if value.device != device:
+            if value.is_cpu and device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+                raise RuntimeError("a CUDA graph would freeze a CPU scalar or a CPU generator's key; use CUDA ones")
             moved = value.item() if value.is_cpu else value.to(device)
     elif isinstance(value, tuple) and hasattr(value, "_make"):
         moved = value._make([place(field, device) for field in value])
@@ -25,6 +27,14 @@ def place(value: T, device: torch.device) -> T:
 
 def widen(value: Scalar) -> Scalar:
     return value.to(widest_dtype(value.device)) if isinstance(value, Tensor) else value
+
+
+def as_tensor(value: Scalar, device: torch.device) -> Tensor:
+    """A wide 0-d tensor on `device`. `torch.as_tensor` would wait for a GPU, to copy a number there."""
+    value = place(value, device)
+    if isinstance(value, Tensor):
+        return value.to(widest_dtype(device))
+    return torch.full((), value, dtype=widest_dtype(device), device=device)
 
 
 def reciprocal_or_zero(value: Scalar) -> Scalar:

@@ -87,8 +87,8 @@ class EMA:
         self._warmup = warmup if warmup is None or callable(warmup) else _checks.choice("warmup", warmup, _WARMUPS)
         self._update_every = _checks.integer("update_every", update_every, 1)
         self._buffers, self._backend, self._fetch = buffers, backend, device is not None
-        self._slots = self._slots_of(model)
-        self._sharded_modules = _modules.fully_sharded(model)
+        self._model = model
+        self._find_slots()
         self._swaps = 0
         self.shadow = {name: _shadow_of(name, tensor, device) for name, tensor in self._live().items()}
         if not self.shadow:
@@ -139,7 +139,15 @@ class EMA:
     def _slots_of(self, model: nn.Module) -> dict[str, _modules.Slot]:
         return {n: s for n, s in _modules.slots(model).items() if not (s.is_buffer and self._buffers == "ignore")}
 
+    def _find_slots(self) -> None:
+        self._slots, self._sharded_modules = self._slots_of(self._model), _modules.fully_sharded(self._model)
+        self._outline = _modules.Outline(self._model)
+
     def _live(self) -> dict[str, Tensor]:
+        if not self._outline.holds():  # a submodule was replaced
+            shapes = {name: table[key].shape for name, (table, key, _) in self._slots_of(self._model).items()}
+            _checks.same_shapes("the changed model", {name: t.shape for name, t in self.shadow.items()}, shapes)
+            self._find_slots()
         return _tensors(self._slots, self._sharded_modules)
 
     def _is_beside(self, live: dict[str, Tensor]) -> bool:
@@ -173,7 +181,7 @@ class EMA:
             due = self._count_call(stepped)
             for copied, averaging in work:
                 averaging.apply(1.0 if copied else weight, due)
-            return weight if due is None or self._update_every == 1 else torch.where(due, weight, 0)
+            return weight if due is None or self._update_every == 1 else widen(due) * weight
 
         return run
 
@@ -221,3 +229,4 @@ def _copy(what: str, into: Mapping[str, Tensor], values: Mapping[str, Tensor]) -
     sources = [_distributed.distributed_like(tensor, values[name]) for name, tensor in into.items()]
     for tensor, source in zip(into.values(), sources, strict=True):
         tensor.copy_(source)
+    torch.clear_autocast_cache()  # or an open autocast block would go on with its casts of the old weights

@@ -53,13 +53,20 @@ class _LinearLoss(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise RuntimeError("linear_cross_entropy has no second derivative; use cross_entropy for create_graph=True")
         if ctx.early:
-            grads = [grad * upstream for grad in ctx.saved_tensors]
+            grads, factor = ctx.saved_tensors, upstream
         else:
             grads = _library.linear_loss(*ctx.saved_tensors[:5], upstream, *ctx.settings, ctx.needs, ctx.backend)[2:]
+            factor = None
         rounded = [
-            g.to(dtype) if needed else None for g, dtype, needed in zip(grads, ctx.dtypes, ctx.needs, strict=True)
+            _rounded(grad, factor, dtype) if needed else None
+            for grad, dtype, needed in zip(grads, ctx.dtypes, ctx.needs, strict=True)
         ]
         return *rounded, None, None, None, None, None, None, None
+
+
+def _rounded(grad: Tensor, factor: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """Scales and rounds in one op, so that a GPU holds no second float32 dW."""
+    return grad.to(dtype) if factor is None else torch.mul(grad, factor, out=torch.empty_like(grad, dtype=dtype))
 
 
 def _product_dtype(layer: dict[str, Tensor]) -> torch.dtype:
@@ -114,7 +121,8 @@ def linear_cross_entropy(
     Args:
         hidden: [..., features].
         linear_weight: [classes, features]. Its gradient is summed in float32.
-        chunk_size: how many rows of logits exist at once; by default as many as fit 512 MiB, and at least 1024.
+        chunk_size: how many rows of logits exist at once; by default equal chunks of up to 512 MiB or 1024 rows,
+            whichever is more.
 
     Only the gradients that are needed are made. There is no second derivative.
     """

@@ -37,8 +37,9 @@ class _RowLoss(torch.autograd.Function):
             return None, None, None, None
         if torch.is_grad_enabled() and (logits.numel() or objective.group is not None):
             return _differentiable_gradient(logits, objective, upstream), None, None, None
+        arguments: tuple[Any, ...]
         arguments = logits, *objective.row_arguments(), stats, *objective.coefficients(stats, upstream), ctx.backend
-        if ctx.inplace and not torch.compiler.is_compiling():
+        if ctx.inplace:
             return _rows.row_grad(*arguments, True), None, None, None
         return _library.row_grad(*arguments), None, None, None
 
@@ -49,6 +50,14 @@ def _differentiable_gradient(logits: Tensor, objective: Objective, upstream: Ten
     rows = Rows(logits.reshape(1, -1, logits.shape[-1]), *objective.row_arguments())
     stats = reference.row_stats(rows, 3)
     return reference.gradient(rows, stats, *objective.coefficients(stats, upstream)).view(logits.shape).to(logits.dtype)
+
+
+def _may_overwrite() -> bool:
+    """Overwriting is safe only where another op that saved the logits would notice.
+
+    Saved-tensor hooks, such as those of activation checkpointing, switch off autograd's version check.
+    """
+    return not torch.compiler.is_compiling() and torch._C._autograd._top_saved_tensors_default_hooks(False) is None
 
 
 def _local(logits: Tensor, vocab_group: Any) -> tuple[Tensor, Any]:
@@ -130,7 +139,7 @@ def cross_entropy(
     target, weight = _vocabulary.whole(target), _vocabulary.own_weights(weight, logits, local, group)
     _objective.check_labels(target, weight, local.shape[:-1], local.shape[-1], local.device)
     objective = _objective.cross_entropy_objective(local, local.shape[-1], target, weight, options, group)
-    loss, stats = _RowLoss.apply(local, objective, bool(inplace_backward), backend)
+    loss, stats = _RowLoss.apply(local, objective, bool(inplace_backward) and _may_overwrite(), backend)
     if return_z_loss:
         return _shaped(loss, local), _shaped(objective.reduce(objective.z_rows(stats)), local)
     return _shaped(loss, local)

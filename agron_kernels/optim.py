@@ -147,6 +147,26 @@ class AdamW(torch.optim.Optimizer, _NoiseOwner):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a state of this class or of `torch.optim.AdamW`."""
+        # The base class would round the moments to each parameter's dtype. So the last hook before it takes them
+        # out, and the first hook after it puts them in, and a user's hooks see the whole state.
+        taken: list[Any] = []
+
+        def take_out(_: Any, state: dict[str, Any]) -> dict[str, Any]:
+            groups, *taken[:] = self._checked(state)
+            return {"state": {}, "param_groups": groups}
+
+        def put_in(_: Any) -> None:
+            saved, self._stream = taken
+            self.state.update({p: _adamw_state.made_for(p, state) for p, state in saved.items()})
+            self._fill_state(self._parameters())
+            self._note_stream()
+
+        _checks.instance("state_dict", state_dict, dict)
+        with self.register_load_state_dict_pre_hook(take_out), self.register_load_state_dict_post_hook(put_in, True):
+            super().load_state_dict(state_dict)
+
+    def _checked(self, state_dict: dict[str, Any]) -> tuple[list[Any], dict[Tensor, Any], NoiseStream | None]:
+        """The groups, each parameter's state and the noise stream of a saved state."""
         _checks.state("AdamW", state_dict, _STATE_VERSION, ("state", "param_groups"))
         groups = [dict(group) for group in state_dict["param_groups"]]
         sizes = [[len(group["params"]) for group in side] for side in (groups, self.param_groups)]
@@ -156,17 +176,13 @@ class AdamW(torch.optim.Optimizer, _NoiseOwner):
         stream = self._stream if key is None else NoiseStream.from_state({"key": key, "count": count})
         saved = {}
         for k, (group, own) in enumerate(zip(groups, self.param_groups, strict=True)):
+            _checks.state("AdamW", group, _STATE_VERSION, ("lr", "betas", "eps", "weight_decay"))
             _hyperparameters(group)
             for i, (index, p) in enumerate(zip(group["params"], own["params"], strict=True)):
                 if state := state_dict["state"].get(index):
                     _adamw_state.check(own["param_names"][i] if "param_names" in own else _name(k).format(i), state, p)
                     saved[p] = state
-        # The base class would round the moments to each parameter's dtype, so it gets only the groups.
-        super().load_state_dict({"state": {}, "param_groups": groups})
-        self.state.update({p: _adamw_state.made_for(p, state) for p, state in saved.items()})
-        self._fill_state(self._parameters())
-        self._stream = stream
-        self._note_stream()
+        return groups, saved, stream
 
     def __getstate__(self) -> dict[str, Any]:
         own = ("max_norm", "noise_std", "ema", "grad_norm", "_generator", "_backend", "_stream")
@@ -187,7 +203,7 @@ class AdamW(torch.optim.Optimizer, _NoiseOwner):
     def _fill_state(self, params: Iterable[Tensor]) -> None:
         """The state exists from the start: a distributed checkpoint loads nothing into an empty one."""
         for p in params:
-            if p.requires_grad and not self.state.get(p):
+            if p.requires_grad and not self.state.get(p) and not torch.nn.parameter.is_lazy(p):
                 self.state[p] = _adamw_state.made_for(p, {})
 
     def _step(self, params: list[Tensor], feed: _Feed) -> None:
@@ -227,21 +243,27 @@ class AdamW(torch.optim.Optimizer, _NoiseOwner):
     ) -> tuple[Plan, list[Any]]:
         """The checked work of group k, and its step counts."""
         params = self.param_groups[k]["params"]
-        states: list[Any] = [
-            self.state.get(p, {}) if grad is not None else {} for p, grad in zip(params, grads, strict=True)
-        ]
-        for i, (p, grad, state) in enumerate(zip(params, grads, states, strict=True)):
-            if grad is not None and not _adamw_state.fits(state, p):
-                states[i] = self.state[p] = _adamw_state.made_for(p, state)
-        kept = [[state.get(key) for state in states] for key in (*_adamw_state.MOMENTS, "residual")]
-        columns = [grads, params, *kept, [averages.get(id(p)) for p in params]]
-        if sharded:
-            columns = [[_distributed.local(t) for t in column] for column in columns]
-        names = tuple(column.format(_name(k)) for column in _COLUMNS)
-        plan = _tensor_lists.plan(columns, Signature(names, (False, *[True] * 5), row_major=noisy), self._backend)
+        signature = Signature(tuple(column.format(_name(k)) for column in _COLUMNS), (False, *[True] * 5), noisy)
+
+        def gather(fits: Callable[[Any, Tensor], bool]) -> tuple[list[Column], list[Any]]:
+            states = [self._state_of(p, fits) if g is not None else {} for p, g in zip(params, grads, strict=True)]
+            kept = [[state.get(key) for state in states] for key in (*_adamw_state.MOMENTS, "residual")]
+            columns = [grads, params, *kept, [averages.get(id(p)) for p in params]]
+            return [[_distributed.local(t) for t in column] for column in columns] if sharded else columns, states
+
+        columns, states = gather(_adamw_state.fits)
+        if (plan := _tensor_lists.regular(columns, signature, self._backend)) is None:
+            columns, states = gather(_adamw_state.fits_layout)
+            plan = _tensor_lists.thorough(columns, signature, self._backend)
         if any(dtype.itemsize < 4 for column in range(2, 6) for dtype in plan.dtypes(column)):
             raise TypeError(f"the state or the averages of param_groups[{k}] were cast to 16 bits, but must be float32")
         return plan, [state.get("step") for state in states]
+
+    def _state_of(self, p: Tensor, fits: Callable[[Any, Tensor], bool]) -> dict[str, Any]:
+        state = self.state[p]
+        if not fits(state, p):
+            state = self.state[p] = _adamw_state.made_for(p, state)
+        return state
 
 
 def _name(group: int) -> str:

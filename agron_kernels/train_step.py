@@ -85,6 +85,7 @@ class TrainStep(_NoiseOwner):
         self._ddp = _ddp.find(model)
         group = None if self._ddp is None else self._ddp.process_group
         self._window = Window(self._parameters(), _checks.integer("accumulate", accumulate, 1), group, backend)
+        self._has_run = False
         self._stabilisers()
         self._noise_stream()
 
@@ -99,6 +100,9 @@ class TrainStep(_NoiseOwner):
                 result = self._step_unbuffered(loss, weight, stabilisers)
             else:
                 result = self._accumulate(loss, weight, stabilisers)
+        if not self._has_run:
+            self._has_run = True
+            self._warn_of_set_up()
         if isinstance(self.loss_scale, LossScale):
             self.loss_scale.update(result.overflow)
         if not result.stepped and not result.overflow:
@@ -143,6 +147,19 @@ class TrainStep(_NoiseOwner):
         if dynamic is not None:
             dynamic.load_state_dict(state["loss_scale"])
         self._stream = stream
+
+    def _warn_of_set_up(self) -> None:
+        """After the first backward, which shows what gets a gradient."""
+        if self.loss_scale is None and self._ddp is None:
+            return
+        if left := [name for name, p in self.model.named_parameters() if p.grad is not None]:
+            _checks.warn(f"{left[0]} is not in the optimizer, so its gradient is not unscaled, reduced or cleared")
+        half = any(p.requires_grad and p.dtype is torch.float16 for p in self._window.parameters)
+        if half and self.loss_scale is not None and not isinstance(self.optimizer, AdamW):
+            _checks.warn(
+                "unscaled gradients are rounded to float16 for this optimizer, which loses the small ones again; "
+                "use agron_kernels.AdamW, or float32 weights under autocast"
+            )
 
     # One micro-batch
 
@@ -236,6 +253,7 @@ class TrainStep(_NoiseOwner):
                 self.optimizer.step()
         self._window.clear_gradients()
         if stepped:
+            torch.clear_autocast_cache()  # an autocast block around the whole loop would keep the first weights
             self._advance(stages, ema)
         return StepResult(None, norm, stepped, not stepped)
 
@@ -300,9 +318,7 @@ def _check_parts(optimizer: Any, scheduler: Any, loss_fn: Any) -> None:
     _checks.instance("optimizer", optimizer, torch.optim.Optimizer)
     if isinstance(optimizer, torch.optim.LBFGS):
         raise TypeError("optimizer must step without a closure, which LBFGS does not")
-    needs_metric = isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
-    if scheduler is not None and (needs_metric or not hasattr(scheduler, "step")):
-        raise TypeError(f"scheduler must have a step() that takes no argument, got {type(scheduler).__name__}")
+    _checks.scheduler(scheduler)
     if loss_fn is not None and not callable(loss_fn):
         raise TypeError(f"loss_fn must be callable, got {type(loss_fn).__name__}")
 

@@ -36,7 +36,8 @@ def assert_close(actual, expected, tolerance=None, scale=None):
 
 def assert_same_bits(actual, expected):
     assert actual.dtype == expected.dtype and actual.shape == expected.shape
-    assert torch.equal(*(t.detach().cpu().flatten().contiguous().clone().view(torch.uint8) for t in (actual, expected)))
+    flat = [t.detach().cpu().flatten().clone(memory_format=torch.contiguous_format) for t in (actual, expected)]
+    assert torch.equal(*(t.as_strided(t.shape, (1,)).view(torch.uint8) for t in flat))
 
 
 def with_grads(*grads):

@@ -119,3 +119,9 @@ def op_arguments(name):
 def test_opcheck(name):
     results = torch.library.opcheck(getattr(torch.ops.agron_kernels, name).default, op_arguments(name))
     assert set(results.values()) == {"SUCCESS"}
+
+
+def test_gradients_in_one_memory_are_refused_in_a_graph():
+    grad, one = torch.ones(2), torch.tensor(1.0)
+    with pytest.raises(ValueError, match=r"parameters\[3\].grad shares its memory"):
+        torch.ops.agron_kernels.clip_([grad, grad[:]], [0, 3], 2.0, one, one, one, None, False, None)

@@ -69,7 +69,8 @@ def environment(folder, *requirements, **env):
 
 @pytest.mark.slow
 def test_what_is_shipped(dist):
-    assert any(name.endswith("accumulate.cu") for name in tarfile.open(dist["sdist"]).getnames())
+    with tarfile.open(dist["sdist"]) as sdist:
+        assert any(name.endswith("accumulate.cu") for name in sdist.getnames())
     assert "agron_kernels/py.typed" in zipfile.ZipFile(dist["wheel"]).namelist()
 
 

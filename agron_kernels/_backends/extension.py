@@ -55,6 +55,8 @@ def cuda_launcher(device: torch.device) -> tuple[int, str | None]:
     except OSError as error:
         return 0, f"the CUDA kernel does not load: {error}"
     library.agron_probe.restype = ctypes.c_char_p
-    if failure := library.agron_probe(torch.cuda.current_device() if device.index is None else device.index):
+    with torch.cuda.device(device):
+        failure = library.agron_probe(torch.cuda.current_device())
+    if failure:
         return 0, f"the CUDA kernel does not run on {device}: {failure.decode()}"
     return ctypes.cast(library.agron_launch, ctypes.c_void_p).value or 0, None

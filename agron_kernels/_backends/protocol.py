@@ -153,8 +153,9 @@ class Backend(Protocol):
         """One AdamW step on the columns (gradient, parameter, exp_avg, exp_avg_sq, residual, average).
 
         The gradient is only read, and its adjustment has a norm and no clip value. The last four columns are float32.
-        A 16-bit parameter has a residual, the part of its value that rounding lost; a float32 one has None. The
-        average, if not None, moves towards the stored parameter as by `Blend.LERP` with `ema_weight`.
+        A 16-bit parameter has a residual, the part of its value that rounding lost; a float32 one has None.
+        A residual that would round to another value is stale, since somebody overwrote the parameter, and is dropped.
+        The average, if not None, moves towards the stored parameter as by `Blend.LERP` with `ema_weight`.
         `steps` has the same rows: one 0-d float32 each, the count of steps so far, which this advances.
         """
 

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from .. import _checks, _ddp, _modules
 from .._backends.protocol import Scalar
+from .._modules import bare
 from .._window import Window, check_loss, checked_weight
-from ._builtin import IGNORED_LABEL, Builtin, bare
+from ._builtin import IGNORED_LABEL, Builtin
 from ._protocol import AlgorithmContext, Batch, forward
 
 

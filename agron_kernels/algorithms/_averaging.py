@@ -8,7 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import _checks, _modules, ema
-from ._builtin import Builtin, bare
+from .._modules import bare
+from ._builtin import Builtin
 from ._protocol import AlgorithmContext
 
 

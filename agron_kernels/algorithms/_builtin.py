@@ -6,9 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from torch import nn
-
-from .. import _checks, _dispatch, _modules
+from .. import _checks, _dispatch
 from ._protocol import BaseAlgorithm
 
 IGNORED_LABEL = -100
@@ -30,10 +28,3 @@ class Builtin(BaseAlgorithm):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         _checks.state(self.name, state, _STATE_VERSION, ())
-
-
-def bare(model: nn.Module) -> Any:
-    """The model under DDP and torch.compile."""
-    while isinstance(model, nn.Module) and (wrapped := _modules.inner(model)) is not None:
-        model = wrapped
-    return model

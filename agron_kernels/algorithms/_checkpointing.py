@@ -5,7 +5,8 @@ from __future__ import annotations
 from torch import nn
 
 from .. import _checks
-from ._builtin import Builtin, bare
+from .._modules import bare
+from ._builtin import Builtin
 from ._protocol import AlgorithmContext
 
 

@@ -43,9 +43,7 @@ def fit(
     """
     _checks.instance("model", model, nn.Module)
     _checks.instance("optimizer", optimizer, torch.optim.Optimizer)
-    plateau = isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
-    if scheduler is not None and (plateau or not hasattr(scheduler, "step")):
-        raise TypeError(f"scheduler must have a step() that takes no argument, got {type(scheduler).__name__}")
+    _checks.scheduler(scheduler)
     ctx = AlgorithmContext(
         model,
         optimizer,

@@ -63,8 +63,7 @@ class CausalLoss:
 
 def language_model(model: Any) -> Any:
     """The model that computes the loss, under DDP, torch.compile and peft."""
-    while (wrapped := _modules.inner(model)) is not None:
-        model = wrapped
+    model = _modules.bare(model)
     return model.get_base_model() if hasattr(type(model), "get_base_model") else model
 
 

@@ -106,7 +106,10 @@ void adamw_typed(const G* grad, P* param, const AdamWSpans& spans, int64_t size,
     // All loads come first. Large tensors share their offset in a page, and a load waits for a store that looks alike.
     F32 m = load(exp_avg + i, extent), v = load(exp_avg_sq + i, extent), p = load(param + i, extent);
     const F32 old_average = average ? load(average + i, extent) : F32{};
-    if (kCompensated) p += load(residual + i, extent);
+    if (kCompensated) {
+      const F32 exact = p + load(residual + i, extent);
+      p = rounded(param, exact) == p ? exact : p;
+    }
     const F32 g = fma(normal, std, load(grad + i, extent) * first * second);
 
     m = fma(splat(step.one_minus_beta1), g - m, m);

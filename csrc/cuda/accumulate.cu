@@ -63,14 +63,12 @@ __global__ __launch_bounds__(kThreads) void accumulate(const __grid_constant__ L
   }
 }
 
-// Runs `work` with `device` current. Returns null, or CUDA's message.
+// Runs `work` on `device`, which torch has made current, though perhaps only in its own books. Torch also switches
+// back, as it can do that without creating a context on an unused device. Returns null, or CUDA's message.
 template <class Work>
 const char* on_device(int device, const Work& work) {
-  int before = device;
-  cudaError_t status = cudaGetDevice(&before);
-  if (status == cudaSuccess && before != device) status = cudaSetDevice(device);
+  cudaError_t status = cudaSetDevice(device);
   if (status == cudaSuccess) status = work();
-  if (before != device) cudaSetDevice(before);
   return status == cudaSuccess ? nullptr : cudaGetErrorString(status);
 }
 

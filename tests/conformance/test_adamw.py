@@ -223,6 +223,7 @@ def test_a_step_without_gradients_moves_nothing():
         ("amsgrad", lambda: torch.optim.AdamW(holding(torch.ones(2)), amsgrad=True)),
         ("maximize", lambda: torch.optim.AdamW(holding(torch.ones(2)), maximize=True)),
         ("of Adam,", lambda: torch.optim.Adam(holding(torch.ones(2)), weight_decay=0.1)),
+        ("betas", lambda: torch.optim.SGD(holding(torch.ones(2)))),
         ("sizes", lambda: ak.AdamW(holding(torch.ones(2), torch.ones(2)))),
         (r"exp_avg of param_groups\[0\]\['params'\]\[0\] \(3,\)", lambda: ak.AdamW(holding(torch.ones(3)))),
     ],
@@ -258,3 +259,43 @@ def test_an_ema_on_another_device_is_refused():
     params = holding(torch.ones(1))
     with pytest.raises(ValueError, match="another device"):
         ak.AdamW(params, ema=ak.EMA(params, device="meta"))
+
+
+def test_an_overwritten_weight_loses_its_residual(backend):
+    params = holding(torch.full((1,), 4.0).bfloat16())
+    optimizer = stepped(params, [[1]], backend, lr=0.007)
+    assert optimizer.state[params[0]]["residual"] != 0
+    nn.init.zeros_(params[0])
+    optimizer.param_groups[0]["lr"] = 0.0
+    optimizer.step()
+    assert params[0] == 0
+
+
+def test_the_state_follows_lazy_resized_and_reordered_parameters():
+    model = nn.ModuleList([nn.LazyLinear(2), nn.Conv2d(2, 2, 2)])
+    optimizer = ak.AdamW(model.parameters())
+    model[0](torch.ones(3))
+    model[1].to(memory_format=torch.channels_last).bias.data = torch.ones(5)
+    run(optimizer, list(model.parameters()), [0])
+    for p in model.parameters():
+        assert optimizer.state[p]["step"] == 1 and optimizer.state[p]["exp_avg"].stride() == p.stride()
+    model[1].bias.data, model[1].bias.grad = torch.ones(6), None
+    model[1].bias.grad = torch.ones(6)
+    with pytest.raises(ValueError, match=r"exp_avg of .* has shape \(5,\)"):
+        optimizer.step()
+
+
+def test_load_hooks_see_the_whole_state():
+    optimizer, seen = stepped(holding(torch.ones(1)), [[1]], None), []
+    optimizer.register_load_state_dict_pre_hook(lambda _, state: state["state"][0].update(step=7))
+    optimizer.register_load_state_dict_post_hook(lambda own: seen.extend(s["step"] for s in own.state.values()))
+    optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    assert seen == [7]
+
+
+def test_an_overflow_that_only_the_scaler_saw_skips_the_step():
+    optimizer = stepped(holding(torch.ones(1)), [[1]], None)
+    before, optimizer.found_inf = everything(optimizer), torch.ones(1)
+    optimizer.step()
+    assert optimizer.skipped
+    assert_all_same(everything(optimizer), before)

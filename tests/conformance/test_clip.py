@@ -71,12 +71,10 @@ def test_one_long_sum(backend):
     assert_close(ak.grad_norm(with_grads(torch.full((2**24,), 0.1)), backend=backend), 409.6, 1e-6)
 
 
-@pytest.mark.parametrize("same", ["parameter", "gradient", "memory"])
+@pytest.mark.parametrize("same", ["parameter", "gradient"])
 def test_a_tensor_listed_twice_counts_once(any_backend, same):
     grad = torch.tensor([3.0, 4.0])
-    parameters = (
-        with_grads(grad) * 2 if same == "parameter" else with_grads(grad, grad if same == "gradient" else grad[:])
-    )
+    parameters = with_grads(grad) * 2 if same == "parameter" else with_grads(grad, grad)
     assert_close(ak.clip_grad_norm_(parameters, 1.0, backend=any_backend), 5.0)
     assert_close(grad, [0.6, 0.8])
 
@@ -185,3 +183,17 @@ def test_bad_gradients_are_refused_before_any_write(any_backend, match, make):
 def test_bad_arguments(error, name, value):
     with pytest.raises(error, match=name):
         ak.clip_grad_norm_(**{"parameters": with_grads(torch.ones(2)), "max_norm": 1.0, "noise_std": 1.0, name: value})
+
+
+@pytest.mark.parametrize("shape", [(2,), (2, 1)])
+def test_two_parameters_whose_gradients_autograd_put_in_one_memory(any_backend, shape):
+    a, b = torch.zeros(2, requires_grad=True), torch.zeros(shape, requires_grad=True)
+    (torch.tensor([[3.0, 4.0]]) * (a[None] + b.view(1, 2))).sum().backward()
+    assert a.grad.data_ptr() == b.grad.data_ptr()
+    assert_close(ak.grad_norm([a, b], backend=any_backend), 50**0.5)
+    assert_close(ak.clip_grad_norm_([a, b], 1.0, backend=any_backend), 50**0.5)
+    assert_close(torch.cat([a.grad, b.grad.flatten()]), [x / 50**0.5 for x in (3, 4, 3, 4)])
+
+
+def test_the_epsilon_is_torchs(backend):
+    check_clip([torch.tensor([3e-6, 4e-6])], backend, max_norm=1e-6)

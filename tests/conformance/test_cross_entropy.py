@@ -262,3 +262,11 @@ def test_the_module_moves_its_class_weights():
 def test_bad_arguments(error, name, value):
     with pytest.raises(error, match=name):
         ak.cross_entropy(**{"logits": torch.zeros(2, 3), "target": torch.tensor([0, 1]), name: value})
+
+
+def test_inplace_backward_spares_logits_where_checkpointing_hides_the_write(any_backend):
+    hidden, target = torch.randn(4, 9, requires_grad=True), torch.randint(9, (4,))
+    loss = ak.CrossEntropyLoss(inplace_backward=True, backend=any_backend)
+    checkpoint(lambda h: loss(h.tanh(), target), hidden, use_reentrant=False).backward()
+    x = wide(hidden).requires_grad_()
+    assert_close(hidden.grad, *torch.autograd.grad(oracle.cross_entropy(x.tanh(), target)[0], x))

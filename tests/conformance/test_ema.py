@@ -288,3 +288,26 @@ def test_a_state_that_does_not_fit_changes_nothing():
     with pytest.raises(ValueError, match="upgrade"):
         ema.load_state_dict(ema.state_dict() | {"version": 2})
     assert_same_bits(ema.shadow["0.weight"], before)
+
+
+def test_a_swap_shows_inside_an_open_autocast_block():
+    layer, x = nn.Linear(1, 1, bias=False), torch.ones(1, 1)
+    nn.init.zeros_(layer.weight)
+    ema = ak.EMA(layer)
+    nn.init.ones_(layer.weight)
+    with torch.no_grad(), torch.autocast("cpu"):
+        assert layer(x) == 1
+        with ema.swapped():
+            assert layer(x) == 0
+        assert layer(x) == 1
+
+
+def test_a_replaced_submodule_is_followed_or_refused():
+    live = model()
+    ema = ak.EMA(live, 0.0)
+    live[0] = nn.Linear(3, 4)
+    ema.update()
+    assert_same_bits(ema.shadow["0.weight"], live[0].weight)
+    live.append(nn.Linear(4, 4))
+    with pytest.raises(ValueError, match=r"unexpected: 2\.weight"):
+        ema.update()

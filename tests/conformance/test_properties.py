@@ -54,7 +54,7 @@ def test_clip_and_noise(backend, guarded, p, noisy, data):
     grads = [g.tensor for g in guarded]
     before, norm, truth = [g.clone() for g in grads], oracle.norm(grads, p), oracle.clipped(grads, 0.5, p)
     generator, key = oracle.seeded()
-    parameters = with_grads(*(g.view_as(g) for g in with_repeats(data, grads)))
+    parameters = with_grads(*with_repeats(data, grads))
     found = ak.clip_grad_norm_(parameters, 0.5, p, noise_std=float(noisy), generator=generator, backend=backend)
     assert_close(found, norm) if math.isfinite(norm) else assert_close(found.isfinite().float(), 0)
     for i, g in enumerate(guarded):

@@ -111,3 +111,19 @@ def test_bad_arguments_are_named(name, value, error):
     model = Dot()
     with pytest.raises(error, match=name):
         ak.TrainStep(**{"model": model, "optimizer": torch.optim.SGD(model.parameters()), name: value})
+
+
+def test_autocast_around_the_whole_loop_sees_each_step():
+    layer = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.ones_(layer.weight)
+    step = ak.TrainStep(layer, torch.optim.SGD(layer.parameters(), 0.25))
+    with torch.autocast("cpu"):
+        assert [float(step(torch.ones(1, 1)).loss) for _ in range(3)] == [1, 0.75, 0.5]
+
+
+def test_a_loss_scale_warns_of_what_it_cannot_serve():
+    layer = torch.nn.Linear(1, 1)
+    with pytest.warns(UserWarning, match="bias is not in the optimizer"):
+        ak.TrainStep(layer, torch.optim.SGD([layer.weight]), loss_scale=8)(torch.ones(1, 1))
+    with pytest.warns(UserWarning, match="rounded to float16"):
+        ak.TrainStep(layer.half(), torch.optim.SGD(layer.parameters()), loss_scale=8)(torch.ones(1, 1).half())

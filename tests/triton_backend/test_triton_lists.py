@@ -166,7 +166,9 @@ def adamw_state(dtype):
     """The columns and the step counts, which differ from row to row. One row has no average."""
     grads, params, exp_avgs, averages = tensors(dtype), tensors(dtype, 1), tensors(F32, 2), tensors(F32, 3)
     exp_avg_sqs = [t if t is None else t.abs_().add_(0.01) for t in tensors(F32, 4)]
-    residuals = [None if t is None or dtype == F32 else t.mul_(1e-3) for t in tensors(F32, 5)]
+    # A residual is less than half a unit in its parameter's last place.
+    pairs = zip(tensors(F32, 5), params, strict=True)
+    residuals = [None if t is None or dtype == F32 else t.tanh_().mul_(p).mul_(2**-9) for t, p in pairs]
     averages[-6] = None
     steps = [g if g is None else tensor(float(i % 3 * 50)) for i, g in enumerate(grads)]
     return [grads, params, exp_avgs, exp_avg_sqs, residuals, averages], steps

@@ -94,7 +94,9 @@ def adamw_(batch: Batch, steps: Batch, adjustment: Adjustment, step: AdamWStep) 
         m = _load(exp_avg) + (1 - step.beta1) * (g - _load(exp_avg))
         v = step.beta2 * _load(exp_avg_sq) + (1 - step.beta2) * g * g
         update = lr / (1 - step.beta1**t) * m / (v.sqrt() / (1 - step.beta2**t).sqrt() + step.eps)
-        p = _load(param) if residual is None else _load(param) + residual
+        p = _load(param)
+        if residual is not None:
+            p = torch.where((p + residual).to(param.dtype) == param, p + residual, p)
         p = p - (lr * step.weight_decay * p + update)
         for out, value in ((count, t), (exp_avg, m), (exp_avg_sq, v), (param, p)):
             _store(out, value, finite)

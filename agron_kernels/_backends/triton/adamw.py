@@ -57,7 +57,8 @@ def _step_tile(
     g, p, m, v = load(grad, mask), load(param, mask), load(exp_avg, mask), load(exp_avg_sq, mask)
     old_average = load(average, only_if(ema_weight != 1, averaging))
     if COMPENSATED:
-        p += load(residual, mask)
+        exact = p + load(residual, mask)
+        p = tl.where(widen(rounded(exact, param.dtype.element_ty)) == p, exact, p)
 
     g = adjusted(g, start, factors, None, noise)
     m = tl.fma(rate1, g - m, m)
