@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -37,11 +38,9 @@ class _RowLoss(torch.autograd.Function):
             return None, None, None, None
         if torch.is_grad_enabled() and (logits.numel() or objective.group is not None):
             return _differentiable_gradient(logits, objective, upstream), None, None, None
-        arguments: tuple[Any, ...]
-        arguments = logits, *objective.row_arguments(), stats, *objective.coefficients(stats, upstream), ctx.backend
-        if ctx.inplace:
-            return _rows.row_grad(*arguments, True), None, None, None
-        return _library.row_grad(*arguments), None, None, None
+        row_grad: Any = functools.partial(_rows.row_grad, overwrite=True) if ctx.inplace else _library.row_grad
+        coefficients = objective.coefficients(stats, upstream)
+        return row_grad(logits, *objective.row_arguments(), stats, *coefficients, ctx.backend), None, None, None
 
 
 def _differentiable_gradient(logits: Tensor, objective: Objective, upstream: Tensor) -> Tensor:
