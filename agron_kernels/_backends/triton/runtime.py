@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import inspect
 import warnings
 from collections.abc import Callable, Iterator
@@ -20,6 +21,22 @@ INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))  # `triton.jit`
 
 WARPS = 4
 THREADS = tl.constexpr(32 * WARPS)  # shapes tiles for speed only, so AMD's wider warps are just as right
+
+
+def _mend_interpreter() -> None:
+    """Triton 3.6 takes `int()` of a one-element array for a loop bound, which NumPy 2.4 refuses."""
+    interpreter = importlib.import_module("triton.runtime.interpreter")
+    patch = interpreter._patch_lang_tensor
+
+    def mended(tensor: Any, scope: Any) -> None:
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = mended
+
+
+if INTERPRETED and triton.__version__.startswith("3.6."):
+    _mend_interpreter()
 
 
 def kernel(function: Callable[..., None]) -> Any:
