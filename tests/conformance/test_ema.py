@@ -138,6 +138,8 @@ def test_bad_arguments():
 
 @pytest.mark.parametrize("kind", [torch.float32, torch.bfloat16])
 def test_inside_averaged_model(any_backend, kind):
+    if kind is torch.bfloat16 and torch.__version__ < "2.13":
+        pytest.skip("this AveragedModel refuses mixed dtypes before it calls multi_avg_fn")
     live = model(kind)
     averaged = torch.optim.swa_utils.AveragedModel(
         live, multi_avg_fn=ak.ema_multi_avg_fn(0.9, backend=any_backend)
