@@ -25,7 +25,7 @@ THREADS = tl.constexpr(32 * WARPS)  # shapes tiles for speed only, so AMD's wide
 
 def _mend_interpreter() -> None:
     """Triton 3.6 takes `int()` of a one-element array for a loop bound, which NumPy 2.4 refuses."""
-    interpreter = importlib.import_module("triton.runtime.interpreter")
+    interpreter: Any = importlib.import_module("triton.runtime.interpreter")
     patch = interpreter._patch_lang_tensor
 
     def mended(tensor: Any, scope: Any) -> None:
