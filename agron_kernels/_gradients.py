@@ -23,16 +23,26 @@ class Gradients:
     """Checked gradients, with None for a parameter that has none.
 
     Sparse and `Partial` gradients store terms of a sum, so the kernels work on a summed copy of them.
+    `leading` is a regular plan whose first column they are, which saves scanning them again.
     """
 
-    def __init__(self, grads: Column, backend: str | None, *, write: bool = False, noisy: bool = False) -> None:
+    def __init__(
+        self,
+        grads: Column,
+        backend: str | None,
+        *,
+        write: bool = False,
+        noisy: bool = False,
+        leading: Plan | None = None,
+    ) -> None:
         signature = Signature(_NAMES, (write,), row_major=noisy)
         self._given, self._backend = grads, backend
         self._summed: list[Any] = []
         self._values: list[Any] = []  # the dense local tensor of each
         self.meshes: list[Any] = []
         self.starts: list[int] | None = None
-        self._plan = _tensor_lists.regular([grads], signature, backend) or self._unwrap(signature)
+        plan = leading.part(0, len(grads), signature) if leading else _tensor_lists.regular([grads], signature, backend)
+        self._plan = plan or self._unwrap(signature)
         self.device = next((g.device for g in grads if g is not None), None)
 
     def _unwrap(self, signature: Signature) -> Plan:

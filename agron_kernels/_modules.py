@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 import sys
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
+
+T = TypeVar("T")
 
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")  # torch.compile, checkpoint_wrapper
 
@@ -43,6 +47,13 @@ def slots(model: nn.Module) -> dict[str, Slot]:
                 if tensor is not None and key not in module._non_persistent_buffers_set:
                     found.setdefault(id(tensor), (prefix + key, Slot(table, key, is_buffer)))
     return dict(found.values())
+
+
+def look_up(wanted: Sequence[Any], keys: Collection[Any], values: Iterable[T], missing: T) -> list[T]:
+    """The value of each wanted object, by identity. Hashing a tensor would run Python code."""
+    if len(wanted) == len(keys) and all(map(operator.is_, wanted, keys)):
+        return list(values)
+    return list(map(dict(zip(map(id, keys), values, strict=True)).get, map(id, wanted), itertools.repeat(missing)))
 
 
 class Outline:

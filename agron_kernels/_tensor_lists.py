@@ -40,20 +40,39 @@ def batch(columns: Sequence[Column], device: torch.device, tuned: bool) -> Batch
     return Batch(columns, device, table)
 
 
+def scan(columns: Sequence[Column], row_major: bool = False) -> Any:
+    """The extension's table of these columns; None if they are not regular, or without the extension."""
+    if extension.module is None:
+        return None
+    try:
+        return extension.module.TensorTable(columns, row_major)
+    except extension.module.Irregular:
+        return None
+
+
 class Plan:
     """Checked work: making a plan writes nothing, and running one raises no error about its input."""
 
-    def __init__(self, columns: Sequence[Column], signature: Signature) -> None:
+    def __init__(self, columns: Sequence[Column], signature: Signature, table: Any = None) -> None:
         self._columns = columns
         self._signature = signature
         self._direct: list[tuple[str, Batch]] = []
         self._staged: list[tuple[str, dict[int, Row]]] = []
-        self._table: Any = None
+        self.table = table  # the extension's, if the columns are regular
 
     def dtypes(self, column: int) -> set[torch.dtype]:
-        if self._table is not None:
-            return {TUNED_DTYPES[code] for code in self._table.dtypes(column)}
+        if self.table is not None:
+            return {TUNED_DTYPES[kind[column]] for kind in self.table.kinds() if kind[column] >= 0}
         return {t.dtype for t in self._tensors(column)}
+
+    def part(self, begin: int, end: int, signature: Signature | None = None) -> Plan:
+        """Of a plan that `regular` made: that of some rows, and of as many columns as the signature has."""
+        (name, whole), signature = self._direct[0], signature or self._signature
+        piece = whole.part(begin, end, len(signature.names))
+        result = Plan(piece.columns, signature, piece.table)
+        if piece.table.first_row is not None:
+            result._direct.append((name, piece))
+        return result
 
     def measure(self, primitive: Callable[[Backend, Batch], T]) -> list[T]:
         with torch.no_grad():
@@ -61,15 +80,15 @@ class Plan:
 
     def update(self, primitive: Callable[[Backend, Batch], None]) -> None:
         for column, written in enumerate(self._signature.written):
-            if written:  # kernels write behind autograd's back
+            if written and self.table is not None:  # kernels write behind autograd's back
+                self.table.bump_versions(column)
+            elif written:
                 torch.autograd.graph.increment_version(self._tensors(column))
         with torch.no_grad():
             for name, part in self._batches(True):
                 primitive(_dispatch.implementation(name), part)
 
     def _tensors(self, column: int) -> list[Tensor]:
-        if self._table is not None:
-            return self._table.tensors(column)
         rows = zip(self._columns[0], self._columns[column], strict=True)
         return [t for first, t in rows if first is not None and t is not None]
 
@@ -96,16 +115,10 @@ def plan(columns: Sequence[Column], signature: Signature, backend: str | None) -
 def regular(columns: Sequence[Column], signature: Signature, backend: str | None) -> Plan | None:
     """The plan of lists that are one batch as they stand; None for all others."""
     name = _dispatch.requested(backend)
-    if extension.module is None:
+    table = scan(columns, signature.row_major)
+    if table is None or not table.is_disjoint() or (signature.complete and not table.complete):
         return None
-    try:
-        table = extension.module.TensorTable(columns, signature.row_major)
-    except extension.module.Irregular:
-        return None
-    if not table.is_disjoint() or (signature.complete and not table.complete):
-        return None
-    result = Plan(columns, signature)
-    result._table = table
+    result = Plan(columns, signature, table)
     if (row := table.first_row) is not None:
         first = columns[0][row]
         name = _dispatch.choose(name, first, signature.names[0].format(row))

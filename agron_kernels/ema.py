@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from . import _checks, _dispatch, _distributed, _library, _modules
 from ._averages import Averaging, is_averaged
-from ._backends.protocol import Scalar, compute_dtype, widest_dtype
+from ._backends.protocol import Column, Scalar, compute_dtype, widest_dtype
 from ._scalars import place, widen
 
 __all__ = ["EMA", "ema_multi_avg_fn", "ema_update_"]
@@ -153,10 +154,21 @@ class EMA:
     def _is_beside(self, live: dict[str, Tensor]) -> bool:
         return not self._fetch or all(self.shadow[name].device == tensor.device for name, tensor in live.items())
 
-    def _prepare(self, live: dict[str, Tensor], fused: Container[int] = ()) -> Callable[[Tensor | None], Scalar]:
-        """Check one `update()` of all but the tensors whose ids are in `fused`, and return the function that makes it.
+    def _hand_over(self, fused: Column) -> tuple[Column, Callable[[Tensor | None], Scalar]]:
+        """The averages of these tensors, for the caller to update, and `_prepare` of all others."""
+        live, shadow = self._live(), self.shadow
+        if not self._is_beside(live):
+            raise ValueError(
+                "ema is kept on another device than the model; call its update() yourself, or give it to TrainStep"
+            )
+        names = _modules.look_up(fused, live.values(), live, "")
+        others = itertools.filterfalse(set(names).__contains__, live)
+        return [shadow[name] if name else None for name in names], self._prepare({name: live[name] for name in others})
 
-        That function takes a 0-d boolean that may veto the call, and returns the weight for the fused tensors.
+    def _prepare(self, live: dict[str, Tensor]) -> Callable[[Tensor | None], Scalar]:
+        """Check one `update()` of these tensors, and return the function that makes it.
+
+        That function takes a 0-d boolean that may veto the call, and returns the weight for those handed over.
         """
         if self._swaps:
             raise RuntimeError("the EMA cannot be updated inside swapped(), where the model holds the averages")
@@ -164,10 +176,8 @@ class EMA:
         # Integer tensors go apart, so that the other two lists stay regular.
         groups: dict[tuple[bool, bool], list[str]] = {}
         for name, tensor in live.items():
-            if id(tensor) not in fused:
-                is_buffer = self._slots[name].is_buffer
-                key = (self._buffers == "copy", is_averaged(tensor)) if is_buffer else (False, True)
-                groups.setdefault(key, []).append(name)
+            key = (self._buffers == "copy", is_averaged(tensor)) if self._slots[name].is_buffer else (False, True)
+            groups.setdefault(key, []).append(name)
         work = [
             (
                 copied,
@@ -207,7 +217,7 @@ class EMA:
 def _tensors(slots: dict[str, _modules.Slot], sharded_modules: list[Any]) -> dict[str, Tensor]:
     for module in sharded_modules:
         module.reshard()
-    return {name: table[key] for name, (table, key, _) in slots.items()}
+    return {name: slot.table[slot.key] for name, slot in slots.items()}
 
 
 def _shadow_of(name: str, tensor: Tensor, device: torch.device | str | None) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -10,19 +10,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import _adamw_state, _checks, _dispatch, _distributed, _tensor_lists
-from ._backends.protocol import AdamWStep, Adjustment, Backend, Batch, Column, Scalar
-from ._gradients import Gradients, is_finite
+from . import _adamw_plan, _adamw_state, _checks, _dispatch, _distributed
+from ._backends.protocol import AdamWStep, Adjustment, Column, Scalar
+from ._gradients import is_finite
 from ._noise import NoiseStream
-from ._scalars import place, widen
-from ._tensor_lists import Plan, Signature
+from ._scalars import widen
 from .ema import EMA
 
 __all__ = ["AdamW"]
 
 _STATE_VERSION = 1
 _BETA = _checks.Interval(0.0, 1.0, "[)")
-_COLUMNS = ("the gradient of {}", "{}", "exp_avg of {}", "exp_avg_sq of {}", "residual of {}", "the average of {}")
 
 
 class _Stabilisers(NamedTuple):
@@ -109,7 +107,7 @@ class AdamW(torch.optim.Optimizer, _NoiseOwner):
         _dispatch.requested(backend)
         super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
         if ema is not None:
-            _fused_averages(ema, self._parameters())
+            ema._hand_over(self._parameters())
         self._noise_stream()
         self._note_stream()
         self.grad_norm = self._zero_norm()
@@ -180,7 +178,8 @@ class AdamW(torch.optim.Optimizer, _NoiseOwner):
             _hyperparameters(group)
             for i, (index, p) in enumerate(zip(group["params"], own["params"], strict=True)):
                 if state := state_dict["state"].get(index):
-                    _adamw_state.check(own["param_names"][i] if "param_names" in own else _name(k).format(i), state, p)
+                    name = own["param_names"][i] if "param_names" in own else _adamw_plan.name(k).format(i)
+                    _adamw_state.check(name, state, p)
                     saved[p] = state
         return groups, saved, stream
 
@@ -195,7 +194,7 @@ class AdamW(torch.optim.Optimizer, _NoiseOwner):
             self.param_groups[0].update(noise_key=noise["key"], noise_count=noise["count"])
 
     def _parameters(self) -> list[Tensor]:
-        return [p for group in self.param_groups for p in group["params"]]
+        return list(itertools.chain.from_iterable(group["params"] for group in self.param_groups))
 
     def _zero_norm(self) -> Tensor:
         return torch.zeros((), dtype=torch.float32, device=next((p.device for p in self._parameters()), None))
@@ -211,69 +210,31 @@ class AdamW(torch.optim.Optimizer, _NoiseOwner):
         sharded = _distributed.any_dtensor(params)
         if sharded:
             grads = _distributed.aligned(grads, params)
-        stepping = [p for p, grad in zip(params, grads, strict=True) if grad is not None]
-        averages, update_ema = ({}, None) if stabilisers.ema is None else _fused_averages(stabilisers.ema, stepping)
+        stepping = [None if grad is None else p for p, grad in zip(params, grads, strict=True)]
+        ema = stabilisers.ema
+        averages, update_ema = ([None] * len(params), None) if ema is None else ema._hand_over(stepping)
+        settings = [_hyperparameters(group) for group in self.param_groups]
+        sizes = [len(group["params"]) for group in self.param_groups]
+        planner = _adamw_plan.Planner(self.state, sharded, stream is not None, self._backend)
+        gradients, groups = planner.plan(grads, stepping, averages, sizes)
 
-        work, first = [], 0
-        for k, group in enumerate(self.param_groups):
-            own = grads[first : first + len(group["params"])]
-            work.append((first, _hyperparameters(group), *self._plan(k, own, averages, sharded, stream is not None)))
-            first += len(own)
-
-        gradients = Gradients(grads, self._backend)
-        norm = gradients.norm(2.0, scale) if stepping else self._zero_norm()
+        if gradients.device is None:
+            stream = None
+        norm = self._zero_norm() if gradients.device is None else gradients.norm(2.0, scale)
         if (found_inf := getattr(self, "found_inf", None)) is not None:
             norm = torch.where(torch.as_tensor(found_inf, device=norm.device).reshape(()) > 0, math.inf, norm)
-        noise = gradients.noise(stabilisers.noise_std, stream) if stream is not None and stepping else None
+        noise = None if stream is None else gradients.noise(stabilisers.noise_std, stream)
         stepped = None if update_ema is None and noise is None else is_finite(norm)
         ema_weight = 0.0 if update_ema is None else update_ema(stepped)
 
-        for first, step, plan, counts in work:
-            shifted = noise and noise._replace(first_position=first, starts=noise.starts and noise.starts[first:])
-            adjustment = Adjustment(norm, stabilisers.limit, scale, noise=shifted)
-            plan.update(functools.partial(_launch, counts, adjustment, step._replace(ema_weight=ema_weight)))
+        adjustment = Adjustment(norm, stabilisers.limit, scale, noise=noise)
+        for group, step in zip(groups, settings, strict=True):
+            group.run(adjustment, step._replace(ema_weight=ema_weight))
         if sharded:
-            _distributed.mark_written([*stepping, *averages.values()])
-        if stream is not None and stepping:
+            _distributed.mark_written([*stepping, *averages])
+        if stream is not None:
             stream.advance(stepped)
         self.grad_norm = norm
-
-    def _plan(
-        self, k: int, grads: Column, averages: dict[int, Tensor], sharded: bool, noisy: bool
-    ) -> tuple[Plan, list[Any]]:
-        """The checked work of group k, and its step counts."""
-        params = self.param_groups[k]["params"]
-        signature = Signature(tuple(column.format(_name(k)) for column in _COLUMNS), (False, *[True] * 5), noisy)
-
-        def gather(fits: Callable[[Any, Tensor], bool]) -> tuple[list[Column], list[Any]]:
-            states = [self._state_of(p, fits) if g is not None else {} for p, g in zip(params, grads, strict=True)]
-            kept = [[state.get(key) for state in states] for key in (*_adamw_state.MOMENTS, "residual")]
-            columns = [grads, params, *kept, [averages.get(id(p)) for p in params]]
-            return [[_distributed.local(t) for t in column] for column in columns] if sharded else columns, states
-
-        columns, states = gather(_adamw_state.fits)
-        if (plan := _tensor_lists.regular(columns, signature, self._backend)) is None:
-            columns, states = gather(_adamw_state.fits_layout)
-            plan = _tensor_lists.thorough(columns, signature, self._backend)
-        if any(dtype.itemsize < 4 for column in range(2, 6) for dtype in plan.dtypes(column)):
-            raise TypeError(f"the state or the averages of param_groups[{k}] were cast to 16 bits, but must be float32")
-        return plan, [state.get("step") for state in states]
-
-    def _state_of(self, p: Tensor, fits: Callable[[Any, Tensor], bool]) -> dict[str, Any]:
-        state = self.state[p]
-        if not fits(state, p):
-            state = self.state[p] = _adamw_state.made_for(p, state)
-        return state
-
-
-def _name(group: int) -> str:
-    return f"param_groups[{group}]['params'][{{}}]"
-
-
-def _launch(counts: list[Any], adjustment: Adjustment, step: AdamWStep, backend: Backend, batch: Batch) -> None:
-    own = [None if grad is None else count for grad, count in zip(batch.columns[0], counts, strict=False)]
-    steps = _tensor_lists.batch([own], batch.device, batch.table is not None)
-    backend.adamw_(batch, steps, place(adjustment, batch.device), place(step, batch.device))
 
 
 def _hyperparameters(group: dict[str, Any]) -> AdamWStep:
@@ -291,14 +252,3 @@ def _hyperparameters(group: dict[str, Any]) -> AdamWStep:
         _checks.number("eps", group["eps"], _checks.NON_NEGATIVE),
         _checks.number("weight_decay", group["weight_decay"], _checks.NON_NEGATIVE),
     )
-
-
-def _fused_averages(ema: EMA, params: list[Tensor]) -> tuple[dict[int, Tensor], Callable[[Tensor | None], Scalar]]:
-    """The averages of these parameters by their ids, and the update of the rest of the EMA."""
-    live, ids = ema._live(), set(map(id, params))
-    if not ema._is_beside(live):
-        raise ValueError(
-            "ema is kept on another device than the model; call its update() yourself, or give it to TrainStep"
-        )
-    averages = {id(t): ema.shadow[name] for name, t in live.items() if id(t) in ids}
-    return averages, ema._prepare(live, averages)

@@ -5,13 +5,14 @@
 #include "cpu/dispatch.h"
 #include "list_ops.h"
 #include "row_ops.h"
+#include "torch_api.h"
 
 using namespace agron;
 using namespace pybind11::literals;
 
 PYBIND11_MODULE(_C, m) {
   m.doc() = "The CPU kernels and the accumulation buffer. Private: agron_kernels._backends.protocol gives the meaning.";
-  connect_to_torch();
+  torch_api::connect();
   cpu::choose_instruction_set();
   py::register_exception<Irregular>(m, "Irregular", PyExc_ValueError);
 
@@ -23,6 +24,8 @@ PYBIND11_MODULE(_C, m) {
   m.def("instruction_sets", &cpu::instruction_sets);
   m.def("instruction_set", &cpu::instruction_set);
   m.def("use_instruction_set", &cpu::use_instruction_set);
+  m.def("calls_libtorch_directly", &torch_api::is_direct);
+  m.def("call_libtorch_directly", &torch_api::set_direct);
   m.def("prefer_huge_pages", &prefer_huge_pages);
 
   m.def("row_stats", &row_stats);
@@ -33,8 +36,10 @@ PYBIND11_MODULE(_C, m) {
       .def_property_readonly("complete", &TensorTable::complete)
       .def_property_readonly("first_row", &TensorTable::first_row)
       .def("is_disjoint", &TensorTable::is_disjoint)
-      .def("dtypes", &TensorTable::dtypes)
-      .def("tensors", &TensorTable::tensors)
+      .def("holds_scalars_for", &TensorTable::holds_scalars_for)
+      .def("kinds", &TensorTable::kinds)
+      .def("part", &TensorTable::part)
+      .def("bump_versions", &TensorTable::bump_versions)
       .def("layout", &TensorTable::layout);
 
   py::class_<Adjustment>(m, "Adjustment")

@@ -125,10 +125,9 @@ void adamw(const TensorTable& table, const TensorTable& steps, const Adjustment&
   table.require_cpu(6, 4);
   steps.require_cpu(1, 1);
   require_starts(table, adjustment);
-  require(steps.rows.size() == table.rows.size(), "expected one step count a parameter");
+  require(steps.holds_scalars_for(table), "expected one float32 step count a parameter");
   for (size_t row = 0; row < table.rows.size(); ++row) {
     const auto is = [&](size_t column, Dtype dtype) { return table.cell(row, column).dtype == dtype; };
-    require(steps.rows[row].size == 1 && steps.cell(row, 0).dtype == Dtype::Float32, "a step count is not one float32");
     require(is(2, Dtype::Float32) && is(3, Dtype::Float32), "the moments must be float32");
     require(is(4, is(1, Dtype::Float32) ? Dtype::None : Dtype::Float32), "just 16-bit weights have a float32 residual");
     require(is(5, Dtype::None) || is(5, Dtype::Float32), "an average must be float32");

@@ -43,9 +43,6 @@ struct TensorView : Geometry, Span {
   bool is_cpu() const { return device.type == dlpack::kCpu; }
 };
 
-// Looks up torch's types and its DLPack table. Call once, when the module loads.
-void connect_to_torch();
-
 // Asks for huge pages under a tensor that has not been touched yet.
 void prefer_huge_pages(py::handle tensor);
 

@@ -1,8 +1,41 @@
 #include "tensor_table.h"
 
 #include <algorithm>
+#include <numeric>
+
+#include "torch_api.h"
 
 namespace agron {
+namespace {
+
+constexpr size_t kRowsAhead = 4;  // of the scan, for its prefetches
+
+struct Extent {
+  uintptr_t begin, end;
+};
+
+// A radix sort on the bits that differ. On a long list, a comparison sort's mispredictions cost as much as the scan.
+void sort_by_address(std::vector<Extent>& extents) {
+  constexpr int kBits = 10, kDigits = 1 << kBits;
+  if (extents.size() < kDigits / 4) {
+    return std::sort(extents.begin(), extents.end(), [](auto& a, auto& b) { return a.begin < b.begin; });
+  }
+  uintptr_t unsorted = 0;
+  for (const Extent& extent : extents) unsorted |= extent.begin ^ extents[0].begin;
+  std::vector<Extent> sorted(extents.size());
+  while (unsorted) {
+    const int shift = __builtin_ctzll(unsorted);
+    const auto digit = [=](const Extent& extent) { return extent.begin >> shift & (kDigits - 1); };
+    size_t next[kDigits + 1] = {};
+    for (const Extent& extent : extents) ++next[digit(extent) + 1];
+    std::partial_sum(next, next + kDigits, next);
+    for (const Extent& extent : extents) sorted[next[digit(extent)]++] = extent;
+    extents.swap(sorted);
+    unsorted &= ~(uintptr_t{kDigits - 1} << shift);
+  }
+}
+
+}  // namespace
 
 TensorTable::TensorTable(const py::sequence& lists, bool row_major) {
   for (py::handle list : lists) lists_.emplace_back(py::reinterpret_borrow<py::object>(list));
@@ -15,6 +48,9 @@ TensorTable::TensorTable(const py::sequence& lists, bool row_major) {
 
   for (size_t i = 0; i < length; ++i) {
     const auto entry = [&](size_t column) { return py::handle(PyTuple_GET_ITEM(lists_[column].ptr(), i)); };
+    if (i + kRowsAhead < length) {
+      for (const py::tuple& list : lists_) torch_api::prefetch(PyTuple_GET_ITEM(list.ptr(), i + kRowsAhead));
+    }
     if (entry(0).is_none()) {
       complete_ = false;
       continue;
@@ -48,18 +84,17 @@ void TensorTable::require_cpu(size_t expected, size_t full) const {
 }
 
 bool TensorTable::is_disjoint() const {
-  std::vector<std::pair<const char*, const char*>> extents;
+  std::vector<Extent> extents;
   extents.reserve(cells.size());
-  // Column by column: tensors that were allocated in order are then nearly sorted, which a merge sort exploits.
-  for (size_t column = 0; column < columns; ++column) {
-    for (size_t row = 0; row < rows.size(); ++row) {
+  for (size_t row = 0; row < rows.size(); ++row) {
+    for (size_t column = 0; rows[row].size && column < columns; ++column) {
       const Span& span = cell(row, column);
-      if (span.data && rows[row].size)
-        extents.emplace_back(span.data, span.data + rows[row].size * size_of(span.dtype));
+      const auto begin = reinterpret_cast<uintptr_t>(span.data);
+      if (begin) extents.push_back({begin, begin + rows[row].size * size_of(span.dtype)});
     }
   }
-  std::stable_sort(extents.begin(), extents.end(), [](auto& a, auto& b) { return a.first < b.first; });
-  const auto overlap = [](auto& a, auto& b) { return b.first < a.second; };
+  sort_by_address(extents);
+  const auto overlap = [](const Extent& a, const Extent& b) { return b.begin < a.end; };
   return std::adjacent_find(extents.begin(), extents.end(), overlap) == extents.end();
 }
 
@@ -67,24 +102,55 @@ std::optional<int64_t> TensorTable::first_row() const {
   return rows.empty() ? std::nullopt : std::optional(rows[0].number);
 }
 
-std::vector<int> TensorTable::dtypes(size_t column) const {
-  require(column < columns, "no such list");
-  std::vector<int> codes;
+std::vector<std::vector<int>> TensorTable::kinds() const {
+  std::vector<std::vector<int>> found;
+  std::vector<int> kind(columns);
   for (size_t row = 0; row < rows.size(); ++row) {
-    const int code = static_cast<int>(cell(row, column).dtype);
-    if (code >= 0 && std::find(codes.begin(), codes.end(), code) == codes.end()) codes.push_back(code);
+    for (size_t column = 0; column < columns; ++column) kind[column] = static_cast<int>(cell(row, column).dtype);
+    if (std::find(found.begin(), found.end(), kind) == found.end()) found.push_back(kind);
   }
-  return codes;
+  return found;
 }
 
-py::list TensorTable::tensors(size_t column) const {
-  require(column < columns, "no such list");
-  py::list present;
+bool TensorTable::holds_scalars_for(const TensorTable& other) const {
+  if (rows.size() != other.rows.size() || device_ != other.device_) return false;
   for (size_t row = 0; row < rows.size(); ++row) {
-    if (cell(row, column).dtype == Dtype::None) continue;
-    present.append(py::handle(PyTuple_GET_ITEM(lists_[column].ptr(), rows[row].number)));
+    if (rows[row].number != other.rows[row].number) return false;
+    if (rows[row].size != 1 || cell(row, 0).dtype != Dtype::Float32) return false;
   }
-  return present;
+  return true;
+}
+
+TensorTable TensorTable::part(int64_t begin, int64_t end, size_t width) const {
+  require(width > 0 && width <= columns, "no such list");
+  TensorTable table;
+  table.columns = width, table.lists_ = lists_, table.begin_ = begin_ + begin;
+  table.device_ = device_, table.complete_ = complete_;
+  const auto first_from = [&](int64_t number) {
+    return std::partition_point(rows.begin(), rows.end(), [=](Row row) { return row.number < number; }) - rows.begin();
+  };
+  const size_t first = first_from(begin), last = first_from(std::max(begin, end));
+  table.rows.reserve(last - first);
+  table.cells.reserve((last - first) * width);
+  for (size_t row = first; row < last; ++row) {
+    table.rows.push_back({rows[row].number - begin, rows[row].size});
+    for (size_t column = 0; column < width; ++column) table.cells.push_back(cell(row, column));
+  }
+  return table;
+}
+
+PyObject* TensorTable::tensor(size_t row, size_t column) const {
+  return PyTuple_GET_ITEM(lists_[column].ptr(), begin_ + rows[row].number);
+}
+
+void TensorTable::bump_versions(size_t column) const {
+  require(column < columns, "no such list");
+  std::vector<PyObject*> present;
+  present.reserve(rows.size());
+  for (size_t row = 0; row < rows.size(); ++row) {
+    if (cell(row, column).dtype != Dtype::None) present.push_back(tensor(row, column));
+  }
+  torch_api::bump_versions(present);
 }
 
 py::bytes TensorTable::layout() const {

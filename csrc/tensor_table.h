@@ -34,12 +34,26 @@ class TensorTable : public SpanTable {
   bool complete() const { return complete_; }
   bool is_disjoint() const;
   std::optional<int64_t> first_row() const;
-  std::vector<int> dtypes(size_t column) const;
-  py::list tensors(size_t column) const;
   py::bytes layout() const;
 
+  // The distinct rows of dtype codes.
+  std::vector<std::vector<int>> kinds() const;
+
+  // Whether column 0 has one float32 for each row of `other`, on its device.
+  bool holds_scalars_for(const TensorTable& other) const;
+
+  // The table of `[list[begin:end] for list in lists[:width]]`, without a second scan.
+  TensorTable part(int64_t begin, int64_t end, size_t width) const;
+
+  void bump_versions(size_t column) const;
+
  private:
+  TensorTable() = default;
+
+  PyObject* tensor(size_t row, size_t column) const;
+
   std::vector<py::tuple> lists_;  // keeps the tensors alive while the GIL is released
+  int64_t begin_ = 0;             // where row number 0 is in those lists
   dlpack::Device device_{dlpack::kCpu, 0};
   bool complete_ = true;
 };

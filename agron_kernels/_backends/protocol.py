@@ -66,6 +66,14 @@ class Batch(NamedTuple):
         """The number and the tensors of each row that is present."""
         return [(i, row) for i, row in enumerate(zip(*self.columns, strict=True)) if row[0] is not None]
 
+    def part(self, begin: int, end: int, width: int | None = None) -> Batch:
+        """Rows `begin` to `end` of the first `width` columns, numbered from 0."""
+        width = width or len(self.columns)
+        if begin == 0 and end == len(self.columns[0]) and width == len(self.columns):
+            return self
+        columns = [column[begin:end] for column in self.columns[:width]]
+        return Batch(columns, self.device, self.table and self.table.part(begin, end, width))
+
     def layout(self) -> bytes:
         """int64 records, one a present row: its number, numel, then (address, dtype code) of each column.
 

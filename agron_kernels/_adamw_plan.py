@@ -1,0 +1,118 @@
+"""Gathers and checks the tensors of one AdamW step.
+
+Nothing is remembered between steps: users move, cast, offload and replace state, and a stale pointer would be silent.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from . import _adamw_state, _distributed, _modules, _tensor_lists
+from ._backends.protocol import AdamWStep, Adjustment, Backend, Batch, Column
+from ._gradients import Gradients
+from ._scalars import place
+from ._tensor_lists import Plan, Signature
+
+_COLUMNS = ("the gradient of {}", "{}", "exp_avg of {}", "exp_avg_sq of {}", "residual of {}", "the average of {}")
+_NONE, _FLOAT32 = -1, 0  # dtype codes
+
+
+def name(group: int) -> str:
+    return f"param_groups[{group}]['params'][{{}}]"
+
+
+class Group(NamedTuple):
+    """The checked work of a parameter group."""
+
+    first: int  # the position of its first parameter among all
+    plan: Plan
+    counts_of: Callable[[Batch], Batch]
+
+    def run(self, adjustment: Adjustment, step: AdamWStep) -> None:
+        if noise := adjustment.noise:
+            shifted = noise._replace(first_position=self.first, starts=noise.starts and noise.starts[self.first :])
+            adjustment = adjustment._replace(noise=shifted)
+
+        def launch(backend: Backend, batch: Batch) -> None:
+            backend.adamw_(batch, self.counts_of(batch), place(adjustment, batch.device), place(step, batch.device))
+
+        self.plan.update(launch)
+
+
+class Planner(NamedTuple):
+    state: dict[Tensor, Any]  # the optimizer's, which is mended where it no longer fits
+    sharded: bool
+    noisy: bool
+    backend: str | None
+
+    def plan(
+        self, grads: Column, params: Column, averages: Column, sizes: Sequence[int]
+    ) -> tuple[Gradients, list[Group]]:
+        """The columns run through all groups, which have these sizes. They hold None where there is no gradient."""
+        bounds = list(itertools.pairwise(itertools.accumulate(sizes, initial=0)))
+        if not self.sharded and (whole := self._in_one_scan(grads, params, averages)):
+            plan, counts = whole
+            groups = [Group(a, plan.part(a, b), _always(counts.part(a, b))) for a, b in bounds]
+            return Gradients(grads, self.backend, leading=plan), groups
+        groups = [self._group(k, a, grads[a:b], params[a:b], averages[a:b]) for k, (a, b) in enumerate(bounds)]
+        return Gradients(grads, self.backend), groups
+
+    def _signature(self, group: int) -> Signature:
+        return Signature(tuple(column.format(name(group)) for column in _COLUMNS), (False, *[True] * 5), self.noisy)
+
+    def _in_one_scan(self, grads: Column, params: Column, averages: Column) -> tuple[Plan, Batch] | None:
+        """The usual step, in which all tensors are regular and all state fits. None for any other."""
+        *kept, counts = _state_columns(_modules.look_up(params, self.state.keys(), self.state.values(), {}))
+        try:
+            plan = _tensor_lists.regular([grads, params, *kept, averages], self._signature(0), self.backend)
+        except ValueError:  # a named back end refuses; the other path says so with the right group's name
+            return None
+        if plan is None or plan.table.first_row is None or not all(itertools.starmap(_fits, plan.table.kinds())):
+            return None
+        table = _tensor_lists.scan([counts])
+        if table is None or not table.holds_scalars_for(plan.table):
+            return None
+        return plan, Batch([counts], counts[table.first_row].device, table)
+
+    def _group(self, k: int, first: int, grads: Column, params: Column, averages: Column) -> Group:
+        def gather(fits: Callable[[Any, Tensor], bool]) -> tuple[list[Column], Column]:
+            *kept, counts = _state_columns([{} if p is None else self._state_of(p, fits) for p in params])
+            columns = [grads, params, *kept, averages]
+            return [list(map(_distributed.local, column)) for column in columns] if self.sharded else columns, counts
+
+        def counts_of(batch: Batch) -> Batch:
+            own = [None if grad is None else count for grad, count in zip(batch.columns[0], counts, strict=False)]
+            return _tensor_lists.batch([own], batch.device, batch.table is not None)
+
+        columns, counts = gather(_adamw_state.fits)
+        if (plan := _tensor_lists.regular(columns, self._signature(k), self.backend)) is None:
+            columns, counts = gather(_adamw_state.fits_layout)
+            plan = _tensor_lists.thorough(columns, self._signature(k), self.backend)
+        if any(dtype.itemsize < 4 for column in range(2, 6) for dtype in plan.dtypes(column)):
+            raise TypeError(f"the state or the averages of param_groups[{k}] were cast to 16 bits, but must be float32")
+        return Group(first, plan, counts_of)
+
+    def _state_of(self, p: Tensor, fits: Callable[[Any, Tensor], bool]) -> dict[str, Any]:
+        state = self.state[p]
+        if not fits(state, p):
+            state = self.state[p] = _adamw_state.made_for(p, state)
+        return state
+
+
+def _always(counts: Batch) -> Callable[[Batch], Batch]:
+    return lambda _: counts
+
+
+def _state_columns(states: Sequence[dict[str, Any]]) -> list[list[Any]]:
+    keys = (*_adamw_state.MOMENTS, "residual", "step")
+    return [list(map(dict.get, states, itertools.repeat(key))) for key in keys]  # a comprehension takes twice as long
+
+
+def _fits(grad: int, param: int, exp_avg: int, exp_avg_sq: int, residual: int, average: int) -> bool:
+    """`_adamw_state.fits` and more, on a row's dtype codes."""
+    wanted_residual = _NONE if param == _FLOAT32 else _FLOAT32
+    return exp_avg == exp_avg_sq == _FLOAT32 and residual == wanted_residual and average in (_NONE, _FLOAT32)

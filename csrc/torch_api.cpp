@@ -1,0 +1,153 @@
+#include "torch_api.h"
+
+#include <dlfcn.h>
+
+#include <tuple>
+
+namespace agron::torch_api {
+namespace {
+
+namespace py = pybind11;
+
+const dlpack::ExchangeApi* exchange;
+
+// Strong references that are never released: they must outlive the interpreter's shutdown.
+struct {
+  PyObject *tensor_type, *parameter_type, *is_neg, *storage_offset, *untyped_storage, *nbytes, *increment_version;
+} python;
+
+// An at::Tensor is one pointer, and the Python object holds it right after its header.
+using Handle = char* const*;
+Handle handle_of(PyObject* tensor) { return reinterpret_cast<Handle>(tensor + 1); }
+
+struct {
+  void (*to_dlpack)(Handle, dlpack::Tensor*);
+  void (*bump_version)(Handle);
+  bool (*is_neg)(Handle), (*is_inference)(Handle);
+  int32_t (*storage_offset)(Handle, int64_t*), (*storage_size)(Handle, int64_t*);  // the stable C ABI: 0 is success
+  bool works, in_use;
+} libtorch;
+
+bool describe_directly(PyObject* tensor, Description& out) {
+  const Handle handle = handle_of(tensor);
+  try {
+    libtorch.to_dlpack(handle, &out);
+  } catch (const std::exception&) {
+    return false;
+  }
+  out.negated = libtorch.is_neg(handle), out.storage_offset = out.storage_bytes = 0;
+  if (!out.data) return true;
+  return !libtorch.storage_offset(handle, &out.storage_offset) && !libtorch.storage_size(handle, &out.storage_bytes);
+}
+
+bool describe_through_python(PyObject* tensor, Description& out) {
+  const auto call = [](PyObject* method, py::handle self) {
+    PyObject *argument = self.ptr(), *result = PyObject_Vectorcall(method, &argument, 1, nullptr);
+    return result ? py::reinterpret_steal<py::object>(result) : throw py::error_already_set();
+  };
+  try {
+    if (exchange->describe(tensor, &out) != 0) throw py::error_already_set();
+    out.negated = call(python.is_neg, tensor).cast<bool>(), out.storage_offset = out.storage_bytes = 0;
+    if (!out.data) return true;
+    out.storage_offset = call(python.storage_offset, tensor).cast<int64_t>();
+    out.storage_bytes = call(python.nbytes, call(python.untyped_storage, tensor)).cast<int64_t>();
+    return true;
+  } catch (py::error_already_set& error) {
+    return error.matches(PyExc_Exception) ? false : throw;
+  }
+}
+
+const dlpack::ExchangeApi* find_exchange(py::handle tensor_type) {
+  const py::object capsule = py::getattr(tensor_type, "__dlpack_c_exchange_api__", py::none());
+  const dlpack::ExchangeApi* api = nullptr;
+  if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api")) {
+    api = static_cast<const dlpack::ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  }
+  while (api && api->major != dlpack::kMajorVersion) api = api->older;
+  if (!api || !api->describe) throw py::import_error("this torch has no DLPack 1.x exchange table; 2.11 and later do");
+  return api;
+}
+
+// Searches the library that the exchange table lies in, and those that it loaded.
+bool find_libtorch() {
+  Dl_info info;
+  if (!dladdr(reinterpret_cast<void*>(exchange->describe), &info)) return false;
+  void* library = dlopen(info.dli_fname, RTLD_LAZY | RTLD_NOLOAD);
+  const auto find = [=](auto& function, const char* name) {
+    return (function = reinterpret_cast<std::decay_t<decltype(function)>>(dlsym(library, name))) != nullptr;
+  };
+  return library && find(libtorch.to_dlpack, "_ZN2at17toDLPackNonOwningERKNS_6TensorEP8DLTensor") &&
+         find(libtorch.bump_version, "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE") &&
+         find(libtorch.is_neg, "_ZN2at6native6is_negERKNS_6TensorE") &&
+         find(libtorch.is_inference, "_ZN2at6native12is_inferenceERKNS_6TensorE") &&
+         find(libtorch.storage_offset, "aoti_torch_get_storage_offset") &&
+         find(libtorch.storage_size, "aoti_torch_get_storage_size");
+}
+
+// Whether a tensor's object is laid out as assumed, and both ways then describe it alike.
+bool libtorch_agrees(const py::module_& torch) {
+  const auto fields = [](const Description& d) {
+    return std::tie(d.data, d.byte_offset, d.device.type, d.ndim, d.code, d.bits, d.shape, d.strides, d.negated,
+                    d.storage_offset, d.storage_bytes);
+  };
+  try {
+    const py::object view = torch.attr("empty")(7, py::arg("device") = "cpu").attr("narrow")(0, 3, 2);
+    for (const py::object& t : {view, torch.attr("_neg_view")(view)}) {
+      Description a, b;
+      if (!is_plain(t.ptr()) || t.attr("_cdata").cast<uintptr_t>() != uintptr_t(*handle_of(t.ptr()))) return false;
+      if (!describe_directly(t.ptr(), a) || !describe_through_python(t.ptr(), b)) return false;
+      if (fields(a) != fields(b)) return false;
+    }
+    return true;
+  } catch (py::error_already_set& error) {
+    return error.matches(PyExc_Exception) ? false : throw;
+  }
+}
+
+}  // namespace
+
+void connect() {
+  const py::module_ torch = py::module_::import("torch");
+  const py::object tensor = torch.attr("Tensor");
+  exchange = find_exchange(tensor);
+  const auto keep = [](py::object object) { return object.release().ptr(); };
+  python = {keep(tensor),
+            keep(torch.attr("nn").attr("Parameter")),
+            keep(tensor.attr("is_neg")),
+            keep(tensor.attr("storage_offset")),
+            keep(tensor.attr("untyped_storage")),
+            keep(torch.attr("UntypedStorage").attr("nbytes")),
+            keep(torch.attr("autograd").attr("graph").attr("increment_version"))};
+  libtorch.in_use = libtorch.works = find_libtorch() && libtorch_agrees(torch);
+}
+
+bool is_plain(PyObject* object) {
+  const auto* type = reinterpret_cast<PyObject*>(Py_TYPE(object));
+  return type == python.tensor_type || type == python.parameter_type;
+}
+
+bool describe(PyObject* tensor, Description& out) {
+  return libtorch.in_use ? describe_directly(tensor, out) : describe_through_python(tensor, out);
+}
+
+void bump_versions(const std::vector<PyObject*>& tensors) {
+  if (!libtorch.in_use) {
+    py::list list;
+    for (PyObject* tensor : tensors) list.append(py::handle(tensor));
+    py::handle(python.increment_version)(list);
+    return;
+  }
+  for (PyObject* tensor : tensors) {
+    if (!libtorch.is_inference(handle_of(tensor))) libtorch.bump_version(handle_of(tensor));
+  }
+}
+
+void prefetch(PyObject* object) {
+  if (!libtorch.in_use || !is_plain(object)) return;
+  for (int byte = 0; byte <= 192; byte += 64) __builtin_prefetch(*handle_of(object) + byte);  // a TensorImpl
+}
+
+bool is_direct() { return libtorch.in_use; }
+void set_direct(bool wanted) { libtorch.in_use = wanted && libtorch.works; }
+
+}  // namespace agron::torch_api
