@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import _checks, _dispatch, _library, _objective, _rows, _vocabulary
+from . import _checks, _dispatch, _library, _objective, _plain_loss, _rows, _vocabulary
 from ._backends.protocol import Rows, Scalar
 from ._backends.reference import rows as reference
 from ._objective import Objective
@@ -21,14 +21,14 @@ class _RowLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, objective: Objective, inplace: bool, backend: str | None) -> Any:
-        stats = _library.row_stats(logits, *objective.row_arguments(), objective.stat_count(), backend)
-        stats = objective.merged(stats, logits.shape[-1])
+        plain = _plain_loss.forward(logits, objective, backend)
+        loss, stats = plain or _loss_and_stats(logits, objective, backend)
         # The objective's tensors may be the caller's own. Saved, a change to them before backward is an error.
         ctx.save_for_backward(logits, stats, *[field for field in objective if isinstance(field, Tensor)])
-        ctx.objective, ctx.inplace, ctx.backend = objective, inplace, backend
+        ctx.objective, ctx.inplace, ctx.backend, ctx.plain = objective, inplace, backend, plain is not None
         ctx.mark_non_differentiable(stats)
         ctx.set_materialize_grads(False)
-        return objective.reduce(objective.row_losses(stats)), stats
+        return loss, stats
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor | None, _: Any) -> Any:
@@ -38,9 +38,21 @@ class _RowLoss(torch.autograd.Function):
             return None, None, None, None
         if torch.is_grad_enabled() and (logits.numel() or objective.group is not None):
             return _differentiable_gradient(logits, objective, upstream), None, None, None
+        if (
+            ctx.plain
+            and not ctx.inplace
+            and (grad := _plain_loss.backward(logits, objective, stats, upstream)) is not None
+        ):
+            return grad, None, None, None
         row_grad: Any = functools.partial(_rows.row_grad, overwrite=True) if ctx.inplace else _library.row_grad
         coefficients = objective.coefficients(stats, upstream)
         return row_grad(logits, *objective.row_arguments(), stats, *coefficients, ctx.backend), None, None, None
+
+
+def _loss_and_stats(logits: Tensor, objective: Objective, backend: str | None) -> tuple[Tensor, Tensor]:
+    stats = _library.row_stats(logits, *objective.row_arguments(), objective.stat_count(), backend)
+    stats = objective.merged(stats, logits.shape[-1])
+    return objective.reduce(objective.row_losses(stats)), stats
 
 
 def _differentiable_gradient(logits: Tensor, objective: Objective, upstream: Tensor) -> Tensor:

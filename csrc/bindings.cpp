@@ -30,6 +30,8 @@ PYBIND11_MODULE(_C, m) {
 
   m.def("row_stats", &row_stats);
   m.def("row_grad", &row_grad);
+  m.def("plain_loss", &plain_loss);
+  m.def("plain_loss_grad", &plain_loss_grad);
 
   py::class_<TensorTable>(m, "TensorTable")
       .def(py::init<const py::sequence&, bool>())

@@ -9,23 +9,30 @@
 namespace agron {
 namespace {
 
+constexpr int64_t kBatchElements = 2048;  // a batch of rows is read twice, and must stay in the L1 cache
+
 enum Stat { kMax, kLogSum, kLogSumExp, kNll, kNllSum };
 
-// A [outer, inner, width] tensor whose classes are consecutive.
+// Rows of consecutive classes: an [outer, inner, width] tensor, or a contiguous one of any shape.
 struct Matrix {
   Span base;
   int64_t rows, inner, width, outer_stride, inner_stride;
 
   explicit Matrix(const TensorView& t) : base(t) {
-    require(t.is_cpu() && is_floating(t.dtype) && t.ndim == 3 && t.size > 0, "expected 3-d floating-point CPU rows");
-    require(t.shape[2] == 1 || t.strides[2] == 1, "the classes must have stride 1");
-    rows = t.shape[0] * t.shape[1], inner = t.shape[1], width = t.shape[2];
-    outer_stride = t.strides[0], inner_stride = t.strides[1];
+    require(t.is_cpu() && is_floating(t.dtype) && t.ndim > 0 && t.size > 0, "expected floating-point CPU rows");
+    width = t.shape[t.ndim - 1], rows = t.size / width;
+    if (t.is_row_major()) {
+      inner = rows, outer_stride = 0, inner_stride = width;
+      return;
+    }
+    require(t.ndim == 3 && (width == 1 || t.strides[2] == 1),
+            "expected two strides for the rows, and 1 for the classes");
+    inner = t.shape[1], outer_stride = t.strides[0], inner_stride = t.strides[1];
   }
 
-  Span at(int64_t row, int64_t column) const {
+  char* at(int64_t row, int64_t column) const {
     const int64_t offset = row < inner ? row * inner_stride : row / inner * outer_stride + row % inner * inner_stride;
-    return {base.data + (offset + column) * size_of(base.dtype), base.dtype};
+    return base.data + (offset + column) * size_of(base.dtype);
   }
 
   bool rows_are_apart() const {
@@ -83,25 +90,36 @@ struct Rows : Matrix {
         softcap(softcap),
         segments((width + kTaskElements - 1) / kTaskElements) {}
 
-  bool kept(int64_t row) const { return !keep || keep[row]; }
+  bool is_kept(int64_t row) const { return !keep || keep[row]; }
   bool target_is_outside(int64_t row) const { return target && (target[row] < 0 || target[row] >= width); }
 
-  cpu::Segment segment(int64_t row, int64_t index) const {
-    const int64_t begin = index * kTaskElements, size = std::min(kTaskElements, width - begin);
-    const bool hit = target && target[row] >= begin && target[row] < begin + size;
-    return {at(row, begin), size, hit ? target[row] - begin : -1, class_weight ? class_weight + begin : nullptr,
-            softcap};
-  }
-
-  // Calls body(row, segment index) for each segment, without the GIL.
-  template <class Body>
-  void for_each_segment(int threads, const Body& body) const {
+  // Calls kept(segments, their rows, index) for each batch of segments, and dropped(row, index, size) for each segment
+  // of the other rows, without the GIL.
+  template <class Kept, class Dropped>
+  void for_each_segment(int threads, const Kept& kept, const Dropped& dropped) const {
     const py::gil_scoped_release unlocked;
     const int64_t rows_a_task = std::max<int64_t>(1, kTaskElements / width);
+    const int64_t rows_a_batch = std::clamp<int64_t>(kBatchElements / width, 1, cpu::Segments::kMost);
     parallel_for((rows + rows_a_task - 1) / rows_a_task * segments, threads, [&](int64_t task) {
       const FlushDenormals flushed;
-      const int64_t first = task / segments * rows_a_task, index = task % segments;
-      for (int64_t row = first; row < std::min(rows, first + rows_a_task); ++row) body(row, index);
+      const int64_t first = task / segments * rows_a_task, end = std::min(rows, first + rows_a_task);
+      const int64_t index = task % segments, begin = index * kTaskElements;
+      const int64_t size = std::min(kTaskElements, width - begin);
+      cpu::Segments batch{base.dtype, size, class_weight ? class_weight + begin : nullptr, softcap, 0, {}, {}};
+      int64_t numbers[cpu::Segments::kMost];
+      for (int64_t row = first; row < end; ++row) {
+        if (!is_kept(row)) {
+          dropped(row, index, size);
+        } else {
+          const bool hit = target && target[row] >= begin && target[row] < begin + size;
+          batch.logits[batch.count] = at(row, begin), batch.target[batch.count] = hit ? target[row] - begin : -1;
+          numbers[batch.count++] = row;
+        }
+        if (batch.count == rows_a_batch || (batch.count && row + 1 == end)) {
+          kept(batch, numbers, index);
+          batch.count = 0;
+        }
+      }
     });
   }
 };
@@ -119,55 +137,109 @@ cpu::SoftmaxSums merged(const cpu::SoftmaxSums* parts, int64_t count) {
   return whole;
 }
 
+// The matrix of `Stat` in protocol.py.
+struct Stats {
+  int64_t rows, count;
+  float* values;
+
+  Stats(py::handle tensor, int64_t rows, Stat last_needed) : rows(rows) {
+    const TensorView view(tensor);
+    count = view.size / rows;
+    require(count > last_needed && count <= kNllSum + 1, "the number of statistics a row is wrong");
+    values = vector_of<float>(view, Dtype::Float32, count * rows);
+  }
+  float& operator()(int64_t stat, int64_t row) const { return values[stat * rows + row]; }
+};
+
+void write_stats(const Rows& x, const Stats& stats, int threads) {
+  const auto finish = [&](int64_t row, const cpu::SoftmaxSums& sums) {
+    const double top = sums.max, log_sum = std::log(sums.exp_sum);
+    stats(kMax, row) = top, stats(kLogSum, row) = log_sum, stats(kLogSumExp, row) = top + log_sum;
+    if (stats.count > kNll) stats(kNll, row) = (top - sums.picked) + log_sum;
+    if (stats.count > kNllSum) stats(kNllSum, row) = sums.gap_sum + sums.mass * log_sum;
+  };
+  const auto kernel = cpu::kernels().softmax_sums;
+  std::vector<cpu::SoftmaxSums> parts(x.segments > 1 ? x.rows * x.segments : 0);
+  const auto kept = [&](const cpu::Segments& batch, const int64_t* rows, int64_t index) {
+    cpu::SoftmaxSums sums[cpu::Segments::kMost];
+    kernel(batch, stats.count > kNllSum, sums);
+    for (int i = 0; i < batch.count; ++i) {
+      x.segments > 1 ? void(parts[rows[i] * x.segments + index] = sums[i]) : finish(rows[i], sums[i]);
+    }
+  };
+  x.for_each_segment(threads, kept, [&](int64_t row, int64_t index, int64_t) {
+    for (int64_t stat = 0; index == 0 && stat < stats.count; ++stat) stats(stat, row) = 0;
+  });
+  for (int64_t row = 0; x.segments > 1 && row < x.rows; ++row) {
+    if (x.is_kept(row)) finish(row, merged(&parts[row * x.segments], x.segments));
+  }
+}
+
+struct Terms {
+  float a, b, c;
+};
+
+template <class TermsOf>
+void write_gradient(const Rows& x, const Stats& stats, const TermsOf& terms_of, py::handle out, int threads) {
+  const Matrix grad{TensorView(out)};
+  require(grad.rows == x.rows && grad.width == x.width && grad.base.dtype == x.base.dtype, "out does not fit the rows");
+  require(grad.rows_are_apart(), "the rows of out overlap");
+  const auto kernel = cpu::kernels().softmax_grad;
+  const auto kept = [&](const cpu::Segments& batch, const int64_t* rows, int64_t index) {
+    cpu::SoftmaxGrad terms[cpu::Segments::kMost];
+    for (int i = 0; i < batch.count; ++i) {
+      const int64_t row = rows[i];
+      const auto [a, b, c] = terms_of(row);
+      char* to = grad.at(row, index * kTaskElements);
+      terms[i] = {stats(kMax, row), stats(kLogSum, row), x.target_is_outside(row) ? NAN : a, b, c, to};
+    }
+    kernel(batch, terms);
+  };
+  x.for_each_segment(threads, kept, [&](int64_t row, int64_t index, int64_t size) {
+    std::fill_n(grad.at(row, index * kTaskElements), size * size_of(grad.base.dtype), 0);
+  });
+}
+
 }  // namespace
 
 void row_stats(py::handle logits, py::handle keep, py::handle target, py::handle class_weight, float softcap,
                py::handle stats, int threads) {
   const Rows x(logits, keep, target, class_weight, softcap);
-  const TensorView view(stats);
-  const int64_t count = view.size / x.rows;
-  require(count > kLogSumExp && count <= kNllSum + 1, "expected 3 to 5 statistics a row");
-  float* out = vector_of<float>(view, Dtype::Float32, count * x.rows);
-
-  const auto finish = [&](int64_t row, const cpu::SoftmaxSums& sums) {
-    double values[kNllSum + 1] = {};
-    if (x.kept(row)) {
-      const double top = sums.max, log_sum = std::log(sums.exp_sum);
-      values[kMax] = top, values[kLogSum] = log_sum, values[kLogSumExp] = top + log_sum;
-      values[kNll] = (top - sums.picked) + log_sum, values[kNllSum] = sums.gap_sum + sums.mass * log_sum;
-    }
-    for (int64_t k = 0; k < count; ++k) out[k * x.rows + row] = static_cast<float>(values[k]);
-  };
-
-  const auto kernel = cpu::kernels().softmax_sums;
-  std::vector<cpu::SoftmaxSums> parts(x.segments > 1 ? x.rows * x.segments : 0);
-  x.for_each_segment(threads, [&](int64_t row, int64_t index) {
-    const cpu::SoftmaxSums sums = x.kept(row) ? kernel(x.segment(row, index), count > kNllSum) : cpu::SoftmaxSums{};
-    x.segments > 1 ? void(parts[row * x.segments + index] = sums) : finish(row, sums);
-  });
-  for (int64_t row = 0; x.segments > 1 && row < x.rows; ++row)
-    finish(row, merged(&parts[row * x.segments], x.segments));
+  write_stats(x, Stats(stats, x.rows, kLogSumExp), threads);
 }
 
 void row_grad(py::handle logits, py::handle keep, py::handle target, py::handle class_weight, float softcap,
               py::handle stats, py::handle a, py::handle b, py::handle c, py::handle out, int threads) {
   const Rows x(logits, keep, target, class_weight, softcap);
-  const Matrix grad{TensorView(out)};
-  require(grad.rows == x.rows && grad.width == x.width && grad.base.dtype == x.base.dtype, "out does not fit the rows");
-  require(grad.rows_are_apart(), "the rows of out overlap");
-  const TensorView view(stats);
-  const float* known = vector_of<float>(view, Dtype::Float32, std::max<int64_t>(2, view.size / x.rows) * x.rows);
   const Coefficient softmax(a, x.rows), onehot(b, x.rows), uniform(c, x.rows);
+  const auto terms_of = [&](int64_t row) { return Terms{softmax[row], onehot[row], uniform[row]}; };
+  write_gradient(x, Stats(stats, x.rows, kLogSum), terms_of, out, threads);
+}
 
-  const auto kernel = cpu::kernels().softmax_grad;
-  x.for_each_segment(threads, [&](int64_t row, int64_t index) {
-    const cpu::Segment segment = x.segment(row, index);
-    const Span to = grad.at(row, index * kTaskElements);
-    if (!x.kept(row)) return void(std::fill_n(to.data, segment.size * size_of(to.dtype), 0));
-    const float scale = x.target_is_outside(row) ? NAN : softmax[row];
-    kernel(segment, {known[kMax * x.rows + row], known[kLogSum * x.rows + row], scale, onehot[row], uniform[row]},
-           to.data);
-  });
+double plain_loss(py::handle logits, py::handle keep, py::handle target, float softcap, std::optional<float> z_weight,
+                  py::handle stats, int threads) {
+  const Rows x(logits, keep, target, py::none(), softcap);
+  const Stats known(stats, x.rows, x.target ? kNll : kLogSumExp);
+  write_stats(x, known, threads);
+  double total = 0;
+  for (int64_t row = 0; row < x.rows; ++row) {
+    const float logsumexp = known(kLogSumExp, row);
+    total += (x.target ? known(kNll, row) : 0) + (z_weight ? *z_weight * logsumexp * logsumexp : 0);
+  }
+  return total;
+}
+
+void plain_loss_grad(py::handle logits, py::handle keep, py::handle target, float softcap,
+                     std::optional<float> z_weight, py::handle stats, py::handle upstream, int64_t divisor,
+                     py::handle out, int threads) {
+  const Rows x(logits, keep, target, py::none(), softcap);
+  const Stats known(stats, x.rows, kLogSumExp);
+  const float g = *vector_of<float>(TensorView(upstream), Dtype::Float32, 1) / divisor;
+  const auto terms_of = [&](int64_t row) {
+    const float z_term = z_weight ? g * known(kLogSumExp, row) * (2 * *z_weight) : 0;
+    return x.target ? Terms{g + z_term, -g, 0} : Terms{z_term, 0, 0};
+  };
+  write_gradient(x, known, terms_of, out, threads);
 }
 
 }  // namespace agron

@@ -17,14 +17,24 @@ AGRON_INLINE F32 polynomial([[maybe_unused]] F32 x, float c0, Rest... rest) {
   }
 }
 
+// exp(x) = mantissa * power, kept apart so that the product can be fused with a sum.
+struct Exp {
+  F32 mantissa, power;
+};
+
 // For x <= 0 or NaN. Exactly 1 at 0, and exactly 0 below -87.7.
-AGRON_INLINE F32 exp(F32 x) {
+AGRON_INLINE Exp split_exp(F32 x) {
   constexpr float kShift = 0x1.8p23f + 127;  // adding it rounds to an integer, and leaves that plus the exponent's bias
   x = max(splat(-88), x);
   const F32 shifted = fma(x, splat(1.44269504f), splat(kShift));
   const F32 r = fma(shifted - kShift, splat(-kLn2), x);  // |r| <= ln(2) / 2: relative error 9e-8
-  return polynomial(r, 1, 0.999999702f, 0.499991506f, 0.166676357f, 0.0418979302f, 0.00829031505f) *
-         (F32)((U32)shifted << 23);
+  return {polynomial(r, 1, 0.999999702f, 0.499991506f, 0.166676357f, 0.0418979302f, 0.00829031505f),
+          (F32)((U32)shifted << 23)};
+}
+
+AGRON_INLINE F32 exp(F32 x) {
+  const Exp e = split_exp(x);
+  return e.mantissa * e.power;
 }
 
 // log(x) = exponent * ln(2) + rest, kept apart so that a difference of logs loses nothing.

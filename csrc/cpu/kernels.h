@@ -36,13 +36,18 @@ struct AdamWStep {
   float inverse_correction;  // 1 / sqrt(1 - beta2^t)
 };
 
-// A row of logits, or a part of one.
-struct Segment {
-  Span logits;
+// The same run of classes in each of a few rows of logits. Narrow rows come many at a time, so that one need not wait
+// for the last one's max and sum.
+struct Segments {
+  static constexpr int kMost = 16;
+
+  Dtype dtype;
   int64_t size;
-  int64_t target;             // -1 if it is not here
   const float* class_weight;  // null for ones
   float softcap;              // 0 for none
+  int count;
+  char* logits[kMost];
+  int64_t target[kMost];  // -1 if it is not here
 };
 
 struct SoftmaxSums {
@@ -56,6 +61,7 @@ struct SoftmaxSums {
 // The gradient is a * exp((x - max) - log_sum) + b * onehot + c * class_weight, times the slope of the cap.
 struct SoftmaxGrad {
   float max, log_sum, a, b, c;
+  char* out;
 };
 
 struct Kernels {
@@ -63,8 +69,8 @@ struct Kernels {
   void (*scale_noise)(Span grad, int64_t size, const Adjust& adjust);
   void (*blend)(Span out, Span source, int64_t size, Blend mode, float weight);
   void (*adamw)(const AdamWSpans& spans, int64_t size, const Adjust& adjust, const AdamWStep& step);
-  SoftmaxSums (*softmax_sums)(const Segment& segment, bool with_gaps);
-  void (*softmax_grad)(const Segment& segment, const SoftmaxGrad& terms, char* out);
+  void (*softmax_sums)(const Segments& segments, bool with_gaps, SoftmaxSums* sums);
+  void (*softmax_grad)(const Segments& segments, const SoftmaxGrad* terms);
 };
 
 // Those of the instruction set in use.

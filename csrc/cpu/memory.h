@@ -23,7 +23,7 @@ AGRON_INLINE auto typed(Span span, Function f) {
 
 AGRON_INLINE F32 decode(const float*, F32 x) { return x; }
 AGRON_INLINE F32 decode(const Float16*, U16 x) { return from_half(x); }
-AGRON_INLINE F32 decode(const BFloat16*, U16 x) { return (F32)(widen(x) << 16); }
+AGRON_INLINE F32 decode(const BFloat16*, U16 x) { return (F32)as_high_halves(x); }
 
 AGRON_INLINE F32 encode(const float*, F32 x) { return x; }
 AGRON_INLINE U16 encode(const Float16*, F32 x) { return to_half(x); }
@@ -51,12 +51,26 @@ AGRON_INLINE void store(T* p, Whole, F32 x) {
   __builtin_memcpy(p, &raw, sizeof(raw));
 }
 
-// The other lanes read as 0.
+// The other lanes read as 0. Compilers make this a masked load.
+__attribute__((noinline)) inline F32 load(const float* p, Part part) {
+  float padded[kLanes] = {};
+  for (int i = 0; i < kLanes; ++i) padded[i] = i < part.size ? p[i] : 0;
+  return load(padded, Whole{});
+}
+
+// 16 bits have no such load. The vector is put together in registers, since a load waits long for smaller stores.
 template <class T>
 __attribute__((noinline)) F32 load(const T* p, Part part) {
-  T padded[kLanes] = {};
-  for (int i = 0; i < kLanes; ++i) padded[i] = i < part.size ? p[i] : T{};
-  return load(padded, Whole{});
+  typedef uint64_t Words __attribute__((vector_size(sizeof(U16))));
+  const auto read = [=](unsigned at, auto word) -> uint64_t {
+    __builtin_memcpy(&word, p + at, sizeof(word));
+    return word;
+  };
+  const unsigned whole = part.size / 4;
+  uint64_t last = part.size & 1 ? read(part.size - 1, uint16_t{}) : 0;
+  if (part.size & 2) last = last << 32 | read(4 * whole, uint32_t{});
+  const auto word = [=](unsigned i) { return i < whole ? read(4 * i, uint64_t{}) : i == whole ? last : 0; };
+  return decode(p, (U16)by_lane<Words>(word));
 }
 
 template <class T>
@@ -149,6 +163,33 @@ AGRON_INLINE void fill(T* out, int64_t size, Walk walk, Function f) {
     for (int k = 0; k < kUnroll; ++k) __builtin_memcpy(out + i + k * kLanes, &raw[k], sizeof(raw[k]));
   });
   for_each_leftover(size, [&](int64_t i, auto extent) AGRON_LAMBDA { store(out + i, extent, f(i, extent)); });
+}
+
+// out[i] = f(x[i]), for an f that gives no NaN.
+template <class T, class Walk, class Function>
+AGRON_INLINE void map_numbers(const T* x, T* out, int64_t size, Walk walk, Function f) {
+  fill(out, size, walk, [=](int64_t i, auto extent) AGRON_LAMBDA { return f(load(x + i, extent)); });
+}
+
+// Converting bfloat16 costs as much as an exponential. Here it takes a third of that: the even and the odd elements
+// stay in the lanes that they were loaded to, and ties round away from 0.
+template <class Walk, class Function>
+AGRON_INLINE void map_numbers(const BFloat16* x, BFloat16* out, int64_t size, Walk walk, Function f) {
+  constexpr uint32_t kHigh = 0xFFFF0000, kPairs = kUnroll / 2;
+  const auto nearest = [=](U32 bits) AGRON_LAMBDA { return (U32)f((F32)bits) + 0x8000; };
+  walk(size, [&](int64_t i) AGRON_LAMBDA {
+    U32 pairs[kPairs];
+#pragma GCC unroll 4
+    for (unsigned k = 0; k < kPairs; ++k) {
+      __builtin_memcpy(&pairs[k], x + i + 2 * k * kLanes, sizeof(U32));
+      pairs[k] = nearest(pairs[k] << 16) >> 16 | (nearest(pairs[k] & kHigh) & kHigh);
+    }
+#pragma GCC unroll 4
+    for (unsigned k = 0; k < kPairs; ++k) __builtin_memcpy(out + i + 2 * k * kLanes, &pairs[k], sizeof(U32));
+  });
+  for_each_leftover(size, [&](int64_t i, auto extent) AGRON_LAMBDA {
+    store(out + i, extent, (F32)(nearest((U32)load(x + i, extent)) & kHigh));
+  });
 }
 
 }  // namespace agron::cpu::AGRON_ISA

@@ -52,7 +52,7 @@ class NormalStream {
   }
 
   // A shuffle, for which processors have more units than for a shift.
-  static AGRON_INLINE U64 high_words(U64 x) { return (U64)swap_lanes((U32)x, 1); }
+  static AGRON_INLINE U64 high_words(U64 x) { return (U64)swap_lanes<1>((U32)x); }
 
   static AGRON_INLINE void square_radii(F32 (&v)[4]) {
     for (int pair = 0; pair < 4; pair += 2) {

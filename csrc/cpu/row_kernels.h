@@ -16,120 +16,159 @@ AGRON_INLINE Capped cap(F32 x, float softcap) {
   return {x == -kInfinity ? x : softcap * t, fma(-t, t, splat(1))};
 }
 
-// An online softmax sum. A block is read from memory for its max, and again from the L1 cache for its exponentials.
-class OnlineSums {
- public:
-  static constexpr int64_t kBlock = 1024;
-
-  // `walk` prefetches the next block while this one is being exponentiated.
-  template <class T, class Walk>
-  AGRON_INLINE void add(const T* x, int64_t size, const float* class_weight, bool with_gaps, Walk walk) {
-    const float top = largest(x, size);
-    raise_max(top < kLargest ? top : kLargest);
-    const F32 shift = splat(sums_.max);
-    F32 sum[kUnroll] = {};
-    for_each_vector(size, walk, [&](int64_t i, auto extent, int k) AGRON_LAMBDA {
-      sum[k] += covered(extent, exp(load(x + i, extent) - shift), 0);
-    });
-    sums_.exp_sum += top == kInfinity ? infinity_or_nan(x, size) : sum_of_lanes((sum[0] + sum[1]) + (sum[2] + sum[3]));
-    if (with_gaps) add_gaps(x, size, class_weight);
-  }
-
-  SoftmaxSums result(float picked) const { return {sums_.max, picked, sums_.exp_sum, sums_.gap_sum, sums_.mass}; }
-
- private:
-  // Skips NaNs, which reach the sum instead.
-  template <class T>
-  AGRON_INLINE float largest(const T* x, int64_t size) const {
-    const F32 so_far = splat(sums_.max);
-    F32 top[kUnroll] = {so_far, so_far, so_far, so_far};
-    for_each_vector(size, in_order(), [&](int64_t i, auto extent, int k) AGRON_LAMBDA {
-      top[k] = max(covered(extent, load(x + i, extent), -kLargest), top[k]);
-    });
-    return across_lanes(max(max(top[0], top[1]), max(top[2], top[3])), [](F32 a, F32 b) { return max(a, b); });
-  }
-
-  AGRON_INLINE void raise_max(float top) {
-    if (top > sums_.max && (sums_.exp_sum != 0 || sums_.mass != 0)) {
-      const double rise = static_cast<double>(top) - sums_.max;
-      if (sums_.exp_sum < kInfinity) sums_.exp_sum *= __builtin_exp(-rise);
-      sums_.gap_sum += sums_.mass * rise;
-    }
-    sums_.max = top;
-  }
-
-  template <class T>
-  static float infinity_or_nan(const T* x, int64_t size) {
-    F32 sum{};
-    for_each_vector(size, in_order(), [&](int64_t i, auto extent, int) { sum += abs(load(x + i, extent)); });
-    return sum_of_lanes(sum);
-  }
-
-  template <class T>
-  void add_gaps(const T* x, int64_t size, const float* class_weight) {
-    F32 gaps[kUnroll] = {}, mass[kUnroll] = {};
-    for_each_vector(size, in_order(), [&](int64_t i, auto extent, int k) AGRON_LAMBDA {
-      const F32 w = class_weight ? load(class_weight + i, extent) : covered(extent, splat(1), 0);
-      gaps[k] = fma(w, sums_.max - load(x + i, extent), gaps[k]), mass[k] += w;
-    });
-    sums_.gap_sum += sum_of_lanes((gaps[0] + gaps[1]) + (gaps[2] + gaps[3]));
-    sums_.mass += sum_of_lanes((mass[0] + mass[1]) + (mass[2] + mass[3]));
-  }
-
-  SoftmaxSums sums_{-kLargest, 0, 0, 0, 0};
-};
-
-inline SoftmaxSums softmax_sums(const Segment& segment, bool with_gaps) {
-  return typed(segment.logits, [&](auto* logits) {
-    constexpr int64_t kBlock = OnlineSums::kBlock;
-    const float softcap = segment.softcap;
-    OnlineSums sums;
-    for (int64_t begin = 0; begin < segment.size; begin += kBlock) {
-      const auto* x = logits + begin;
-      const int64_t size = segment.size - begin < kBlock ? segment.size - begin : kBlock;
-      const float* class_weight = segment.class_weight ? segment.class_weight + begin : nullptr;
-      const auto walk = in_order(beyond(x, kBlock * sizeof(*x)));
-      if (softcap == 0) {
-        sums.add(x, size, class_weight, with_gaps, walk);
-        continue;
-      }
-      float capped[kBlock];
-      for_each_vector(size, walk, [&](int64_t i, auto extent, int) AGRON_LAMBDA {
-        store(capped + i, Whole{}, cap(load(x + i, extent), softcap).value);
-      });
-      sums.add(capped, size, class_weight, with_gaps, in_order());
-    }
-    if (segment.target < 0) return sums.result(__builtin_nanf(""));
-    const F32 picked = load(logits + segment.target, Part{1});
-    return sums.result((softcap == 0 ? picked : cap(picked, softcap).value)[0]);
+// The max of a block and `floor`. It skips NaNs, which reach the sum instead.
+template <class T>
+AGRON_INLINE float largest(const T* x, int64_t size, float floor) {
+  F32 top[kUnroll] = {splat(floor), splat(floor), splat(floor), splat(floor)};
+  for_each_vector(size, in_order(), [&](int64_t i, auto extent, int k) AGRON_LAMBDA {
+    top[k] = max(covered(extent, load(x + i, extent), floor), top[k]);
   });
+  return across_lanes(max(max(top[0], top[1]), max(top[2], top[3])), [](F32 a, F32 b) { return max(a, b); });
 }
 
-// kPlain leaves out the softcap and the class weights, and with them all branches in the loop.
-template <bool kPlain, class T>
-void softmax_grad_typed(const T* x, const Segment& segment, SoftmaxGrad terms, T* out) {
-  const float *class_weight = kPlain ? nullptr : segment.class_weight, softcap = kPlain ? 0 : segment.softcap;
-  const F32 scale = terms.a * exp(splat(-terms.log_sum)), top = splat(terms.max), c = splat(terms.c);
-  const auto gradient = [=](int64_t i, auto extent, auto plus_onehot) AGRON_LAMBDA {
+template <class T, class Walk>
+AGRON_INLINE float sum_of_exps(const T* x, int64_t size, float top, Walk walk) {
+  F32 sum[kUnroll] = {};
+  for_each_vector(size, walk, [&](int64_t i, auto extent, int k) AGRON_LAMBDA {
+    const Exp e = split_exp(covered(extent, load(x + i, extent) - top, -kLargest));
+    sum[k] = fma(e.mantissa, e.power, sum[k]);
+  });
+  return sum_of_lanes((sum[0] + sum[1]) + (sum[2] + sum[3]));
+}
+
+template <class T>
+__attribute__((noinline)) float infinity_or_nan(const T* x, int64_t size) {
+  F32 sum{};
+  for_each_vector(size, in_order(), [&](int64_t i, auto extent, int) { sum += abs(load(x + i, extent)); });
+  return sum_of_lanes(sum);
+}
+
+template <class T>
+__attribute__((noinline)) void add_gaps(SoftmaxSums& sums, const T* x, int64_t size, const float* class_weight) {
+  F32 gaps[kUnroll] = {}, mass[kUnroll] = {};
+  for_each_vector(size, in_order(), [&](int64_t i, auto extent, int k) AGRON_LAMBDA {
+    const F32 w = class_weight ? load(class_weight + i, extent) : covered(extent, splat(1), 0);
+    gaps[k] = fma(w, sums.max - load(x + i, extent), gaps[k]), mass[k] += w;
+  });
+  sums.gap_sum += sum_of_lanes((gaps[0] + gaps[1]) + (gaps[2] + gaps[3]));
+  sums.mass += sum_of_lanes((mass[0] + mass[1]) + (mass[2] + mass[3]));
+}
+
+// Restates the sums so far for a larger max.
+__attribute__((noinline)) inline void rebase(SoftmaxSums& sums, float top) {
+  const double rise = static_cast<double>(top) - sums.max;
+  if (sums.exp_sum < kInfinity) sums.exp_sum *= __builtin_exp(-rise);
+  sums.gap_sum += sums.mass * rise;
+}
+
+// One step of an online softmax, for a block of each of `count` rows: they are read from memory for their maxes, and
+// again from the L1 cache for their exponentials. During that, `walk_of(row)` prefetches what comes next.
+template <class T, class Walks>
+AGRON_INLINE void add_blocks(SoftmaxSums* sums, const T* const* x, int count, int64_t size, const float* class_weight,
+                             bool with_gaps, Walks walk_of) {
+  float tops[Segments::kMost];
+  for (int row = 0; row < count; ++row) tops[row] = largest(x[row], size, sums[row].max);
+  for (int row = 0; row < count; ++row) {
+    SoftmaxSums& s = sums[row];
+    const float top = tops[row] < kLargest ? tops[row] : kLargest;
+    if ((s.exp_sum != 0 || s.mass != 0) && top > s.max) rebase(s, top);
+    s.max = top;
+    s.exp_sum += tops[row] == kInfinity ? infinity_or_nan(x[row], size) : sum_of_exps(x[row], size, top, walk_of(row));
+    if (with_gaps) add_gaps(s, x[row], size, class_weight);
+  }
+}
+
+constexpr int64_t kBlock = 2048;
+
+template <class T>
+void softmax_sums_typed(const T*, const Segments& segments, bool with_gaps, SoftmaxSums* sums) {
+  const int count = segments.count;
+  const float softcap = segments.softcap;
+  const auto logits = [&](int row) { return reinterpret_cast<const T*>(segments.logits[row]); };
+  for (int row = 0; row < count; ++row) sums[row] = {-kLargest, __builtin_nanf(""), 0, 0, 0};
+
+  for (int64_t begin = 0; begin < segments.size; begin += kBlock) {
+    const int64_t size = segments.size - begin < kBlock ? segments.size - begin : kBlock;
+    const float* class_weight = segments.class_weight ? segments.class_weight + begin : nullptr;
+    const T* x[Segments::kMost];
+    for (int row = 0; row < count; ++row) x[row] = logits(row) + begin;
+    const auto walk_of = [&](int row) AGRON_LAMBDA { return in_order(beyond(x[row], count * size * sizeof(T))); };
+    if (softcap == 0) add_blocks(sums, x, count, size, class_weight, with_gaps, walk_of);
+    for (int row = 0; softcap != 0 && row < count; ++row) {
+      float capped[kBlock];
+      for_each_vector(size, walk_of(row), [&](int64_t i, auto extent, int) AGRON_LAMBDA {
+        store(capped + i, Whole{}, cap(load(x[row] + i, extent), softcap).value);
+      });
+      const float* block = capped;
+      add_blocks(sums + row, &block, 1, size, class_weight, with_gaps, [](int) { return in_order(); });
+    }
+  }
+
+  for (int row = 0; row < count; ++row) {
+    if (segments.target[row] < 0) continue;
+    const F32 picked = load(logits(row) + segments.target[row], Part{1});
+    sums[row].picked = (softcap == 0 ? picked : cap(picked, softcap).value)[0];
+  }
+}
+
+inline void softmax_sums(const Segments& segments, bool with_gaps, SoftmaxSums* sums) {
+  typed({nullptr, segments.dtype}, [&](auto* x) { softmax_sums_typed(x, segments, with_gaps, sums); });
+}
+
+constexpr int kGradientPrefetch = 2048;  // bytes
+
+// The gradient of a segment with any options and values. `scale` is a * exp(-log_sum).
+template <class T>
+struct Gradient {
+  const T* x;
+  const float* class_weight;
+  float softcap, top, scale, c;
+
+  template <class Extent, class Onehot>
+  AGRON_INLINE F32 at(int64_t i, Extent extent, Onehot plus_onehot) const {
     const F32 logit = load(x + i, extent);
     const Capped capped = softcap != 0 ? cap(logit, softcap) : Capped{logit, splat(1)};
-    const F32 rest = plus_onehot(class_weight ? c * load(class_weight + i, extent) : c);
-    return fma(scale, exp(capped.value - top), rest) * capped.slope;
-  };
-  // The target's gradient is made before the loop, which may overwrite its logit, and stored after it.
-  const int64_t target = segment.target;
-  const F32 at_target = target < 0 ? F32{} : gradient(target, Part{1}, [&](F32 v) { return v + terms.b; });
-  fill(out, segment.size, in_order(beyond(x, 2048)),
-       [=](int64_t i, auto extent) AGRON_LAMBDA { return gradient(i, extent, [](F32 v) { return v; }); });
-  if (target >= 0) store(out + target, Part{1}, at_target);
+    const F32 rest = plus_onehot(class_weight ? c * load(class_weight + i, extent) : splat(c));
+    return fma(splat(scale), exp(capped.value - top), rest) * capped.slope;
+  }
+
+  __attribute__((noinline)) void write(T* out, int64_t size) const {
+    fill(out, size, in_order(beyond(x, kGradientPrefetch)),
+         [*this](int64_t i, auto extent) AGRON_LAMBDA { return at(i, extent, [](F32 v) { return v; }); });
+  }
+
+  // A NaN or an infinity among the logits has made `scale` NaN or `top` the largest float.
+  bool is_plain() const {
+    return softcap == 0 && !class_weight && top < kLargest && __builtin_fabsf(scale) + __builtin_fabsf(c) < kInfinity;
+  }
+
+  AGRON_INLINE void write_plain(T* out, int64_t size) const {
+    map_numbers(x, out, size, in_order(beyond(x, kGradientPrefetch)),
+                [*this](F32 logit) AGRON_LAMBDA { return fma(splat(scale), exp(logit - top), splat(c)); });
+  }
+};
+
+template <class T>
+void softmax_grad_typed(const T*, const Segments& segments, const SoftmaxGrad* terms) {
+  float shares[Segments::kMost] = {};
+  for (int row = 0; row < segments.count; ++row) shares[row] = -terms[row].log_sum;
+  for (int row = 0; row < segments.count; row += kLanes) store(shares + row, Whole{}, exp(load(shares + row, Whole{})));
+
+  for (int row = 0; row < segments.count; ++row) {
+    const auto* x = reinterpret_cast<const T*>(segments.logits[row]);
+    const SoftmaxGrad& t = terms[row];
+    const Gradient<T> gradient{x, segments.class_weight, segments.softcap, t.max, t.a * shares[row], t.c};
+    T* out = reinterpret_cast<T*>(t.out);
+    // The target's gradient is made before the loop, which may overwrite its logit, and stored after it.
+    const int64_t target = segments.target[row];
+    const F32 at_target = target < 0 ? F32{} : gradient.at(target, Part{1}, [&](F32 v) { return v + t.b; });
+    gradient.is_plain() ? gradient.write_plain(out, segments.size) : gradient.write(out, segments.size);
+    if (target >= 0) store(out + target, Part{1}, at_target);
+  }
 }
 
-inline void softmax_grad(const Segment& segment, const SoftmaxGrad& terms, char* out) {
-  typed(segment.logits, [&](auto* x) {
-    const auto to = reinterpret_cast<decltype(x)>(out);
-    if (segment.softcap == 0 && !segment.class_weight) return softmax_grad_typed<true>(x, segment, terms, to);
-    softmax_grad_typed<false>(x, segment, terms, to);
-  });
+inline void softmax_grad(const Segments& segments, const SoftmaxGrad* terms) {
+  typed({nullptr, segments.dtype}, [&](auto* x) { softmax_grad_typed(x, segments, terms); });
 }
 
 }  // namespace agron::cpu::AGRON_ISA

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -68,7 +69,7 @@ AGRON_INLINE U16 to_half(F32 x) { return (U16)AGRON_X86(cvtps_ph)(x, _MM_FROUND_
 #if defined(__AVX512F__)
 
 AGRON_INLINE F32 from_half(U16 x) { return _mm512_cvtph_ps((__m256i)x); }
-AGRON_INLINE U32 widen(U16 x) { return (U32)_mm512_cvtepu16_epi32((__m256i)x); }
+AGRON_INLINE U32 as_high_halves(U16 x) { return (U32)_mm512_cvtepu16_epi32((__m256i)x) << 16; }
 AGRON_INLINE U16 high_halves(U32 x) { return (U16)_mm512_cvtepi32_epi16((Bits)(x >> 16)); }
 AGRON_INLINE F64 low_doubles(F32 x) { return _mm512_cvtps_pd(_mm512_castps512_ps256(x)); }
 AGRON_INLINE F64 high_doubles(F32 x) { return _mm512_cvtps_pd((__m256)_mm512_extractf64x4_pd((F64)x, 1)); }
@@ -76,7 +77,10 @@ AGRON_INLINE F64 high_doubles(F32 x) { return _mm512_cvtps_pd((__m256)_mm512_ext
 #elif defined(__AVX2__)
 
 AGRON_INLINE F32 from_half(U16 x) { return _mm256_cvtph_ps((__m128i)x); }
-AGRON_INLINE U32 widen(U16 x) { return (U32)_mm256_cvtepu16_epi32((__m128i)x); }
+AGRON_INLINE U32 as_high_halves(U16 x) {  // a broadcast from memory is free, so this is one shuffle
+  const U32 places = U32{0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000 + 0x01008080;
+  return (U32)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256((__m128i)x), (Bits)places);
+}
 AGRON_INLINE U16 high_halves(U32 x) {
   const Bits shifted = (Bits)(x >> 16);
   return (U16)_mm_packus_epi32(_mm256_castsi256_si128(shifted), _mm256_extracti128_si256(shifted, 1));
@@ -88,14 +92,14 @@ AGRON_INLINE F64 high_doubles(F32 x) { return _mm256_cvtps_pd(_mm256_extractf128
 
 AGRON_INLINE F32 fma(F32 a, F32 b, F32 c) { return a * b + c; }
 AGRON_INLINE F64 fma(F64 a, F64 b, F64 c) { return a * b + c; }
-AGRON_INLINE U32 widen(U16 x) { return (U32)_mm_unpacklo_epi16(Bits{(long long)x, 0}, Bits{}); }
+AGRON_INLINE U32 as_high_halves(U16 x) { return (U32)_mm_unpacklo_epi16(Bits{}, Bits{(long long)x, 0}); }
 AGRON_INLINE U16 high_halves(U32 x) { return (U16)_mm_packs_epi32((Bits)((I32)x >> 16), Bits{})[0]; }
 AGRON_INLINE F64 low_doubles(F32 x) { return _mm_cvtps_pd(x); }
 AGRON_INLINE F64 high_doubles(F32 x) { return _mm_cvtps_pd(_mm_movehl_ps(x, x)); }
 
 // SSE2 has no float16. Neither conversion passes through a float32 denormal, which might be flushed.
 AGRON_INLINE F32 from_half(U16 x) {
-  const I32 bits = (I32)widen(x), magnitude = bits & 0x7FFF;
+  const I32 bits = (I32)(as_high_halves(x) >> 16), magnitude = bits & 0x7FFF;
   const I32 normal = (magnitude << 13) + (112 << 23);
   const I32 finite = magnitude < 0x400 ? (I32)(to_float(magnitude) * 0x1p-24f) : normal;
   return (F32)((U32)(magnitude >= 0x7C00 ? normal | 0x7F800000 : finite) | (U32)(bits & 0x8000) << 16);
@@ -124,7 +128,7 @@ AGRON_INLINE F32 fma(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
 AGRON_INLINE F64 fma(F64 a, F64 b, F64 c) { return vfmaq_f64(c, a, b); }
 AGRON_INLINE F32 from_half(U16 x) { return vcvt_f32_f16((float16x4_t)x); }
 AGRON_INLINE U16 to_half(F32 x) { return (U16)vcvt_f16_f32(x); }
-AGRON_INLINE U32 widen(U16 x) { return vmovl_u16(x); }
+AGRON_INLINE U32 as_high_halves(U16 x) { return vshll_n_u16(x, 16); }
 AGRON_INLINE U16 high_halves(U32 x) { return vshrn_n_u32(x, 16); }
 AGRON_INLINE F64 low_doubles(F32 x) { return vcvt_f64_f32(vget_low_f32(x)); }
 AGRON_INLINE F64 high_doubles(F32 x) { return vcvt_high_f64_f32(x); }
@@ -139,22 +143,32 @@ AGRON_INLINE Vector by_lane(Function f) {
   return v;
 }
 
-// Lane i gets lane i ^ distance.
 template <class Vector>
-AGRON_INLINE Vector swap_lanes(Vector v, unsigned distance) {
+constexpr unsigned kLanesOf = sizeof(Vector) / sizeof(Vector{}[0]);
+
+// Lane i gets lane i ^ kDistance. The pack makes the pattern a constant, which from a loop it may not be.
+template <unsigned kDistance, class Vector, unsigned... kLane>
+AGRON_INLINE Vector swap_lanes(Vector v, std::integer_sequence<unsigned, kLane...>) {
 #ifdef __clang__
-  return by_lane<Vector>([&](unsigned i) { return v[i ^ distance]; });
+  return __builtin_shufflevector(v, v, (kLane ^ kDistance)...);
 #else
-  return __builtin_shuffle(v, by_lane<decltype(v < v)>([&](unsigned i) { return i ^ distance; }));
+  return __builtin_shuffle(v, decltype(v < v){(kLane ^ kDistance)...});
 #endif
 }
 
+template <unsigned kDistance, class Vector>
+AGRON_INLINE Vector swap_lanes(Vector v) {
+  return swap_lanes<kDistance>(v, std::make_integer_sequence<unsigned, kLanesOf<Vector>>{});
+}
+
 // Combines all lanes as a tree. `combine` takes vectors.
-template <class Vector, class Combine>
+template <class Vector, class Combine, unsigned kDistance = kLanesOf<Vector> / 2>
 AGRON_INLINE auto across_lanes(Vector v, Combine combine) {
-#pragma GCC unroll 4
-  for (unsigned step = sizeof(v) / sizeof(v[0]) / 2; step > 0; step /= 2) v = combine(v, swap_lanes(v, step));
-  return v[0];
+  if constexpr (kDistance == 0) {
+    return v[0];
+  } else {
+    return across_lanes<Vector, Combine, kDistance / 2>(combine(v, swap_lanes<kDistance>(v)), combine);
+  }
 }
 
 template <class Vector>

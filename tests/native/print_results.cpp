@@ -64,12 +64,16 @@ int main() {
     param.print(), m.print(), v.print(), average.print();
 
     for (float softcap : {0.0f, 2.0f}) {
-      const Segment row{x.span, kSize, 1033, weights.storage.data(), softcap};
-      const SoftmaxSums sums = run.softmax_sums(row, true);
-      print(sums.max), print(sums.picked), print(sums.exp_sum), print(sums.gap_sum), print(sums.mass);
-      const Buffer out(dtype, 0);
-      run.softmax_grad(row, {sums.max, static_cast<float>(std::log(sums.exp_sum)), 100, -1, 0.01f}, out.span.data);
-      out.print();
+      for (const float* class_weight : {weights.storage.data(), static_cast<const float*>(nullptr)}) {
+        const Segments row{dtype, kSize, class_weight, softcap, 1, {x.span.data}, {1033}};
+        SoftmaxSums sums;
+        run.softmax_sums(row, true, &sums);
+        print(sums.max), print(sums.picked), print(sums.exp_sum), print(sums.gap_sum), print(sums.mass);
+        const Buffer out(dtype, 0);
+        const SoftmaxGrad terms{sums.max, static_cast<float>(std::log(sums.exp_sum)), 100, -1, 0.01f, out.span.data};
+        run.softmax_grad(row, &terms);
+        out.print();
+      }
     }
   }
 }
