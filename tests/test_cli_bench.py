@@ -16,7 +16,6 @@ from agron_kernels._cli.cases import Kind, lists, table
 
 ROOT = Path(__file__).resolve().parents[1]
 QUICK = bench.Settings(machine.CPU, quick=True)
-BANDWIDTH = dict.fromkeys(("read", "copy", "update", "blend"), 1e10)
 
 pytestmark = pytest.mark.filterwarnings("ignore:agron_kernels uses plain PyTorch")
 
@@ -124,6 +123,14 @@ def test_a_peer_that_is_far_behind_stops_early(monkeypatch):
     assert [len(times) for times in measure.interleaved(contenders, machine.CPU, budget=0)] == [7, 7, 7, 3, 1]
 
 
+def test_the_share_of_the_bandwidth_weighs_each_mix_by_its_own_probe(monkeypatch):
+    ours = measure.Contender(lambda: None)
+    monkeypatch.setattr(measure, "seconds", lambda contender, device: 10.0 if contender is ours else 1.0)
+    bandwidth = measure.Bandwidth(machine.CPU, 1000)
+    assert bandwidth.rates() == {"read": 1000, "copy": 2000, "update": 2000, "blend": 3000}
+    assert bandwidth.share(ours, {"read": 2000, "blend": 9000}) == (2 + 3) / 10
+
+
 def test_peak_memory_sees_a_temporary_and_not_the_inputs():
     x = torch.ones(16 << 20)
     temporary, _ = measure.peak_extra_bytes(measure.Contender(lambda: (x + 1).sum()), machine.CPU)
@@ -136,7 +143,7 @@ def test_peak_memory_sees_a_temporary_and_not_the_inputs():
 def test_a_peer_that_cannot_run_is_reported_with_the_reason(monkeypatch):
     peers = lists.EMA.peers
     monkeypatch.setattr(lists.EMA, "peers", lambda self: peers(self) | {"absent": lambda: __import__("no_such_peer")})
-    row = bench.measured(tiny_row("ema"), QUICK, BANDWIDTH)
+    row = bench.measured(tiny_row("ema"), QUICK, measure.Bandwidth(machine.CPU, 1024))
     assert row["left_out"]["absent"] == "ModuleNotFoundError: No module named 'no_such_peer'"
     assert list(row["others"]) == ["eager", "foreach"]
     assert row["bytes"] == 12 * 128
@@ -168,6 +175,19 @@ def test_a_saved_result_becomes_markdown_and_a_plot(saved, tmp_path, capsys):
     (tmp_path / "newer.json").write_text(json.dumps(json.loads(saved.read_text()) | {"version": 2}))
     with pytest.raises(SystemExit, match="2"):
         report.main([str(tmp_path / "newer.json")])
+
+
+def test_a_result_of_version_1_still_opens(capsys):
+    script("report.py").main([str(ROOT / "tests" / "data" / "formats" / "bench_v1.json")])
+    assert "| z-loss | 1024x50257 | 28.2 | 92.8 | 3.29x | 2.5x | compile | 8.84x |" in capsys.readouterr().out
+
+
+def test_the_host_timing_goes_through_triton_and_launches_nothing(tmp_path):
+    pytest.importorskip("triton")
+    command = [sys.executable, "benchmarks/triton_host.py", "--tensors", "3", "--json", tmp_path / "host.json"]
+    subprocess.run(command, cwd=ROOT, check=True, capture_output=True)
+    launches = {row["work"]: row["launches"] for row in json.loads((tmp_path / "host.json").read_text())["rows"]}
+    assert (launches["clip"], launches["EMA.update"], launches["clip + AdamW + EMA"]) == (3, 1, 4)
 
 
 def test_the_pytest_benchmark_suite_runs():

@@ -36,12 +36,13 @@ class Settings(NamedTuple):
 def run(ops: Sequence[str], settings: Settings, json_path: Path | None, plot_path: Path | None) -> int:
     out, device, start = output.console(), settings.device, time.perf_counter()
     rows = [row for row in cases.rows(settings.quick) if not ops or row.case.op.key in ops]
+    bandwidth = measure.Bandwidth(device, (32 if settings.quick else 512) << 20)
     result: tables.Record = machine.describe() | {
         "device": device.type,
         "backend": backend_for(torch.empty(0, device=device)),
         "quick": settings.quick,
         "complete": False,
-        "bandwidth": measure.bandwidths(device, (32 if settings.quick else 512) << 20),
+        "bandwidth": bandwidth.rates(),
         "rows": [],
     }
     out.print(tables.heading(result))
@@ -51,7 +52,7 @@ def run(ops: Sequence[str], settings: Settings, json_path: Path | None, plot_pat
             bar.update(task, completed=done, description=str(row.case), refresh=True)
             if bar.disable:
                 print(f"[{done + 1}/{len(rows)}] {row.case}", file=sys.stderr, flush=True)
-            record = measured(row, settings, result["bandwidth"])
+            record = measured(row, settings, bandwidth)
             result["rows"].append(record | {"finished_after_seconds": round(time.perf_counter() - start, 1)})
             result["complete"] = done + 1 == len(rows)
             if json_path:  # after every row, so that a run that is cut short leaves what it has
@@ -65,7 +66,7 @@ def run(ops: Sequence[str], settings: Settings, json_path: Path | None, plot_pat
     return 1 if any(row["failure"] for row in result["rows"]) else 0
 
 
-def measured(row: Row, settings: Settings, bandwidth: dict[str, float]) -> dict[str, Any]:
+def measured(row: Row, settings: Settings, bandwidth: measure.Bandwidth) -> dict[str, Any]:
     """One row of the result. `ours` and each of `others` hold a median time and a peak extra memory."""
     target = row.target
     if target and row.kind is Kind.SPEED and settings.device.type != "cpu":
@@ -79,7 +80,7 @@ def measured(row: Row, settings: Settings, bandwidth: dict[str, float]) -> dict[
         measure.start_afresh(settings.device)
 
 
-def _compare(row: Row, settings: Settings, bandwidth: dict[str, float]) -> dict[str, Any]:
+def _compare(row: Row, settings: Settings, bandwidth: measure.Bandwidth) -> dict[str, Any]:
     device, once = settings.device, row.kind is Kind.MEMORY
     work = row.case.build(device)
     left_out: dict[str, str] = {}
@@ -110,7 +111,7 @@ def _compare(row: Row, settings: Settings, bandwidth: dict[str, float]) -> dict[
         "others": dict(zip(others, theirs, strict=True)),
         "left_out": left_out,
         "bytes": sum(traffic.values()) or None,
-        "bandwidth_share": sum(size / bandwidth[mix] for mix, size in traffic.items()) / mine["seconds"] or None,
+        "bandwidth_share": bandwidth.share(ours, traffic) if traffic else None,
     }
 
 

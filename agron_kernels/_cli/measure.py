@@ -8,7 +8,7 @@ import gc
 import re
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -109,23 +109,39 @@ def _peak_resident_bytes() -> int:
     return 1024 * int(re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[0])
 
 
-def bandwidths(device: torch.device, size: int) -> dict[str, float]:
-    """Bytes a second of the simplest kernels on buffers of `size` bytes, for each mix of reads and writes.
+class Bandwidth:
+    """What the simplest kernels make of the memory, on buffers of `size` bytes and for each mix of reads and writes.
 
     One figure would not do: a CPU reads a line before it writes it, so updating in place moves more than copying.
     """
-    x, y = torch.ones((2, size // 4), device=device)
-    probes: dict[str, tuple[int, list[Run]]] = {
-        "read": (1, [x.sum, x.amax, lambda: x[: len(x) // 2].dot(x[len(x) // 2 :])]),
-        "copy": (2, [lambda: y.copy_(x), lambda: torch.neg(x, out=y)]),
-        "update": (2, [y.neg_]),
-        "blend": (3, [lambda: y.add_(x)]),
-    }
-    return {
-        mix: passes * size / min(_median_seconds(Contender(run), device) for run in runs)
-        for mix, (passes, runs) in probes.items()
-    }
 
+    def __init__(self, device: torch.device, size: int) -> None:
+        x, y = torch.ones((2, size // 4), device=device)
+        probes: dict[str, tuple[int, list[Run]]] = {
+            "read": (1, [x.sum, x.amax, lambda: x[: len(x) // 2].dot(x[len(x) // 2 :])]),
+            "copy": (2, [lambda: y.copy_(x), lambda: torch.neg(x, out=y)]),
+            "update": (2, [y.neg_]),
+            "blend": (3, [lambda: y.add_(x)]),
+        }
+        self._device = device
+        self._fastest = {
+            mix: (passes * size, min(runs, key=self._median_seconds)) for mix, (passes, runs) in probes.items()
+        }
 
-def _median_seconds(contender: Contender, device: torch.device) -> float:
-    return statistics.median(seconds(contender, device) for _ in range(_USUAL_ROUNDS))
+    def rates(self) -> dict[str, float]:
+        """Bytes a second."""
+        return {mix: moved / self._median_seconds(run) for mix, (moved, run) in self._fastest.items()}
+
+    def share(self, contender: Contender, traffic: Mapping[str, int]) -> float:
+        """How long these bytes take, over the contender's time. The two take turns, since bandwidth drifts."""
+
+        def shortest(mix: str) -> float:
+            moved, run = self._fastest[mix]
+            return traffic[mix] / moved * seconds(Contender(run), self._device)
+
+        with _no_collection():
+            rounds = range(_USUAL_ROUNDS)
+            return statistics.median(sum(map(shortest, traffic)) / seconds(contender, self._device) for _ in rounds)
+
+    def _median_seconds(self, run: Run) -> float:
+        return statistics.median(seconds(Contender(run), self._device) for _ in range(_USUAL_ROUNDS))

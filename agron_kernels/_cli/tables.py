@@ -101,16 +101,24 @@ def _contrast(title: str, rows: list[Record]) -> Sheet:
 
 
 def _traffic(rows: list[Record]) -> Sheet:
-    columns = [*_WORK, *_numbers("fewest MB", "GB/s", "share", "extra MB"), *_numbers("peer's MB", needs_width=90)]
+    columns = [
+        *_WORK,
+        *_numbers("fewest MB", "GB/s", "share"),
+        *_numbers("ratio at 100%", needs_width=110),
+        *_numbers("extra MB"),
+        *_numbers("peer's MB", needs_width=90),
+    ]
     cells = []
     for row in rows:
-        moved = ["-"] * 3
+        moved = ["-"] * 4
         if size := row["bytes"]:
-            moved = [_figure(size / 1e6), _figure(size / row["ours"]["seconds"] / 1e9), f"{row['bandwidth_share']:.0%}"]
+            share, rate = row["bandwidth_share"], size / row["ours"]["seconds"]
+            moved = [_figure(size / 1e6), _figure(rate / 1e9), f"{share:.0%}", _times_as(row["ratio"] / share)]
         cells.append([label(row), row["size"], *moved, _megabytes(row["ours"]), _megabytes(_other(row))])
     caption = (
         "GB/s: the fewest bytes that can do the work, over our time. Share: how long those bytes take at the measured "
-        "bandwidth for the same mix of reads and writes, over our time; inputs that fit the cache can pass 100%. "
+        "bandwidth for the same mix of reads and writes, over our time. It passes 100% where the cache helps, or where "
+        "we stream better than the probe. Ratio at 100%: the speed-up of an op that ran at just that bandwidth. "
         "Extra: the peak memory of one run above its inputs, results included, for us and for the fastest peer."
     )
     return Sheet("Bandwidth and memory", columns, cells, caption)

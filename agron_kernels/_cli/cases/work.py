@@ -49,7 +49,7 @@ class Work(abc.ABC):
         return 3e-4 if self.noisy else 1e-5  # the first is about 1e-3 of the noise's standard deviation
 
     def traffic(self) -> dict[str, int]:
-        """The fewest bytes that can do the work, by the kind of pass that moves them (see `measure.bandwidths`)."""
+        """The fewest bytes that can do the work, by the kind of pass that moves them (see `measure.Bandwidth`)."""
         return {}
 
     @torch.no_grad()
