@@ -4,6 +4,7 @@ import subprocess
 import sys
 import types
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -49,6 +50,15 @@ def test_a_named_back_end_runs_everything(any_backend, through, monkeypatch):
     monkeypatch.setenv("AGRON_BACKEND", any_backend if through == "environment" else "reference")
     use_every_primitive(any_backend if through == "argument" else None)
     assert calls == {(any_backend, primitive) for primitive in PRIMITIVES}
+
+
+@needs_extension
+def test_only_the_native_back_end_takes_the_plain_loss(any_backend, monkeypatch):
+    spy = mock.Mock(wraps=extension.module, Irregular=extension.module.Irregular)
+    monkeypatch.setattr(extension, "module", spy)
+    ak.z_loss(torch.ones(2, 3, requires_grad=True), backend=any_backend).backward()
+    expected = ["plain_loss", "plain_loss_grad"] if any_backend == "native" else []
+    assert [name for name, *_ in spy.method_calls] == expected
 
 
 @needs_extension

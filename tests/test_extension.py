@@ -1,6 +1,9 @@
 """The extension called directly. It trusts no caller with a raw pointer."""
 
+import itertools
 import math
+import random
+import sys
 
 import oracle
 import pytest
@@ -12,7 +15,24 @@ import agron_kernels as ak
 from agron_kernels._backends import extension
 
 C = extension.module
-pytestmark = pytest.mark.skipif(not C, reason="the extension is not built")
+pytestmark = [
+    pytest.mark.skipif(not C, reason="the extension is not built"),
+    pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors"),
+]
+
+
+@pytest.fixture(params=[True, False], ids=["libtorch", "bindings"])
+def either_way(request):
+    """Both ways in which the extension reaches torch."""
+    C.call_libtorch_directly(request.param)
+    yield
+    C.call_libtorch_directly(True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="tested only there")
+def test_libtorch_is_reached_directly():
+    """If a new torch fails this, results are still right, but torch_api.cpp needs its names."""
+    assert C.calls_libtorch_directly()
 
 
 def resized(t, nbytes):
@@ -35,6 +55,9 @@ BAD = {
     "zero tensor": lambda shape: torch._efficientzerotensor(shape),
     "meta": lambda shape: torch.ones(shape, device="meta"),
     "fake": fake,
+    "functional": lambda shape: torch._to_functional_tensor(torch.ones(shape)),
+    "batched": lambda shape: torch._C._functorch._add_batch_dim(torch.ones(2, *shape), 0, 1),
+    "nested": lambda shape: torch._nested_tensor_from_tensor_list([torch.ones(shape[1:])] * shape[0]),
     "sparse": lambda shape: torch.ones(shape).to_sparse(),
     "float64": lambda shape: torch.ones(shape, dtype=torch.float64),
     "integer": lambda shape: torch.ones(shape, dtype=torch.int32),
@@ -46,7 +69,7 @@ bad_tensors = pytest.mark.parametrize("make", BAD.values(), ids=BAD)
 
 
 @bad_tensors
-def test_a_table_refuses(make):
+def test_a_table_refuses(make, either_way):
     for columns in ([[torch.ones(3, 4)], [make((3, 4))]], [[make((3, 4))], [torch.ones(3, 4)]]):
         with pytest.raises(C.Irregular):
             C.TensorTable(columns, False)
@@ -72,6 +95,52 @@ def test_the_row_kernels_refuse(make):
                 C.row_grad(*good[:i], make(argument.shape), *good[i + 1 :])
     with pytest.raises(C.Irregular):
         C.row_stats(*good[:5], make((3, 3)), 2)
+
+
+@pytest.mark.parametrize("flaw", [name for name in BAD if name not in ("smaller", "expanded")])  # those can be valid
+def test_the_plain_loss_refuses(flaw):
+    rows = [torch.ones(3, 4), torch.ones(3).bool(), torch.ones(3).long(), 0.0, 0.1, torch.ones(4, 3)]
+    for function, good in (
+        (C.plain_loss, [*rows, 2]),
+        (C.plain_loss_grad, [*rows, torch.ones(1), 3, torch.ones(3, 4), 2]),
+    ):
+        function(*good)
+        for i, argument in enumerate(good):
+            if isinstance(argument, torch.Tensor):
+                with pytest.raises(C.Irregular):
+                    function(*good[:i], BAD[flaw](argument.shape), *good[i + 1 :])
+
+
+def test_a_write_is_seen_by_autograd_and_by_no_lazy_clone(either_way):
+    original = torch.ones(4)
+    with torch.inference_mode():
+        unversioned = torch.ones(4)
+    averages, sources = [torch.ones(4), original._lazy_clone(), unversioned], [torch.zeros(4) for _ in range(3)]
+    ak.ema_update_(averages, sources, 0.5, backend="native")
+    assert [t._version for t in (*averages[:2], *sources)] == [1, 1, 0, 0, 0]
+    assert torch.cat(averages).tolist() == [0.5] * 12 and original.tolist() == [1] * 4
+
+
+@pytest.mark.parametrize("count", [5, 255, 256, 3000])
+def test_one_overlap_is_found_among_many_tensors(count):
+    rng = random.Random(count)
+    pool = torch.empty(3 * count, dtype=torch.bfloat16)
+    apart = [*pool.split(3)[: count // 2], *(torch.empty(rng.choice([2, 70_000])) for _ in range(count - count // 2))]
+    for _ in range(20):
+        rng.shuffle(apart)
+        assert C.TensorTable([apart], False).is_disjoint()
+        victim = rng.choice(apart[1:])
+        assert not C.TensorTable([[rng.choice([victim[-1:], victim[:1]]), *apart[1:]]], False).is_disjoint()
+
+
+def test_a_part_of_a_table_is_the_table_of_that_part():
+    columns = [[None if i in (1, 4) else torch.ones(i) for i in range(6)] for _ in range(2)]
+    table = C.TensorTable(columns, False)
+    for (begin, end), width in itertools.product(itertools.combinations_with_replacement(range(7), 2), (1, 2)):
+        expected = C.TensorTable([column[begin:end] for column in columns[:width]], False)
+        assert table.part(begin, end, width).layout() == expected.layout()
+    table.part(1, 6, 2).part(1, 4, 2).bump_versions(1)
+    assert [t._version for t in columns[1] if t is not None] == [0, 1, 1, 0]
 
 
 def test_arguments_that_do_not_belong_together():

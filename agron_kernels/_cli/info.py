@@ -21,6 +21,8 @@ def run() -> int:
     }
     if native := extension.module:
         lines["instruction set"] = f"{native.instruction_set()} (can run: {', '.join(native.instruction_sets())})"
+        if not native.calls_libtorch_directly():
+            lines["tensor checks"] = "through torch's Python bindings, which slows lists of small tensors"
         if not native.has_openmp:
             lines["threads"] += ", but the extension was built without OpenMP and uses one"
     if facts["environment"]:

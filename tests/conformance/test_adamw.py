@@ -212,6 +212,28 @@ def test_a_model_cast_or_unfrozen_after_the_optimizer_was_made(any_backend):
     assert_close(torch.cat(list(params)), [0.75, 0.75])
 
 
+def test_groups_in_another_order_than_the_model_with_gaps_and_swapped_state(any_backend):
+    params = holding(*(torch.randn(3) for _ in range(6)))
+    ema = ak.EMA(params, 0.5, backend=any_backend)
+    groups = [{"params": [params[i] for i in members]} for members in ([4, 0], [], [3], [5, 2, 1])]
+    optimizer = ak.AdamW(groups, 0.1, weight_decay=0.1, ema=ema, backend=any_backend)
+    truths, averages = [oracle.AdamW(p, weight_decay=0.1) for p in params], [wide(p) for p in params]
+    for absent in ((), (3, 5), (0,)):
+        for i, p in enumerate(params):
+            p.grad = None if i in absent else torch.randn(3)
+        optimizer.state[params[4]] = copy.deepcopy(optimizer.state.pop(params[4]))  # as offloading does
+        versions = [p._version for p in params]
+        optimizer.step()
+        assert_close(optimizer.grad_norm, oracle.norm([p.grad for p in params if p.grad is not None]))
+        for i, (p, truth) in enumerate(zip(params, truths, strict=True)):
+            if i not in absent:
+                truth.step(wide(p.grad), 0.1)
+            averages[i] = (averages[i] + truth.p) / 2
+            assert_close(p, truth.p)
+            assert_close(ema.shadow[str(i)], averages[i])
+            assert (p._version > versions[i]) == (i not in absent)
+
+
 def test_a_step_without_gradients_moves_nothing():
     optimizer = stepped(holding(torch.ones(1)), [[None]], None)
     assert optimizer.grad_norm == 0 and everything(optimizer)[0] == 1

@@ -78,6 +78,20 @@ def test_the_oracle_is_torchs_definition(reduction):
     assert_close(ak.cross_entropy(x, target, weight, reduction=reduction, label_smoothing=0.2), expected)
 
 
+@pytest.mark.parametrize("options", [{}, {"z_weight": 0.01}, {"z_weight": 0.01, "reduction": "sum", "softcap": 5.0}])
+def test_the_usual_options_on_many_narrow_rows(backend, dtype, options):
+    """Rows of very different sizes share a batch, between ignored ones, and the last batch is not full."""
+    for width in (5, 64, 131):
+        logits = (torch.randn(2, 21, width) + 30 * torch.randn(2, 21, 1)).to(dtype).requires_grad_()
+        target = torch.randint(width, (2, 21)).masked_fill(torch.rand(2, 21) < 0.2, -100)
+        x = wide(logits).requires_grad_()
+        loss = ak.cross_entropy(logits, target, backend=backend, **options)
+        truth, _ = oracle.cross_entropy(x.flatten(0, 1), target.flatten(), **options)
+        assert_close(loss, truth)
+        scale = 1 if "softcap" in options else None  # a saturated cap has no relative accuracy
+        assert_close(*torch.autograd.grad(3 * loss, logits), *torch.autograd.grad(3 * truth, x), scale=scale)
+
+
 def test_leading_block_of_minus_infinity(backend):
     logits = torch.full((1, 70000), -math.inf)
     logits[0, -1] = 0

@@ -55,6 +55,21 @@ def test_non_finite_rows(backend, width):
     assert_close(ak.logsumexp(logits, backend=backend), [-math.inf, math.inf, math.nan, float(logits[3, -1]), math.nan])
 
 
+@pytest.mark.parametrize("width", [7, 100])
+def test_a_non_finite_row_spoils_its_own_gradient_and_no_other(backend, dtype, width):
+    def gradient(logits, upstream):
+        logits = logits.clone().requires_grad_()
+        return torch.autograd.grad(ak.logsumexp(logits, backend=backend), logits, upstream)[0]
+
+    logits, upstream = torch.randn(20, width).to(dtype), torch.randn(20)
+    clean = gradient(logits, upstream)
+    logits[2, 3], logits[5, 4], logits[9] = math.nan, math.inf, -math.inf
+    upstream.view(torch.int32)[11] = 0x7FFFFFFF  # a NaN that a rounding carry would turn into -0
+    found, spoiled = gradient(logits, upstream), torch.isin(torch.arange(20), torch.tensor([2, 5, 9, 11]))
+    assert_same_bits(found[~spoiled], clean[~spoiled])
+    assert found[[2, 9, 11]].isnan().all() and found[5, 4].isnan()
+
+
 def test_large_common_offset_keeps_the_gradient(backend):
     logits = torch.full((1, 2), 1e8, requires_grad=True)
     ak.logsumexp(logits, backend=backend).backward()
