@@ -22,6 +22,7 @@ Handle handle_of(PyObject* tensor) { return reinterpret_cast<Handle>(tensor + 1)
 
 struct {
   void (*to_dlpack)(Handle, dlpack::Tensor*);
+  void (*to_dlpack_flagged)(Handle, dlpack::Tensor*, bool read_only);  // takes its place in newer releases
   void (*bump_version)(Handle);
   bool (*is_neg)(Handle), (*is_inference)(Handle);
   int32_t (*storage_offset)(Handle, int64_t*), (*storage_size)(Handle, int64_t*);  // the stable C ABI: 0 is success
@@ -31,7 +32,7 @@ struct {
 bool describe_directly(PyObject* tensor, Description& out) {
   const Handle handle = handle_of(tensor);
   try {
-    libtorch.to_dlpack(handle, &out);
+    libtorch.to_dlpack ? libtorch.to_dlpack(handle, &out) : libtorch.to_dlpack_flagged(handle, &out, false);
   } catch (const std::exception&) {
     return false;
   }
@@ -76,7 +77,9 @@ bool find_libtorch() {
   const auto find = [=](auto& function, const char* name) {
     return (function = reinterpret_cast<std::decay_t<decltype(function)>>(dlsym(library, name))) != nullptr;
   };
-  return library && find(libtorch.to_dlpack, "_ZN2at17toDLPackNonOwningERKNS_6TensorEP8DLTensor") &&
+  return library &&
+         (find(libtorch.to_dlpack, "_ZN2at17toDLPackNonOwningERKNS_6TensorEP8DLTensor") ||
+          find(libtorch.to_dlpack_flagged, "_ZN2at17toDLPackNonOwningERKNS_6TensorEP8DLTensorb")) &&
          find(libtorch.bump_version, "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE") &&
          find(libtorch.is_neg, "_ZN2at6native6is_negERKNS_6TensorE") &&
          find(libtorch.is_inference, "_ZN2at6native12is_inferenceERKNS_6TensorE") &&
