@@ -18,7 +18,7 @@ from ._scalars import place
 from ._tensor_lists import Plan, Signature
 
 _COLUMNS = ("the gradient of {}", "{}", "exp_avg of {}", "exp_avg_sq of {}", "residual of {}", "the average of {}")
-_NONE, _FLOAT32 = -1, 0  # dtype codes
+_KEYS = (*_adamw_state.MOMENTS, "residual", "step")
 
 
 def name(group: int) -> str:
@@ -66,12 +66,17 @@ class Planner(NamedTuple):
 
     def _in_one_scan(self, grads: Column, params: Column, averages: Column) -> tuple[Plan, Batch] | None:
         """The usual step, in which all tensors are regular and all state fits. None for any other."""
-        *kept, counts = _state_columns(_modules.look_up(params, self.state.keys(), self.state.values(), {}))
-        try:
+        states: list[Any] = _modules.look_up(params, self.state.keys(), self.state.values(), {})
+        try:  # dict.get at C speed: a comprehension takes twice as long
+            *kept, counts = (list(map(dict.get, states, itertools.repeat(key))) for key in _KEYS)
             plan = _tensor_lists.regular([grads, params, *kept, averages], self._signature(0), self.backend)
-        except ValueError:  # a named back end refuses; the other path says so with the right group's name
+        except (TypeError, ValueError):  # a state that is no dict, or a refusal whose message would name group 0
             return None
-        if plan is None or plan.table.first_row is None or not all(itertools.starmap(_fits, plan.table.kinds())):
+        if (
+            plan is None
+            or plan.table.first_row is None
+            or not all(itertools.starmap(_adamw_state.codes_fit, plan.table.kinds()))
+        ):
             return None
         table = _tensor_lists.scan([counts])
         if table is None or not table.holds_scalars_for(plan.table):
@@ -80,7 +85,8 @@ class Planner(NamedTuple):
 
     def _group(self, k: int, first: int, grads: Column, params: Column, averages: Column) -> Group:
         def gather(fits: Callable[[Any, Tensor], bool]) -> tuple[list[Column], Column]:
-            *kept, counts = _state_columns([{} if p is None else self._state_of(p, fits) for p in params])
+            states = [{} if p is None else self._state_of(k, i, p, fits) for i, p in enumerate(params)]
+            *kept, counts = ([state.get(key) for state in states] for key in _KEYS)
             columns = [grads, params, *kept, averages]
             return [list(map(_distributed.local, column)) for column in columns] if self.sharded else columns, counts
 
@@ -96,8 +102,10 @@ class Planner(NamedTuple):
             raise TypeError(f"the state or the averages of param_groups[{k}] were cast to 16 bits, but must be float32")
         return Group(first, plan, counts_of)
 
-    def _state_of(self, p: Tensor, fits: Callable[[Any, Tensor], bool]) -> dict[str, Any]:
+    def _state_of(self, k: int, i: int, p: Tensor, fits: Callable[[Any, Tensor], bool]) -> dict[str, Any]:
         state = self.state[p]
+        if state and (lost := [key for key in (*_adamw_state.MOMENTS, "step") if state.get(key) is None]):
+            raise ValueError(f"the state of {name(k).format(i)} lacks {lost[0]!r}; clear it to start afresh")
         if not fits(state, p):
             state = self.state[p] = _adamw_state.made_for(p, state)
         return state
@@ -105,14 +113,3 @@ class Planner(NamedTuple):
 
 def _always(counts: Batch) -> Callable[[Batch], Batch]:
     return lambda _: counts
-
-
-def _state_columns(states: Sequence[dict[str, Any]]) -> list[list[Any]]:
-    keys = (*_adamw_state.MOMENTS, "residual", "step")
-    return [list(map(dict.get, states, itertools.repeat(key))) for key in keys]  # a comprehension takes twice as long
-
-
-def _fits(grad: int, param: int, exp_avg: int, exp_avg_sq: int, residual: int, average: int) -> bool:
-    """`_adamw_state.fits` and more, on a row's dtype codes."""
-    wanted_residual = _NONE if param == _FLOAT32 else _FLOAT32
-    return exp_avg == exp_avg_sq == _FLOAT32 and residual == wanted_residual and average in (_NONE, _FLOAT32)

@@ -9,15 +9,24 @@ import torch
 from torch import Tensor
 
 from . import _checks, _distributed, _memory
-from ._backends.protocol import compute_dtype
+from ._backends.protocol import TUNED_DTYPES, compute_dtype
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 _COMPENSATED = (torch.bfloat16, torch.float16)
 
 
 def fits(state: Mapping[str, Any], p: Tensor) -> bool:
-    """False for an empty state, and once the model has been moved or cast."""
-    return bool(state) and ("residual" in state) == (p.dtype in _COMPENSATED) and state["step"].device == p.device
+    """False for an empty state, and once the model has been moved or cast, or the step count has."""
+    step = state.get("step")
+    counts = isinstance(step, Tensor) and (step.dtype, step.numel(), step.device) == (torch.float32, 1, p.device)
+    return counts and ("residual" in state) == (p.dtype in _COMPENSATED)
+
+
+def codes_fit(grad: int, param: int, exp_avg: int, exp_avg_sq: int, residual: int, average: int) -> bool:
+    """Whether the kernels take a row with these dtype codes of `Batch.layout`."""
+    none, single = -1, TUNED_DTYPES.index(torch.float32)
+    wanted_residual = none if param == single else single
+    return exp_avg == exp_avg_sq == single and residual == wanted_residual and average in (none, single)
 
 
 def fits_layout(state: Mapping[str, Any], p: Tensor) -> bool:

@@ -63,6 +63,11 @@ def constant(name: str, tensor: Tensor) -> None:
         raise ValueError(f"{name} requires grad, but gets no gradient here; pass {name}.detach()")
 
 
+def not_jit_traced() -> None:
+    if torch.jit.is_tracing():
+        raise RuntimeError("torch.jit.trace cannot record this op of agron_kernels; use torch.compile")
+
+
 def is_zero(value: Scalar) -> bool:
     """Whether a term is off for certain. A tensor counts as on, so that nobody has to read it."""
     return not isinstance(value, Tensor) and value == 0

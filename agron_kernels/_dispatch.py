@@ -59,13 +59,21 @@ def first_choice(device: torch.device) -> tuple[str, str | None]:
     return ("reference", problem) if problem else (name, None)
 
 
+def _is_recorded() -> bool:
+    """Whether `make_fx` is tracing. It would not see what a kernel does through a raw pointer."""
+    proxy = torch._C._TorchDispatchModeKey.PROXY
+    return bool(torch._C._get_dispatch_mode(proxy) or torch._ops._get_dispatch_mode_pre_dispatch(proxy))
+
+
 def _untuned(tensor: Tensor) -> str | None:
     """What keeps a tensor from raw-pointer kernels."""
     if type(tensor) not in PLAIN_TYPES:
         return f"a {type(tensor).__name__}"
     if tensor.layout is not torch.strided:
         return f"a {tensor.layout} tensor"
-    return None if tensor.dtype in TUNED_DTYPES else f"a {tensor.dtype} tensor"
+    if tensor.dtype not in TUNED_DTYPES:
+        return f"a {tensor.dtype} tensor"
+    return "being traced by make_fx" if not torch.compiler.is_compiling() and _is_recorded() else None
 
 
 def choose(name: str | None, tensor: Tensor, argument: str) -> str:

@@ -57,7 +57,8 @@ def check_storage(name: str, t: Tensor) -> None:
     """A storage can be freed or shrunk under its tensor, as offloading and sharding libraries do."""
     if is_addressable(t) and t.numel():
         try:
-            held = t.untyped_storage().nbytes() if t.data_ptr() else 0
+            has_memory = t.data_ptr() not in (0, t.storage_offset() * t.element_size())
+            held = t.untyped_storage().nbytes() if has_memory else 0
         except (RuntimeError, NotImplementedError) as error:
             raise TypeError(f"{name} has no storage; torch.func transforms are not supported") from error
         if held < (int(t.storage_offset()) + span(t)) * t.element_size():

@@ -8,6 +8,7 @@ does not cover, or whose input is bad, and leaves that to the general path.
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,38 +23,40 @@ def _is_plain(objective: Objective) -> bool:
     return reduced and objective.hit is None and not isinstance(objective.z_weight, Tensor)
 
 
+def _is_native(logits: Tensor, backend: str | None) -> bool:
+    if torch.compiler.is_compiling() or not (logits.is_cpu and logits.is_contiguous()):
+        return False
+    return _dispatch.choose(_dispatch.requested(backend), logits, "logits") == "native"
+
+
+def _settings(objective: Objective) -> tuple[Any, ...]:
+    divisor = 1 if objective.divisor is None else int(objective.divisor)
+    return objective.keep, objective.target, objective.softcap or 0.0, objective.z_weight, divisor
+
+
 def forward(logits: Tensor, objective: Objective, backend: str | None) -> tuple[Tensor, Tensor] | None:
     """The loss, and the result of `row_stats`."""
-    if torch.compiler.is_compiling() or not (logits.is_cpu and logits.is_contiguous() and _is_plain(objective)):
+    if not (_is_plain(objective) and _is_native(logits, backend)):
         return None
-    if _dispatch.choose(_dispatch.requested(backend), logits, "logits") != "native":
-        return None
-    width, keep, target = logits.shape[-1], objective.keep, objective.target
+    width, target = logits.shape[-1], objective.target
     stats = logits.new_empty((objective.stat_count(), logits.numel() // width), dtype=torch.float32)
     try:
-        total = extension.module.plain_loss(
-            logits, keep, target, objective.softcap or 0.0, objective.z_weight, stats, torch.get_num_threads()
-        )
+        loss = extension.module.plain_loss(logits, *_settings(objective), stats, torch.get_num_threads())
     except extension.module.Irregular:
         return None
-    if target is not None and math.isnan(total):
-        _rows.check_targets(target, keep, width)
-    return torch.scalar_tensor(total / _divisor(objective), dtype=torch.float32, device="cpu"), stats
+    if target is not None and math.isnan(loss):
+        _rows.check_targets(target, objective.keep, width)
+    return torch.scalar_tensor(loss, dtype=torch.float32, device="cpu"), stats
 
 
-def backward(logits: Tensor, objective: Objective, stats: Tensor, upstream: Tensor) -> Tensor | None:
-    if torch.compiler.is_compiling():
+def backward(
+    logits: Tensor, objective: Objective, stats: Tensor, upstream: Tensor, backend: str | None
+) -> Tensor | None:
+    if not _is_native(logits, backend):
         return None
     grad = extension.prefer_huge_pages(torch.empty_like(logits))
-    arguments = logits, objective.keep, objective.target, objective.softcap or 0.0, objective.z_weight
     try:
-        extension.module.plain_loss_grad(
-            *arguments, stats, upstream, _divisor(objective), grad, torch.get_num_threads()
-        )
+        extension.module.plain_loss_grad(logits, *_settings(objective), stats, upstream, grad, torch.get_num_threads())
     except extension.module.Irregular:
         return None
     return grad
-
-
-def _divisor(objective: Objective) -> int:
-    return 1 if objective.divisor is None else int(objective.divisor)

@@ -54,6 +54,7 @@ class Plan:
     """Checked work: making a plan writes nothing, and running one raises no error about its input."""
 
     def __init__(self, columns: Sequence[Column], signature: Signature, table: Any = None) -> None:
+        _checks.not_jit_traced()
         self._columns = columns
         self._signature = signature
         self._direct: list[tuple[str, Batch]] = []
@@ -66,7 +67,7 @@ class Plan:
         return {t.dtype for t in self._tensors(column)}
 
     def part(self, begin: int, end: int, signature: Signature | None = None) -> Plan:
-        """Of a plan that `regular` made: that of some rows, and of as many columns as the signature has."""
+        """The plan of some rows, and of the signature's columns. This one must be from `regular`, and have a row."""
         (name, whole), signature = self._direct[0], signature or self._signature
         piece = whole.part(begin, end, len(signature.names))
         result = Plan(piece.columns, signature, piece.table)

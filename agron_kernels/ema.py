@@ -99,7 +99,7 @@ class EMA:
 
     def update(self) -> None:
         """Move the shadow towards the model. Call it after each optimizer step."""
-        self._prepare(self._live())(None)
+        self._prepare(self._live())()
 
     def copy_to(self, model: nn.Module) -> None:
         """Overwrite the weights of this model, or of one like it, with the averages."""
@@ -154,7 +154,7 @@ class EMA:
     def _is_beside(self, live: dict[str, Tensor]) -> bool:
         return not self._fetch or all(self.shadow[name].device == tensor.device for name, tensor in live.items())
 
-    def _hand_over(self, fused: Column) -> tuple[Column, Callable[[Tensor | None], Scalar]]:
+    def _hand_over(self, fused: Column) -> tuple[Column, Callable[..., None]]:
         """The averages of these tensors, for the caller to update, and `_prepare` of all others."""
         live, shadow = self._live(), self.shadow
         if not self._is_beside(live):
@@ -165,10 +165,11 @@ class EMA:
         others = itertools.filterfalse(set(names).__contains__, live)
         return [shadow[name] if name else None for name in names], self._prepare({name: live[name] for name in others})
 
-    def _prepare(self, live: dict[str, Tensor]) -> Callable[[Tensor | None], Scalar]:
+    def _prepare(self, live: dict[str, Tensor]) -> Callable[..., None]:
         """Check one `update()` of these tensors, and return the function that makes it.
 
-        That function takes a 0-d boolean that may veto the call, and returns the weight for those handed over.
+        That function takes a 0-d boolean that may veto the call, and the step that updates the averages handed over,
+        given their weight. The step goes first, since another tensor may be an alias of one that it writes.
         """
         if self._swaps:
             raise RuntimeError("the EMA cannot be updated inside swapped(), where the model holds the averages")
@@ -186,12 +187,13 @@ class EMA:
             for (copied, _), names in groups.items()
         ]
 
-        def run(stepped: Tensor | None) -> Scalar:
+        def run(stepped: Tensor | None = None, step: Callable[[Scalar], None] | None = None) -> None:
             weight = 1 - self._warmed(decay)
             due = self._count_call(stepped)
+            if step is not None:
+                step(weight if due is None or self._update_every == 1 else widen(due) * weight)
             for copied, averaging in work:
                 averaging.apply(1.0 if copied else weight, due)
-            return weight if due is None or self._update_every == 1 else widen(due) * weight
 
         return run
 

@@ -25,7 +25,8 @@ class _RowLoss(torch.autograd.Function):
         loss, stats = plain or _loss_and_stats(logits, objective, backend)
         # The objective's tensors may be the caller's own. Saved, a change to them before backward is an error.
         ctx.save_for_backward(logits, stats, *[field for field in objective if isinstance(field, Tensor)])
-        ctx.objective, ctx.inplace, ctx.backend, ctx.plain = objective, inplace, backend, plain is not None
+        ctx.objective, ctx.inplace, ctx.backend = objective, inplace, backend
+        ctx.plain = plain is not None and not inplace
         ctx.mark_non_differentiable(stats)
         ctx.set_materialize_grads(False)
         return loss, stats
@@ -38,11 +39,8 @@ class _RowLoss(torch.autograd.Function):
             return None, None, None, None
         if torch.is_grad_enabled() and (logits.numel() or objective.group is not None):
             return _differentiable_gradient(logits, objective, upstream), None, None, None
-        if (
-            ctx.plain
-            and not ctx.inplace
-            and (grad := _plain_loss.backward(logits, objective, stats, upstream)) is not None
-        ):
+        grad = _plain_loss.backward(logits, objective, stats, upstream, ctx.backend) if ctx.plain else None
+        if grad is not None:
             return grad, None, None, None
         row_grad: Any = functools.partial(_rows.row_grad, overwrite=True) if ctx.inplace else _library.row_grad
         coefficients = objective.coefficients(stats, upstream)
@@ -106,6 +104,7 @@ def z_loss(
 
     The other rows give exactly 0 loss and 0 gradient whatever they hold, and the mean of no row is 0.
     """
+    _checks.not_jit_traced()
     logits, group = _local(logits, vocab_group)
     weight = _checks.scalar("weight", weight, _checks.NON_NEGATIVE)
     if mask is not None:
@@ -145,6 +144,7 @@ def cross_entropy(
 
     Ignored rows give exactly 0 loss and 0 gradient whatever they hold, and the mean of no row is 0.
     """
+    _checks.not_jit_traced()
     local, group = _local(logits, vocab_group)
     options = _objective.checked_options(ignore_index, reduction, label_smoothing, z_weight, softcap)
     target, weight = _vocabulary.whole(target), _vocabulary.own_weights(weight, logits, local, group)

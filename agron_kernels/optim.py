@@ -225,11 +225,16 @@ class AdamW(torch.optim.Optimizer, _NoiseOwner):
             norm = torch.where(torch.as_tensor(found_inf, device=norm.device).reshape(()) > 0, math.inf, norm)
         noise = None if stream is None else gradients.noise(stabilisers.noise_std, stream)
         stepped = None if update_ema is None and noise is None else is_finite(norm)
-        ema_weight = 0.0 if update_ema is None else update_ema(stepped)
-
         adjustment = Adjustment(norm, stabilisers.limit, scale, noise=noise)
-        for group, step in zip(groups, settings, strict=True):
-            group.run(adjustment, step._replace(ema_weight=ema_weight))
+
+        def update(ema_weight: Scalar) -> None:
+            for group, step in zip(groups, settings, strict=True):
+                group.run(adjustment, step._replace(ema_weight=ema_weight))
+
+        if update_ema is None:
+            update(0.0)
+        else:
+            update_ema(stepped, update)
         if sharded:
             _distributed.mark_written([*stepping, *averages])
         if stream is not None:

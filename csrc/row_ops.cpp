@@ -164,7 +164,11 @@ void write_stats(const Rows& x, const Stats& stats, int threads) {
     cpu::SoftmaxSums sums[cpu::Segments::kMost];
     kernel(batch, stats.count > kNllSum, sums);
     for (int i = 0; i < batch.count; ++i) {
-      x.segments > 1 ? void(parts[rows[i] * x.segments + index] = sums[i]) : finish(rows[i], sums[i]);
+      if (x.segments == 1) {
+        finish(rows[i], sums[i]);
+      } else {
+        parts[rows[i] * x.segments + index] = sums[i];
+      }
     }
   };
   x.for_each_segment(threads, kept, [&](int64_t row, int64_t index, int64_t) {
@@ -216,8 +220,8 @@ void row_grad(py::handle logits, py::handle keep, py::handle target, py::handle 
   write_gradient(x, Stats(stats, x.rows, kLogSum), terms_of, out, threads);
 }
 
-double plain_loss(py::handle logits, py::handle keep, py::handle target, float softcap, std::optional<float> z_weight,
-                  py::handle stats, int threads) {
+float plain_loss(py::handle logits, py::handle keep, py::handle target, float softcap, std::optional<float> z_weight,
+                 int64_t divisor, py::handle stats, int threads) {
   const Rows x(logits, keep, target, py::none(), softcap);
   const Stats known(stats, x.rows, x.target ? kNll : kLogSumExp);
   write_stats(x, known, threads);
@@ -226,11 +230,11 @@ double plain_loss(py::handle logits, py::handle keep, py::handle target, float s
     const float logsumexp = known(kLogSumExp, row);
     total += (x.target ? known(kNll, row) : 0) + (z_weight ? *z_weight * logsumexp * logsumexp : 0);
   }
-  return total;
+  return total / divisor;
 }
 
 void plain_loss_grad(py::handle logits, py::handle keep, py::handle target, float softcap,
-                     std::optional<float> z_weight, py::handle stats, py::handle upstream, int64_t divisor,
+                     std::optional<float> z_weight, int64_t divisor, py::handle stats, py::handle upstream,
                      py::handle out, int threads) {
   const Rows x(logits, keep, target, py::none(), softcap);
   const Stats known(stats, x.rows, kLogSumExp);

@@ -14,11 +14,11 @@ void row_stats(py::handle logits, py::handle keep, py::handle target, py::handle
 void row_grad(py::handle logits, py::handle keep, py::handle target, py::handle class_weight, float softcap,
               py::handle stats, py::handle a, py::handle b, py::handle c, py::handle out, int threads);
 
-// The same with the arithmetic of `_plain_loss.py` built in. The first returns the sum of the rows' losses.
-double plain_loss(py::handle logits, py::handle keep, py::handle target, float softcap, std::optional<float> z_weight,
-                  py::handle stats, int threads);
+// The same with the arithmetic of `_plain_loss.py` built in.
+float plain_loss(py::handle logits, py::handle keep, py::handle target, float softcap, std::optional<float> z_weight,
+                 int64_t divisor, py::handle stats, int threads);
 void plain_loss_grad(py::handle logits, py::handle keep, py::handle target, float softcap,
-                     std::optional<float> z_weight, py::handle stats, py::handle upstream, int64_t divisor,
+                     std::optional<float> z_weight, int64_t divisor, py::handle stats, py::handle upstream,
                      py::handle out, int threads);
 
 }  // namespace agron

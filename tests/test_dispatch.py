@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 from oracle import assert_close, with_grads
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import agron_kernels as ak
 from agron_kernels import _dispatch
@@ -59,6 +60,31 @@ def test_only_the_native_back_end_takes_the_plain_loss(any_backend, monkeypatch)
     ak.z_loss(torch.ones(2, 3, requires_grad=True), backend=any_backend).backward()
     expected = ["plain_loss", "plain_loss_grad"] if any_backend == "native" else []
     assert [name for name, *_ in spy.method_calls] == expected
+
+
+def loss_and_average(x, backend=None):
+    average = x.clone()
+    ak.ema_update_([average], [x * x], 0.5, backend=backend)
+    return ak.z_loss(x, 1.0, backend=backend), average
+
+
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_make_fx_records_plain_pytorch_and_no_stale_value(pre_dispatch):
+    graph, x = make_fx(lambda x: loss_and_average(x), pre_dispatch=pre_dispatch)(torch.ones(3, 4)), torch.randn(3, 4)
+    torch.testing.assert_close(graph(x), (x.logsumexp(-1).square().mean(), (x + x * x) / 2))
+    with pytest.raises(TypeError, match="traced by make_fx"):
+        make_fx(lambda x: loss_and_average(x, "native"), pre_dispatch=pre_dispatch)(x)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "op",
+    [ak.z_loss, lambda x: ak.cross_entropy(x, x.argmax(-1)), lambda x: ak.ema_update_(x, x * x, 0.5)],
+    ids=["z", "cross-entropy", "list"],
+)
+def test_jit_trace_is_refused_where_it_would_freeze_an_input(op):
+    with pytest.raises(RuntimeError, match=r"torch\.jit\.trace cannot record"):
+        torch.jit.trace(lambda x: op(x), torch.ones(3, 4))
 
 
 @needs_extension

@@ -53,6 +53,7 @@ BAD = {
     "offset into a shrunken storage": lambda shape: resized(torch.ones(2, *shape)[1], 4 * math.prod(shape)),
     "negated": lambda shape: torch._neg_view(torch.ones(shape)),
     "zero tensor": lambda shape: torch._efficientzerotensor(shape),
+    "offset into a zero tensor": lambda shape: torch._efficientzerotensor((2, *shape))[1],
     "meta": lambda shape: torch.ones(shape, device="meta"),
     "fake": fake,
     "functional": lambda shape: torch._to_functional_tensor(torch.ones(shape)),
@@ -99,10 +100,10 @@ def test_the_row_kernels_refuse(make):
 
 @pytest.mark.parametrize("flaw", [name for name in BAD if name not in ("smaller", "expanded")])  # those can be valid
 def test_the_plain_loss_refuses(flaw):
-    rows = [torch.ones(3, 4), torch.ones(3).bool(), torch.ones(3).long(), 0.0, 0.1, torch.ones(4, 3)]
+    rows = [torch.ones(3, 4), torch.ones(3).bool(), torch.ones(3).long(), 0.0, 0.1, 3, torch.ones(4, 3)]
     for function, good in (
         (C.plain_loss, [*rows, 2]),
-        (C.plain_loss_grad, [*rows, torch.ones(1), 3, torch.ones(3, 4), 2]),
+        (C.plain_loss_grad, [*rows, torch.ones(1), torch.ones(3, 4), 2]),
     ):
         function(*good)
         for i, argument in enumerate(good):

@@ -78,7 +78,7 @@ AGRON_INLINE void add_blocks(SoftmaxSums* sums, const T* const* x, int count, in
   }
 }
 
-constexpr int64_t kBlock = 2048;
+constexpr int64_t kBlock = 2048;  // elements
 
 template <class T>
 void softmax_sums_typed(const T*, const Segments& segments, bool with_gaps, SoftmaxSums* sums) {
@@ -93,8 +93,11 @@ void softmax_sums_typed(const T*, const Segments& segments, bool with_gaps, Soft
     const T* x[Segments::kMost];
     for (int row = 0; row < count; ++row) x[row] = logits(row) + begin;
     const auto walk_of = [&](int row) AGRON_LAMBDA { return in_order(beyond(x[row], count * size * sizeof(T))); };
-    if (softcap == 0) add_blocks(sums, x, count, size, class_weight, with_gaps, walk_of);
-    for (int row = 0; softcap != 0 && row < count; ++row) {
+    if (softcap == 0) {
+      add_blocks(sums, x, count, size, class_weight, with_gaps, walk_of);
+      continue;
+    }
+    for (int row = 0; row < count; ++row) {
       float capped[kBlock];
       for_each_vector(size, walk_of(row), [&](int64_t i, auto extent, int) AGRON_LAMBDA {
         store(capped + i, Whole{}, cap(load(x[row] + i, extent), softcap).value);
@@ -134,7 +137,7 @@ struct Gradient {
 
   __attribute__((noinline)) void write(T* out, int64_t size) const {
     fill(out, size, in_order(beyond(x, kGradientPrefetch)),
-         [*this](int64_t i, auto extent) AGRON_LAMBDA { return at(i, extent, [](F32 v) { return v; }); });
+         [*this](int64_t i, auto extent) AGRON_LAMBDA { return this->at(i, extent, [](F32 v) { return v; }); });
   }
 
   // A NaN or an infinity among the logits has made `scale` NaN or `top` the largest float.

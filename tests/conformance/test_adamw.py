@@ -1,3 +1,4 @@
+import collections
 import copy
 import math
 
@@ -232,6 +233,41 @@ def test_groups_in_another_order_than_the_model_with_gaps_and_swapped_state(any_
             assert_close(p, truth.p)
             assert_close(ema.shadow[str(i)], averages[i])
             assert (p._version > versions[i]) == (i not in absent)
+
+
+def test_a_weight_tied_later_is_averaged_after_its_step_under_both_names(any_backend):
+    params = holding(torch.ones(2), torch.ones(2))
+    ema = ak.EMA(params, 0.5, backend=any_backend)
+    params[1] = params[0]
+    params[0].grad = torch.ones(2)
+    ak.AdamW(params.parameters(), 0.5, weight_decay=0, ema=ema, backend=any_backend).step()
+    assert_close(torch.cat(list(ema.shadow.values())), [0.75] * 4)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [collections.UserDict, lambda state: state | {"step": 0}, lambda state: state | {"step": state["step"].double()}],
+    ids=["no dict", "int step", "float64 step"],
+)
+def test_state_in_another_form_still_steps(any_backend, edit):
+    params = holding(torch.ones(1), torch.ones(1))
+    optimizer = ak.AdamW([{"params": [p]} for p in params], 0.25, weight_decay=0, backend=any_backend)
+    optimizer.state[params[1]] = edit(optimizer.state[params[1]])
+    sum(params).backward()
+    optimizer.step()
+    assert_close(torch.cat(list(params)), [0.75, 0.75])
+    assert optimizer.state[params[1]]["step"] == 1
+
+
+@pytest.mark.parametrize("key", ["exp_avg", "exp_avg_sq", "step"])
+def test_state_that_lacks_a_part_stops_the_step_before_any_group(any_backend, key):
+    params = holding(torch.ones(1), torch.ones(1))
+    optimizer = ak.AdamW([{"params": [p]} for p in params], backend=any_backend)
+    del optimizer.state[params[1]][key]
+    sum(params).backward()
+    with pytest.raises(ValueError, match=rf"param_groups\[1\].* lacks '{key}'"):
+        optimizer.step()
+    assert torch.cat(list(params)).tolist() == [1, 1]
 
 
 def test_a_step_without_gradients_moves_nothing():

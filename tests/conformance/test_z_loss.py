@@ -76,6 +76,16 @@ def test_large_common_offset_keeps_the_gradient(backend):
     assert_close(logits.grad, [[0.5, 0.5]])
 
 
+def test_a_sum_beyond_float32_is_infinite(any_backend):
+    assert ak.z_loss(torch.full((4, 4), 1e21), reduction="sum", backend=any_backend) == math.inf
+    assert_close(ak.z_loss(torch.full((4, 4), 1e21), backend=any_backend), 1e38)
+
+
+def test_a_view_without_memory_is_refused(any_backend):
+    with pytest.raises(ValueError, match="storage of logits"):
+        ak.z_loss(torch._efficientzerotensor(5)[2:], backend=any_backend)
+
+
 def test_float16_is_squared_in_float32(backend):
     assert_close(ak.z_loss(torch.tensor([[300.0, 0.0]], dtype=torch.float16), backend=backend), 9.0)
 
