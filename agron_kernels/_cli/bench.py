@@ -29,7 +29,7 @@ class Settings(NamedTuple):
         if self.quick and peer.startswith(COMPILED):
             return "--quick compiles nothing"
         if peer == COMPILED_LIST and not self.compile_lists:
-            return "each list takes a minute or more to compile, though it may be faster; --compile-lists adds it"
+            return "each list takes minutes to compile, though it is often the fastest peer; --compile-lists adds it"
         return None
 
 

@@ -1,7 +1,7 @@
 """torch.compile as a peer.
 
 A graph over hundreds of tensors takes minutes to compile, for every op and list. So the usual peer compiles a piece
-that repeats. It fuses as much as the whole would, but pays for more calls.
+that repeats. It fuses as much as the whole would, but pays for more calls, which on GPT-2 is a quarter of its time.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from .work import Peers, Run, Shape, Work
 COMPILED = "compile"  # starts the name of every such peer
 COMPILED_LIST = f"{COMPILED}, whole list"
 _GROUP = 32
+_MOST_TENSORS = 900  # in one graph. 740 compile in two minutes on two cores, and 2,240 not in a quarter of an hour
 
 # `sweep(kernel, *columns)` returns a function that calls `kernel(*row, *its_own_arguments)` on every row.
 Sweep = Callable[..., Callable[..., list[Any]]]
@@ -35,11 +36,14 @@ def list_peers(work: Work, shapes: Sequence[Shape], make: Callable[[Sweep], Run]
         sweeps[f"{COMPILED}, by {_GROUP}"] = functools.partial(_in_groups, _GROUP)
     else:
         sweeps[f"{COMPILED}, per tensor"] = _one_by_one
-    sweeps[COMPILED_LIST] = functools.partial(_in_groups, len(shapes))
+    if calls_matter:
+        sweeps[COMPILED_LIST] = functools.partial(_in_groups, len(shapes))
     return {name: functools.partial(make, sweep) for name, sweep in sweeps.items()}
 
 
 def _in_groups(size: int, kernel: Callable[..., Any], *columns: Sequence[Tensor]) -> Callable[..., list[Any]]:
+    if size * len(columns) > _MOST_TENSORS:
+        raise NotImplementedError(f"a graph of over {_MOST_TENSORS} tensors takes too long to compile")
     rows = list(zip(*columns, strict=True))
     groups = [rows[first : first + size] for first in range(0, len(rows), size)]
     on_group = compiled(lambda group, *arguments: [kernel(*row, *arguments) for row in group])
