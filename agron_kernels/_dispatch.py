@@ -59,7 +59,7 @@ def first_choice(device: torch.device) -> tuple[str, str | None]:
     return ("reference", problem) if problem else (name, None)
 
 
-def _is_recorded() -> bool:
+def is_recorded() -> bool:
     """Whether `make_fx` is tracing. It would not see what a kernel does through a raw pointer."""
     proxy = torch._C._TorchDispatchModeKey.PROXY
     return bool(torch._C._get_dispatch_mode(proxy) or torch._ops._get_dispatch_mode_pre_dispatch(proxy))
@@ -73,7 +73,7 @@ def _untuned(tensor: Tensor) -> str | None:
         return f"a {tensor.layout} tensor"
     if tensor.dtype not in TUNED_DTYPES:
         return f"a {tensor.dtype} tensor"
-    return "being traced by make_fx" if not torch.compiler.is_compiling() and _is_recorded() else None
+    return "being traced by make_fx" if not torch.compiler.is_compiling() and is_recorded() else None
 
 
 def choose(name: str | None, tensor: Tensor, argument: str) -> str:

@@ -171,9 +171,9 @@ def cross_entropy_objective(
     like: Tensor, width: int, target: Tensor, weight: Tensor | None, options: Options, group: Any = None
 ) -> Objective:
     """For logits of this width, with the dtype and device of `like`."""
-    target = target.reshape(-1).long()
+    target = target.flatten().long()
     keep = target != options.ignore_index
-    divisor = _divisor(options.reduction, keep, len(target))
+    divisor = _divisor(options.reduction, keep, target.numel())
     owned: Tensor | None = None
     classes: Scalar = width
     if group is not None:

@@ -22,11 +22,11 @@ class _RowLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, objective: Objective, inplace: bool, backend: str | None) -> Any:
         plain = _plain_loss.forward(logits, objective, backend)
-        loss, stats = plain or _loss_and_stats(logits, objective, backend)
+        loss, stats = plain[:2] if plain else _loss_and_stats(logits, objective, backend)
         # The objective's tensors may be the caller's own. Saved, a change to them before backward is an error.
         ctx.save_for_backward(logits, stats, *[field for field in objective if isinstance(field, Tensor)])
         ctx.objective, ctx.inplace, ctx.backend = objective, inplace, backend
-        ctx.plain = plain is not None and not inplace
+        ctx.plain = plain.settings if plain and not inplace else None
         ctx.mark_non_differentiable(stats)
         ctx.set_materialize_grads(False)
         return loss, stats
@@ -39,7 +39,7 @@ class _RowLoss(torch.autograd.Function):
             return None, None, None, None
         if torch.is_grad_enabled() and (logits.numel() or objective.group is not None):
             return _differentiable_gradient(logits, objective, upstream), None, None, None
-        grad = _plain_loss.backward(logits, objective, stats, upstream, ctx.backend) if ctx.plain else None
+        grad = _plain_loss.backward(logits, ctx.plain, stats, upstream) if ctx.plain else None
         if grad is not None:
             return grad, None, None, None
         row_grad: Any = functools.partial(_rows.row_grad, overwrite=True) if ctx.inplace else _library.row_grad

@@ -23,7 +23,7 @@ class NormalStream {
   // long chain of dependent operations would not fit the processor's scheduler.
   __attribute__((noinline)) const float* at(uint64_t index, int size) {
     const int skipped = index % 4, groups = (skipped + size + kStep - 1) / kStep;
-    for (int g = 0; g < groups; ++g) philox(index / 4 + g * kLanes, tile_[g]);
+    for (int g = 0; g < groups; g += 2) philox(index / 4 + g * kLanes, tile_ + g);
     for (int g = 0; g < groups; g += 2) square_radii(tile_[g]), square_radii(tile_[g + 1]);
     for (int g = 0; g < groups; g += 2) rotate_and_order(tile_[g]), rotate_and_order(tile_[g + 1]);
     return reinterpret_cast<const float*>(tile_) + skipped;
@@ -33,22 +33,28 @@ class NormalStream {
   // Which of a group's kLanes blocks a lane computes: the order that rotate_and_order undoes without crossing lanes.
   static constexpr uint64_t block_of(unsigned lane) { return lane % 4 * (kLanes / 4) + lane / 4; }
 
-  // The words stay in the low halves of 64-bit lanes, where the widening multiply wants them; the high halves are junk.
-  AGRON_INLINE void philox(uint64_t first_block, F32 (&words)[4]) const {
-    U64 c[2][4];
-    for (unsigned odd = 0; odd < 2; ++odd) {
-      const U64 block = first_block + by_lane<U64>([=](unsigned i) { return block_of(2 * i + odd); });
-      c[odd][0] = block, c[odd][1] = block >> 32, c[odd][2] = position_, c[odd][3] = count_;
+  // Two groups, whose eight products a round hide the multiplier's latency. The words stay in the low halves of
+  // 64-bit lanes, where the widening multiply wants them; the high halves are junk.
+  AGRON_INLINE void philox(uint64_t first_block, F32 (*groups)[4]) const {
+    U64 c[4][4];
+#pragma GCC unroll 4
+    for (unsigned k = 0; k < 4; ++k) {  // the even and the odd lanes of each group
+      const U64 block =
+          first_block + by_lane<U64>([=](unsigned i) { return k / 2 * kLanes + block_of(2 * i + k % 2); });
+      c[k][0] = block, c[k][1] = block >> 32, c[k][2] = position_, c[k][3] = count_;
     }
 #pragma GCC unroll 10
     for (const auto& key : keys_) {
+#pragma GCC unroll 4
       for (auto& x : c) {
         const U64 p0 = multiply_wide(x[0], U64{} + 0xD2511F53), p1 = multiply_wide(x[2], U64{} + 0xCD9E8D57);
         x[0] = high_words(p1) ^ (x[1] ^ key[0]), x[1] = p1;
         x[2] = high_words(p0) ^ (x[3] ^ key[1]), x[3] = p0;
       }
     }
-    for (int w = 0; w < 4; ++w) words[w] = (F32)((c[0][w] & 0xFFFFFFFF) | c[1][w] << 32);
+    for (int g = 0; g < 2; ++g) {
+      for (int w = 0; w < 4; ++w) groups[g][w] = (F32)((c[2 * g][w] & 0xFFFFFFFF) | c[2 * g + 1][w] << 32);
+    }
   }
 
   // A shuffle, for which processors have more units than for a shift.
