@@ -124,11 +124,13 @@ def test_a_peer_that_is_far_behind_stops_early(monkeypatch):
 
 
 def test_the_share_of_the_bandwidth_weighs_each_mix_by_its_own_probe(monkeypatch):
-    ours = measure.Contender(lambda: None)
-    monkeypatch.setattr(measure, "seconds", lambda contender, device: 10.0 if contender is ours else 1.0)
+    monkeypatch.setattr(measure, "seconds", lambda contender, device: 2.0)
+    monkeypatch.setattr(bench, "_FEWEST_STREAMED", 0)
     bandwidth = measure.Bandwidth(machine.CPU, 1000)
-    assert bandwidth.rates() == {"read": 1000, "copy": 2000, "update": 2000, "blend": 3000}
-    assert bandwidth.share(ours, {"read": 2000, "blend": 9000}) == (2 + 3) / 10
+    assert bandwidth.rates() == {"read": 500, "copy": 1000, "update": 1000, "blend": 1500}
+    assert bandwidth.seconds_for({"read": 2000, "blend": 9000}) == 4 + 6
+    row = bench.measured(tiny_row("ema"), QUICK, bandwidth)
+    assert row["bandwidth_share"] == pytest.approx(row["bytes"] / 1500 / 2)
 
 
 def test_peak_memory_sees_a_temporary_and_not_the_inputs():

@@ -16,7 +16,8 @@ from . import cases, machine, measure, output, plot, tables
 from .cases import COMPILED, COMPILED_LIST, Kind, Row, Work
 from .measure import Contender
 
-_SECONDS_A_ROW = 1.5  # of timing, after which a row stops as soon as it has enough runs
+_CPU_SECONDS, _GPU_SECONDS = 5.0, 1.5  # of timing, after which a row stops as soon as it has enough runs
+_FEWEST_STREAMED = 1 << 20  # bytes. Below this, bandwidth bounds nothing, and a probe would only empty the caches
 
 
 class Settings(NamedTuple):
@@ -96,14 +97,19 @@ def _compare(row: Row, settings: Settings, bandwidth: measure.Bandwidth) -> dict
 
     contenders = [ours, *others.values()]
     peaks, first_times = zip(*(measure.peak_extra_bytes(contender, device) for contender in contenders), strict=True)
-    budget = 0.0 if settings.quick else _SECONDS_A_ROW
-    times = [[t] for t in first_times] if once else measure.interleaved(contenders, device, budget)
+    budget = 0.0 if settings.quick else _CPU_SECONDS if device.type == "cpu" else _GPU_SECONDS
+    traffic, floors = work.traffic(), []
+
+    def probe() -> None:  # in every round, since bandwidth drifts
+        if sum(traffic.values()) >= _FEWEST_STREAMED:
+            floors.append(bandwidth.seconds_for(traffic))
+
+    times = [[t] for t in first_times] if once else measure.interleaved(contenders, device, budget, probe)
     mine, *theirs = (
         {"seconds": statistics.median(runs), "fastest": min(runs), "runs": len(runs), "peak_extra_bytes": peak}
         for runs, peak in zip(times, peaks, strict=True)
     )
     against, best = min(zip(others, theirs, strict=True), key=lambda item: item[1]["seconds"])
-    traffic = work.traffic()
     return {
         "ratio": _ratio(row.kind, mine, best),
         "against": against,
@@ -111,7 +117,7 @@ def _compare(row: Row, settings: Settings, bandwidth: measure.Bandwidth) -> dict
         "others": dict(zip(others, theirs, strict=True)),
         "left_out": left_out,
         "bytes": sum(traffic.values()) or None,
-        "bandwidth_share": bandwidth.share(ours, traffic) if traffic else None,
+        "bandwidth_share": statistics.median(floors) / mine["seconds"] if floors else None,
     }
 
 

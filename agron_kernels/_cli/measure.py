@@ -51,7 +51,9 @@ def seconds(contender: Contender, device: torch.device) -> float:
     return elapsed
 
 
-def interleaved(contenders: Sequence[Contender], device: torch.device, budget: float) -> list[list[float]]:
+def interleaved(
+    contenders: Sequence[Contender], device: torch.device, budget: float, each_round: Run = lambda: None
+) -> list[list[float]]:
     """Times of each contender, taken in turns so that a drift of the machine hits all alike.
 
     The first is ours. The others stop early once they are far behind the best of them, which leaves the time to
@@ -63,6 +65,7 @@ def interleaved(contenders: Sequence[Contender], device: torch.device, budget: f
         for done in range(1, _MOST_ROUNDS + 1):
             for i in racing if done % 2 else reversed(racing):  # nobody always follows the same neighbour
                 times[i].append(seconds(contenders[i], device))
+            each_round()
             limit = _OUT_OF_THE_RACE * min(map(statistics.median, times[1:]))
             if done < _FEWEST_ROUNDS:  # one run tells enough only if it is a long one
                 limit = max(limit, _SLOW_SECONDS)
@@ -132,16 +135,10 @@ class Bandwidth:
         """Bytes a second."""
         return {mix: moved / self._median_seconds(run) for mix, (moved, run) in self._fastest.items()}
 
-    def share(self, contender: Contender, traffic: Mapping[str, int]) -> float:
-        """How long these bytes take, over the contender's time. The two take turns, since bandwidth drifts."""
-
-        def shortest(mix: str) -> float:
-            moved, run = self._fastest[mix]
-            return traffic[mix] / moved * seconds(Contender(run), self._device)
-
-        with _no_collection():
-            rounds = range(_USUAL_ROUNDS)
-            return statistics.median(sum(map(shortest, traffic)) / seconds(contender, self._device) for _ in rounds)
+    def seconds_for(self, traffic: Mapping[str, int]) -> float:
+        """How long these bytes take just now."""
+        probes = ((size, *self._fastest[mix]) for mix, size in traffic.items())
+        return sum(size / moved * seconds(Contender(run), self._device) for size, moved, run in probes)
 
     def _median_seconds(self, run: Run) -> float:
         return statistics.median(seconds(Contender(run), self._device) for _ in range(_USUAL_ROUNDS))

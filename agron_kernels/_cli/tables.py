@@ -12,7 +12,6 @@ from .output import Column, Sheet
 Record = dict[str, Any]
 
 _WORK = [Column("work"), Column("size")]
-_FEWEST_STREAMED = 1 << 20  # bytes; below this, bandwidth bounds nothing
 _CAPTIONS = {
     Kind.SPEED: "Ratio: the fastest peer's median time over ours.",
     Kind.CONTRAST: "Ratio: our median time over ours on the baseline.",
@@ -112,10 +111,9 @@ def _traffic(rows: list[Record]) -> Sheet:
     cells = []
     for row in rows:
         moved = ["-"] * 4
-        if size := row["bytes"]:
-            share, rate = row["bandwidth_share"], size / row["ours"]["seconds"]
-            at_full = row["ratio"] / share if size >= _FEWEST_STREAMED else None
-            moved = [_figure(size / 1e6), _figure(rate / 1e9), f"{share:.0%}", _times_as(at_full)]
+        if share := row["bandwidth_share"]:
+            size, rate = row["bytes"], row["bytes"] / row["ours"]["seconds"]
+            moved = [_figure(size / 1e6), _figure(rate / 1e9), f"{share:.0%}", _times_as(row["ratio"] / share)]
         cells.append([label(row), row["size"], *moved, _megabytes(row["ours"]), _megabytes(_other(row))])
     caption = (
         "GB/s: the fewest bytes that can do the work, over our time. Share: how long those bytes take at the measured "
