@@ -113,14 +113,14 @@ def test_the_peers_noise_reaches_every_element_once():
 def test_contenders_take_turns_on_restored_inputs():
     events = []
     contenders = [measure.Contender(lambda n=n: events.append(n), lambda: events.append("-")) for n in "ab"]
-    measure.interleaved(contenders, machine.CPU, budget=0)
+    measure.interleaved(contenders, machine.CPU, measure.Effort())
     assert "".join(events).startswith("-a-b-b-a-a-b")
 
 
 def test_a_peer_that_is_far_behind_stops_early(monkeypatch):
     monkeypatch.setattr(measure, "seconds", lambda contender, device: contender.run())
     contenders = [measure.Contender(lambda t=t: t) for t in (0.9, 0.1, 0.12, 0.5, 5.0)]
-    assert [len(times) for times in measure.interleaved(contenders, machine.CPU, budget=0)] == [7, 7, 7, 3, 1]
+    assert [len(times) for times in measure.interleaved(contenders, machine.CPU, measure.Effort())] == [7, 7, 7, 3, 1]
 
 
 def test_the_share_of_the_bandwidth_weighs_each_mix_by_its_own_probe(monkeypatch):

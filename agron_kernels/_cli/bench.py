@@ -14,9 +14,10 @@ import torch
 from .. import backend_for
 from . import cases, machine, measure, output, plot, tables
 from .cases import COMPILED, COMPILED_LIST, Kind, Row, Work
-from .measure import Contender
+from .measure import Contender, Effort
 
-_CPU_SECONDS, _GPU_SECONDS = 5.0, 1.5  # of timing, after which a row stops as soon as it has enough runs
+_CPU_EFFORT = Effort(3.0, 25)  # on a shared machine, a median of 7 runs can be off by a factor of 3
+_GPU_EFFORT = Effort(1.5)
 _FEWEST_STREAMED = 1 << 20  # bytes. Below this, bandwidth bounds nothing, and a probe would only empty the caches
 
 
@@ -97,14 +98,14 @@ def _compare(row: Row, settings: Settings, bandwidth: measure.Bandwidth) -> dict
 
     contenders = [ours, *others.values()]
     peaks, first_times = zip(*(measure.peak_extra_bytes(contender, device) for contender in contenders), strict=True)
-    budget = 0.0 if settings.quick else _CPU_SECONDS if device.type == "cpu" else _GPU_SECONDS
+    effort = Effort() if settings.quick else _CPU_EFFORT if device.type == "cpu" else _GPU_EFFORT
     traffic, floors = work.traffic(), []
 
     def probe() -> None:  # in every round, since bandwidth drifts
         if sum(traffic.values()) >= _FEWEST_STREAMED:
             floors.append(bandwidth.seconds_for(traffic))
 
-    times = [[t] for t in first_times] if once else measure.interleaved(contenders, device, budget, probe)
+    times = [[t] for t in first_times] if once else measure.interleaved(contenders, device, effort, probe)
     mine, *theirs = (
         {"seconds": statistics.median(runs), "fastest": min(runs), "runs": len(runs), "peak_extra_bytes": peak}
         for runs, peak in zip(times, peaks, strict=True)

@@ -21,6 +21,13 @@ _SLOW_SECONDS = 1.0
 _OUT_OF_THE_RACE = 1.5
 
 
+class Effort(NamedTuple):
+    """A race ends once it has had both."""
+
+    seconds: float = 0.0
+    rounds: int = _USUAL_ROUNDS  # fewer if a run takes over a second
+
+
 class Contender(NamedTuple):
     run: Run
     restore: Callable[[], None] = lambda: None
@@ -52,7 +59,7 @@ def seconds(contender: Contender, device: torch.device) -> float:
 
 
 def interleaved(
-    contenders: Sequence[Contender], device: torch.device, budget: float, each_round: Run = lambda: None
+    contenders: Sequence[Contender], device: torch.device, effort: Effort, each_round: Run = lambda: None
 ) -> list[list[float]]:
     """Times of each contender, taken in turns so that a drift of the machine hits all alike.
 
@@ -60,7 +67,7 @@ def interleaved(
     those that decide the ratio.
     """
     times: list[list[float]] = [[] for _ in contenders]
-    racing, deadline = list(range(len(contenders))), time.perf_counter() + budget
+    racing, deadline = list(range(len(contenders))), time.perf_counter() + effort.seconds
     with _no_collection():
         for done in range(1, _MOST_ROUNDS + 1):
             for i in racing if done % 2 else reversed(racing):  # nobody always follows the same neighbour
@@ -70,7 +77,7 @@ def interleaved(
             if done < _FEWEST_ROUNDS:  # one run tells enough only if it is a long one
                 limit = max(limit, _SLOW_SECONDS)
             racing = [i for i in racing if i == 0 or min(times[i]) <= limit]
-            enough = _FEWEST_ROUNDS if min(times[0]) > _SLOW_SECONDS else _USUAL_ROUNDS
+            enough = _FEWEST_ROUNDS if min(times[0]) > _SLOW_SECONDS else effort.rounds
             if done >= enough and time.perf_counter() > deadline:
                 break
     return times
