@@ -64,7 +64,7 @@ def constant(name: str, tensor: Tensor) -> None:
 
 
 def not_jit_traced() -> None:
-    if torch.jit.is_tracing():
+    if hasattr(torch.jit, "trace") and torch.jit.is_tracing():  # torch 2.16 has dropped the tracer
         raise RuntimeError("torch.jit.trace cannot record this op of agron_kernels; use torch.compile")
 
 

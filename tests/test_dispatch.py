@@ -76,6 +76,7 @@ def test_make_fx_records_plain_pytorch_and_no_stale_value(pre_dispatch):
         make_fx(lambda x: loss_and_average(x, "native"), pre_dispatch=pre_dispatch)(x)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no tracer")
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     "op",
