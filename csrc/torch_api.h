@@ -12,7 +12,7 @@ namespace agron::torch_api {
 // Call once, when the module loads.
 void connect();
 
-// Whether an object is a Tensor or a Parameter, and no subclass. The functions below take only those.
+// Whether an object is a Tensor or a Parameter, and no subclass. `describe` and `bump_versions` take only those.
 bool is_plain(PyObject* object);
 
 // DLPack's description, and what that leaves out.

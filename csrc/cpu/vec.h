@@ -135,16 +135,16 @@ AGRON_INLINE F64 high_doubles(F32 x) { return vcvt_high_f64_f32(x); }
 
 #endif
 
+template <class Vector>
+constexpr unsigned kLanesOf = sizeof(Vector) / sizeof(Vector{}[0]);
+
 // Lane i holds f(i).
 template <class Vector, class Function>
 AGRON_INLINE Vector by_lane(Function f) {
   Vector v{};
-  for (unsigned i = 0; i < sizeof(v) / sizeof(v[0]); ++i) v[i] = f(i);
+  for (unsigned i = 0; i < kLanesOf<Vector>; ++i) v[i] = f(i);
   return v;
 }
-
-template <class Vector>
-constexpr unsigned kLanesOf = sizeof(Vector) / sizeof(Vector{}[0]);
 
 // Lane i gets lane i ^ kDistance. The pack makes the pattern a constant, which from a loop it may not be.
 template <unsigned kDistance, class Vector, unsigned... kLane>
