@@ -1,7 +1,7 @@
 """The usual losses on the CPU, in one call of the extension each way.
 
 That is the mean or sum of `NLL + z_weight * logsumexp ** 2`, where either term may be missing. On small logits, the
-dozen tensor ops of `Objective` take ten times as long as the kernels. Each function returns None for a call that it
+dozen tensor ops of `Objective` take several times as long as the kernels. Each function returns None for a call that it
 does not cover, or whose input is bad, and leaves that to the general path.
 """
 

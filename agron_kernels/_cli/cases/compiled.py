@@ -18,7 +18,7 @@ from .work import Peers, Run, Shape, Work
 COMPILED = "compile"  # starts the name of every such peer
 COMPILED_LIST = f"{COMPILED}, whole list"
 _GROUP = 32
-_MOST_TENSORS = 900  # in one graph. 740 compile in two minutes on two cores, and 2,240 not in a quarter of an hour
+_MOST_TENSORS = 900  # in one graph. 740 compile in two minutes on two cores, and 2,240 had not after ten
 
 # `sweep(kernel, *columns)` returns a function that calls `kernel(*row, *its_own_arguments)` on every row.
 Sweep = Callable[..., Callable[..., list[Any]]]
