@@ -135,6 +135,20 @@ class CrossEntropy(_Loss):
         return self.differentiate(lambda logits: loss(logits, self.target))
 
 
+class BareCrossEntropy(_Loss):
+    """Without z-loss, so that the peer is one call of PyTorch's C++."""
+
+    def __init__(self, shapes: Sequence[Shape], dtype: torch.dtype, device: torch.device):
+        super().__init__(shapes, dtype, device)
+        self.target = self.targets(*shapes[0])
+
+    def ours(self, backend: str | None) -> Run:
+        return self.differentiate(lambda logits: ak.cross_entropy(logits, self.target, backend=backend))
+
+    def formula(self, *leaves: Tensor) -> Tensor:
+        return F.cross_entropy(leaves[0], self.target.to(leaves[0].device))
+
+
 class CrossEntropyWithOptions(CrossEntropy):
     """The same with class weights, ignored rows, label smoothing and a softcap."""
 

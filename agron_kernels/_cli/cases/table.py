@@ -84,6 +84,7 @@ def _gpt2(label: str, layers: int, width: int, vocabulary: int) -> Size:
 _LOGSUMEXP = Op("logsumexp", "logsumexp", losses.LogSumExp)
 _Z_LOSS = Op("z_loss", "z-loss", losses.ZLoss)
 _CROSS_ENTROPY = Op("cross_entropy", "cross-entropy + z", losses.CrossEntropy)
+_BARE_CROSS_ENTROPY = Op("cross_entropy", "cross-entropy", losses.BareCrossEntropy)
 _ALL_OPTIONS = Op("cross_entropy", "cross-entropy, options", losses.CrossEntropyWithOptions)
 _LINEAR = Op("linear_cross_entropy", "linear + cross-entropy", losses.LinearCrossEntropy)
 _NORM = Op("grad_norm", "norm", lists.GradNorm)
@@ -165,7 +166,7 @@ def _against_peers(sizes: _Sizes) -> list[Row]:
         (_NOISY_STEP, _FP32, 4.0, 4.0),
     ):
         main += [(Case(op, sizes.model, dtype), on_model), (Case(op, sizes.adapters, dtype), on_adapters)]
-    small = [Case(op, _logits(8, 1000)) for op in (_Z_LOSS, _CROSS_ENTROPY)]
+    small = [Case(op, _logits(8, 1000)) for op in (_Z_LOSS, _CROSS_ENTROPY, _BARE_CROSS_ENTROPY)]
     small += [Case(op, _alike(1000, 4)) for op in (_CLIP, _EMA, _STEP)]
     hooked = [Case(_Z_LOSS_HOOK, sizes.vocabulary), Case(_STEP_HOOKS, sizes.model), Case(_STEP_HOOKS, sizes.adapters)]
     return [
