@@ -74,7 +74,7 @@ def is_zero(value: Scalar) -> bool:
 
 
 def integer(name: str, value: Any, minimum: int | None = None) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+    if type(value) is not int and (isinstance(value, bool) or not isinstance(value, numbers.Integral)):
         raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
     if minimum is not None and int(value) < minimum:
         raise ValueError(f"{name} must be at least {minimum}, got {value}")

@@ -152,8 +152,11 @@ class Options(NamedTuple):
 
 def checked_options(ignore_index: Any, reduction: Any, label_smoothing: Any, z_weight: Any, softcap: Any) -> Options:
     z_weight = _checks.scalar("z_weight", z_weight, _checks.NON_NEGATIVE)
+    ignore_index = _checks.integer("ignore_index", ignore_index)
+    if not -(2**63) <= ignore_index < 2**63:
+        raise ValueError(f"ignore_index must fit in int64, got {ignore_index}")
     return Options(
-        _checks.integer("ignore_index", ignore_index),
+        ignore_index,
         check_reduction(reduction),
         _checks.number("label_smoothing", label_smoothing, _checks.UNIT),
         None if _checks.is_zero(z_weight) else z_weight,

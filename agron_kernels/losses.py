@@ -2,63 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from . import _checks, _dispatch, _library, _objective, _plain_loss, _rows, _vocabulary
-from ._backends.protocol import Rows, Scalar
-from ._backends.reference import rows as reference
+from . import _checks, _dispatch, _objective, _plain_loss, _vocabulary
+from ._backends.protocol import Scalar
 from ._objective import Objective
+from ._row_loss import RowLoss
 
 __all__ = ["CrossEntropyLoss", "ZLoss", "cross_entropy", "logsumexp", "z_loss"]
-
-
-class _RowLoss(torch.autograd.Function):
-    """Forward reads the logits once and keeps a few numbers a row. Backward reads once and writes once."""
-
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, objective: Objective, inplace: bool, backend: str | None) -> Any:
-        plain = _plain_loss.forward(logits, objective, backend)
-        loss, stats = plain[:2] if plain else _loss_and_stats(logits, objective, backend)
-        # The objective's tensors may be the caller's own. Saved, a change to them before backward is an error.
-        ctx.save_for_backward(logits, stats, *[field for field in objective if isinstance(field, Tensor)])
-        ctx.objective, ctx.inplace, ctx.backend = objective, inplace, backend
-        ctx.plain = plain.settings if plain and not inplace else None
-        ctx.mark_non_differentiable(stats)
-        ctx.set_materialize_grads(False)
-        return loss, stats
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor | None, _: Any) -> Any:
-        logits, stats, *_ = ctx.saved_tensors
-        objective = ctx.objective
-        if upstream is None:
-            return None, None, None, None
-        if torch.is_grad_enabled() and (logits.numel() or objective.group is not None):
-            return _differentiable_gradient(logits, objective, upstream), None, None, None
-        grad = _plain_loss.backward(logits, ctx.plain, stats, upstream) if ctx.plain else None
-        if grad is not None:
-            return grad, None, None, None
-        row_grad: Any = functools.partial(_rows.row_grad, overwrite=True) if ctx.inplace else _library.row_grad
-        coefficients = objective.coefficients(stats, upstream)
-        return row_grad(logits, *objective.row_arguments(), stats, *coefficients, ctx.backend), None, None, None
-
-
-def _loss_and_stats(logits: Tensor, objective: Objective, backend: str | None) -> tuple[Tensor, Tensor]:
-    stats = _library.row_stats(logits, *objective.row_arguments(), objective.stat_count(), backend)
-    stats = objective.merged(stats, logits.shape[-1])
-    return objective.reduce(objective.row_losses(stats)), stats
-
-
-def _differentiable_gradient(logits: Tensor, objective: Objective, upstream: Tensor) -> Tensor:
-    if objective.group is not None:
-        raise RuntimeError("create_graph=True is not supported over a sharded vocabulary")
-    rows = Rows(logits.reshape(1, -1, logits.shape[-1]), *objective.row_arguments())
-    stats = reference.row_stats(rows, 3)
-    return reference.gradient(rows, stats, *objective.coefficients(stats, upstream)).view(logits.shape).to(logits.dtype)
 
 
 def _may_overwrite() -> bool:
@@ -88,7 +42,7 @@ def logsumexp(logits: Tensor, *, vocab_group: Any = None, backend: str | None = 
     result for whole rows. A DTensor that is sharded on its last dimension needs no such argument.
     """
     logits, group = _local(logits, vocab_group)
-    return _shaped(_RowLoss.apply(logits, Objective(group=group), False, backend)[0], logits)
+    return _shaped(RowLoss.apply(logits, Objective(group=group), False, backend)[0], logits)
 
 
 def z_loss(
@@ -112,8 +66,12 @@ def z_loss(
         _objective.check_companion("mask", mask, logits.shape[:-1], logits.device, "one a row")
         if mask.dtype is not torch.bool:
             raise TypeError(f"mask must be boolean, got {mask.dtype}; pass mask.bool()")
-    objective = _objective.z_objective(logits, weight, mask, _objective.check_reduction(reduction), group)
-    return _shaped(_RowLoss.apply(logits, objective, False, backend)[0], logits)
+    reduction = _objective.check_reduction(reduction)
+    options = _objective.Options(0, reduction, 0.0, weight, None)
+    if group is None and (plain := _plain_loss.loss_and_stats(logits, mask, None, options, False, backend)):
+        return plain[0]
+    objective = _objective.z_objective(logits, weight, mask, reduction, group)
+    return _shaped(RowLoss.apply(logits, objective, False, backend)[0], logits)
 
 
 def cross_entropy(
@@ -149,8 +107,13 @@ def cross_entropy(
     options = _objective.checked_options(ignore_index, reduction, label_smoothing, z_weight, softcap)
     target, weight = _vocabulary.whole(target), _vocabulary.own_weights(weight, logits, local, group)
     _objective.check_labels(target, weight, local.shape[:-1], local.shape[-1], local.device)
+    inplace, plain = bool(inplace_backward) and _may_overwrite(), None
+    if weight is None and group is None:
+        plain = _plain_loss.loss_and_stats(local, None, target, options, inplace, backend)
+    if plain and not return_z_loss:
+        return plain[0]
     objective = _objective.cross_entropy_objective(local, local.shape[-1], target, weight, options, group)
-    loss, stats = _RowLoss.apply(local, objective, bool(inplace_backward) and _may_overwrite(), backend)
+    loss, stats = plain or RowLoss.apply(local, objective, inplace, backend)
     if return_z_loss:
         return _shaped(loss, local), _shaped(objective.reduce(objective.z_rows(stats)), local)
     return _shaped(loss, local)

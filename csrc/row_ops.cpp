@@ -1,5 +1,6 @@
 #include "row_ops.h"
 
+#include <algorithm>
 #include <cmath>
 #include <vector>
 
@@ -124,6 +125,26 @@ struct Rows : Matrix {
   }
 };
 
+// The rows of a plain loss: those of the mask or, with targets, those that are not ignored.
+struct PlainRows : Rows {
+  std::optional<float> z_weight;
+  int64_t divisor = 1;  // at least 1, so that the mean of no row is 0
+  std::vector<uint8_t> not_ignored;
+
+  PlainRows(py::handle logits, py::handle mask, py::handle targets, const LossOptions& options)
+      : Rows(logits, mask, targets, py::none(), 0) {
+    const auto& [ignore_index, reduction, smoothing, z, cap] = options;
+    require(smoothing == 0 && reduction != "none" && !(keep && target), "not a plain loss");
+    z_weight = z, softcap = cap.value_or(0);
+    if (target) {
+      not_ignored.resize(rows);
+      for (int64_t row = 0; row < rows; ++row) not_ignored[row] = target[row] != ignore_index;
+      keep = not_ignored.data();
+    }
+    if (reduction == "mean") divisor = std::max<int64_t>(1, rows - (keep ? std::count(keep, keep + rows, 0) : 0));
+  }
+};
+
 cpu::SoftmaxSums merged(const cpu::SoftmaxSums* parts, int64_t count) {
   cpu::SoftmaxSums whole{parts[0].max, NAN, 0, 0, 0};
   for (int64_t i = 1; i < count; ++i) whole.max = std::max(whole.max, parts[i].max);
@@ -220,27 +241,26 @@ void row_grad(py::handle logits, py::handle keep, py::handle target, py::handle 
   write_gradient(x, Stats(stats, x.rows, kLogSum), terms_of, out, threads);
 }
 
-float plain_loss(py::handle logits, py::handle keep, py::handle target, float softcap, std::optional<float> z_weight,
-                 int64_t divisor, py::handle stats, int threads) {
-  const Rows x(logits, keep, target, py::none(), softcap);
+float plain_loss(py::handle logits, py::handle mask, py::handle target, const LossOptions& options, py::handle stats,
+                 int threads) {
+  const PlainRows x(logits, mask, target, options);
   const Stats known(stats, x.rows, x.target ? kNll : kLogSumExp);
   write_stats(x, known, threads);
   double total = 0;
   for (int64_t row = 0; row < x.rows; ++row) {
     const float logsumexp = known(kLogSumExp, row);
-    total += (x.target ? known(kNll, row) : 0) + (z_weight ? *z_weight * logsumexp * logsumexp : 0);
+    total += (x.target ? known(kNll, row) : 0) + (x.z_weight ? *x.z_weight * logsumexp * logsumexp : 0);
   }
-  return total / divisor;
+  return total / x.divisor;
 }
 
-void plain_loss_grad(py::handle logits, py::handle keep, py::handle target, float softcap,
-                     std::optional<float> z_weight, int64_t divisor, py::handle stats, py::handle upstream,
-                     py::handle out, int threads) {
-  const Rows x(logits, keep, target, py::none(), softcap);
+void plain_loss_grad(py::handle logits, py::handle mask, py::handle target, const LossOptions& options,
+                     py::handle stats, py::handle upstream, py::handle out, int threads) {
+  const PlainRows x(logits, mask, target, options);
   const Stats known(stats, x.rows, kLogSumExp);
-  const float g = *vector_of<float>(TensorView(upstream), Dtype::Float32, 1) / divisor;
+  const float g = *vector_of<float>(TensorView(upstream), Dtype::Float32, 1) / x.divisor;
   const auto terms_of = [&](int64_t row) {
-    const float z_term = z_weight ? g * known(kLogSumExp, row) * (2 * *z_weight) : 0;
+    const float z_term = x.z_weight ? g * known(kLogSumExp, row) * (2 * *x.z_weight) : 0;
     return x.target ? Terms{g + z_term, -g, 0} : Terms{z_term, 0, 0};
   };
   write_gradient(x, known, terms_of, out, threads);

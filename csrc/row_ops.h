@@ -2,6 +2,8 @@
 #pragma once
 
 #include <optional>
+#include <string>
+#include <tuple>
 
 #include "tensor.h"
 
@@ -14,11 +16,13 @@ void row_stats(py::handle logits, py::handle keep, py::handle target, py::handle
 void row_grad(py::handle logits, py::handle keep, py::handle target, py::handle class_weight, float softcap,
               py::handle stats, py::handle a, py::handle b, py::handle c, py::handle out, int threads);
 
-// The same with the arithmetic of `_plain_loss.py` built in.
-float plain_loss(py::handle logits, py::handle keep, py::handle target, float softcap, std::optional<float> z_weight,
-                 int64_t divisor, py::handle stats, int threads);
-void plain_loss_grad(py::handle logits, py::handle keep, py::handle target, float softcap,
-                     std::optional<float> z_weight, int64_t divisor, py::handle stats, py::handle upstream,
-                     py::handle out, int threads);
+// `Options` of _objective.py: ignore_index, reduction, label_smoothing, z_weight and softcap.
+using LossOptions = std::tuple<int64_t, std::string, double, std::optional<float>, std::optional<float>>;
+
+// The row primitives with the arithmetic of `_plain_loss.py` built in.
+float plain_loss(py::handle logits, py::handle mask, py::handle target, const LossOptions& options, py::handle stats,
+                 int threads);
+void plain_loss_grad(py::handle logits, py::handle mask, py::handle target, const LossOptions& options,
+                     py::handle stats, py::handle upstream, py::handle out, int threads);
 
 }  // namespace agron

@@ -99,8 +99,10 @@ def test_the_row_kernels_refuse(make):
 
 
 @pytest.mark.parametrize("flaw", [name for name in BAD if name not in ("smaller", "expanded")])  # those can be valid
-def test_the_plain_loss_refuses(flaw):
-    rows = [torch.ones(3, 4), torch.ones(3).bool(), torch.ones(3).long(), 0.0, 0.1, 3, torch.ones(4, 3)]
+@pytest.mark.parametrize("masked", [False, True])
+def test_the_plain_loss_refuses(flaw, masked):
+    mask_and_target = (torch.ones(3).bool(), None) if masked else (None, torch.ones(3).long())
+    rows = [torch.ones(3, 4), *mask_and_target, (-100, "mean", 0.0, 0.1, None), torch.ones(4, 3)]
     for function, good in (
         (C.plain_loss, [*rows, 2]),
         (C.plain_loss_grad, [*rows, torch.ones(1), torch.ones(3, 4), 2]),

@@ -92,6 +92,24 @@ def test_the_usual_options_on_many_narrow_rows(backend, dtype, options):
         assert_close(*torch.autograd.grad(3 * loss, logits), *torch.autograd.grad(3 * truth, x), scale=scale)
 
 
+@pytest.mark.parametrize("index_dtype", [torch.int64, torch.int32, torch.uint8])
+def test_shifted_targets_of_any_integer_type(any_backend, index_dtype):
+    logits, labels = torch.randn(2, 3, 5, requires_grad=True), torch.tensor([[4, 1, 200, 0], [4, 200, 200, 3]])
+    loss = ak.cross_entropy(logits, labels.to(index_dtype)[:, 1:], ignore_index=200, backend=any_backend)
+    x = wide(logits).requires_grad_()
+    truth = oracle.cross_entropy(x, labels[:, 1:], ignore_index=200)[0]
+    assert_close(loss, truth)
+    assert_close(*torch.autograd.grad(loss, logits), *torch.autograd.grad(truth, x))
+
+
+def test_asking_for_the_z_term_changes_no_bit(any_backend):
+    logits, target = torch.randn(40, 9, requires_grad=True), torch.randint(9, (40,))
+    loss = ak.cross_entropy(logits, target, z_weight=0.1, backend=any_backend)
+    logged, _ = ak.cross_entropy(logits, target, z_weight=0.1, return_z_loss=True, backend=any_backend)
+    assert_same_bits(logged, loss)
+    assert_same_bits(*torch.autograd.grad(logged, logits), *torch.autograd.grad(loss, logits))
+
+
 def test_leading_block_of_minus_infinity(backend):
     logits = torch.full((1, 70000), -math.inf)
     logits[0, -1] = 0
@@ -236,9 +254,10 @@ def test_without_autograd(any_backend, mode):
         )
 
 
-def test_second_derivatives(any_backend):
+@pytest.mark.parametrize("plain", [False, True])
+def test_second_derivatives(any_backend, plain):
     logits, target = torch.randn(4, 6, requires_grad=True), torch.tensor([0, -100, 2, 5])
-    options = {"weight": torch.rand(6), "label_smoothing": 0.1, "z_weight": 0.1, "softcap": 3.0}
+    options = {"z_weight": 0.1, "softcap": 3.0} | ({} if plain else {"weight": torch.rand(6), "label_smoothing": 0.1})
 
     def penalty_gradient(loss, x):
         (grad,) = torch.autograd.grad(loss**2, x, create_graph=True)
@@ -268,6 +287,7 @@ def test_the_module_moves_its_class_weights():
         (ValueError, "weight", torch.ones(2)),
         (ValueError, "weight", torch.ones(3, requires_grad=True)),
         (TypeError, "ignore_index", 0.5),
+        (ValueError, "ignore_index", 2**63),
         (ValueError, "label_smoothing", 1.5),
         (ValueError, "z_weight", -1e-4),
         (ValueError, "softcap", 0.0),

@@ -115,6 +115,16 @@ def test_weight_as_a_tensor_and_in_the_module(any_backend):
     check(module, lambda x: oracle.z_loss(x, 0.5, None, "sum"), logits)
 
 
+def test_a_strided_mask_with_each_kind_of_backward(any_backend):
+    logits, mask = torch.randn(2, 3, 5, requires_grad=True), torch.tensor([[1, 0], [0, 1], [1, 1]]).bool().t()
+    x = wide(logits).requires_grad_()
+    (truth,) = torch.autograd.grad(0.1 * x.logsumexp(-1)[mask.cpu()].square().mean(), x)
+    loss, one = ak.z_loss(logits, 0.1, mask=mask, backend=any_backend), torch.tensor(1.0)
+    assert_close(*torch.autograd.grad(loss, logits, one, retain_graph=True), truth)
+    assert_close(*torch.autograd.grad(loss, logits, torch._neg_view(-one), retain_graph=True), truth)
+    assert_close(*torch.autograd.grad(loss, logits, one, create_graph=True), truth)
+
+
 def test_float64_stays_float64():
     check(lambda x: ak.z_loss(x, 0.1), lambda x: oracle.z_loss(x, 0.1), torch.randn(4, 9, dtype=torch.float64))
 
