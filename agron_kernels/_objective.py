@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import _checks, _vocabulary
+from . import _checks, _memory, _vocabulary
 from ._backends.protocol import Scalar, Stat, real_dtype, widest_dtype
 from ._scalars import boxed, reciprocal_or_zero
 
@@ -164,8 +164,15 @@ def checked_options(ignore_index: Any, reduction: Any, label_smoothing: Any, z_w
     )
 
 
+def readable(name: str, t: Tensor) -> Tensor:
+    """PyTorch's elementwise ops read a freed storage without looking."""
+    if not torch.compiler.is_compiling():
+        _memory.check_storage(name, t)
+    return t
+
+
 def z_objective(logits: Tensor, weight: Scalar, mask: Tensor | None, reduction: str, group: Any) -> Objective:
-    keep = None if mask is None else mask.reshape(-1)
+    keep = None if mask is None else readable("mask", mask).reshape(-1)
     rows = logits.numel() // logits.shape[-1] if group is None else logits.shape[:-1].numel()
     return Objective(reduction, keep, _divisor(reduction, keep, rows), _z_weight(weight, logits), group=group)
 
@@ -174,7 +181,7 @@ def cross_entropy_objective(
     like: Tensor, width: int, target: Tensor, weight: Tensor | None, options: Options, group: Any = None
 ) -> Objective:
     """For logits of this width, with the dtype and device of `like`."""
-    target = target.flatten().long()
+    target = readable("target", target).flatten().long()
     keep = target != options.ignore_index
     divisor = _divisor(options.reduction, keep, target.numel())
     owned: Tensor | None = None
@@ -184,7 +191,7 @@ def cross_entropy_objective(
 
     hit: Scalar | None = None
     if weight is not None:
-        weight = weight.detach().to(real_dtype(like.dtype))
+        weight = readable("weight", weight).detach().to(real_dtype(like.dtype))
         picked = weight[target.clamp(0, width - 1)] if width else weight.new_zeros(target.shape)
         hit = _vocabulary.total(torch.where(keep if owned is None else keep & owned, picked, 0), group)
         if divisor is not None:

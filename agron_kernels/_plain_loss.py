@@ -74,10 +74,10 @@ def loss_and_stats(
         return None
     if _dispatch.choose(_dispatch.requested(backend), logits, "logits") != "native":
         return None
-    if mask is not None:
-        mask = mask.contiguous()
+    if mask is not None and not mask.is_contiguous():
+        mask = _objective.readable("mask", mask).contiguous()
     if target is not None and not (target.dtype is torch.int64 and target.is_contiguous()):
-        target = target.long().contiguous()
+        target = _objective.readable("target", target).long().contiguous()
     stats = torch.empty(
         3 if target is None else 4, logits.numel() // logits.shape[-1], dtype=torch.float32, device=_CPU
     )

@@ -11,7 +11,7 @@ from torch import Tensor
 from . import _library, _rows
 from ._backends.protocol import Rows
 from ._backends.reference import rows as reference
-from ._objective import Objective
+from ._objective import Objective, readable
 
 
 class RowLoss(torch.autograd.Function):
@@ -48,6 +48,9 @@ def gradient(
 def _differentiable_gradient(logits: Tensor, objective: Objective, upstream: Tensor) -> Tensor:
     if objective.group is not None:
         raise RuntimeError("create_graph=True is not supported over a sharded vocabulary")
+    for name, t in zip(("logits", "mask", "target", "weight"), (logits, *objective.row_arguments()[:3]), strict=True):
+        if t is not None:
+            readable(name, t)
     rows = Rows(logits.reshape(1, -1, logits.shape[-1]), *objective.row_arguments())
     stats = reference.row_stats(rows, 3)
     return reference.gradient(rows, stats, *objective.coefficients(stats, upstream)).view(logits.shape).to(logits.dtype)
