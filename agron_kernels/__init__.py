@@ -3,8 +3,8 @@
 The public interface is what `__all__` lists here, in `algorithms` and in the modules of `integrations`.
 """
 
-from . import algorithms
-from ._dispatch import backend_for
+from . import _released, algorithms
+from ._core.dispatch import backend_for
 from ._version import __version__
 from .accumulate import GradAccumulator
 from .clip import add_grad_noise_, clip_grad_norm_, grad_norm
@@ -38,3 +38,5 @@ __all__ = [
     "logsumexp",
     "z_loss",
 ]
+
+_released.install()

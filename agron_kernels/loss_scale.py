@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from . import _checks
+from ._core import checks
 
 __all__ = ["LossScale"]
 
@@ -26,10 +26,10 @@ class LossScale:
     """
 
     def __init__(self, init: float = 65536.0, factor: float = 2.0, window: int = 2000, minimum: float = 1.0) -> None:
-        self._minimum = _checks.number("minimum", minimum, _checks.POSITIVE)
-        self._factor = _checks.number("factor", factor, _checks.Interval(1.0, math.inf, "()"))
-        self._window = _checks.integer("window", window, 1)
-        self.value = _checks.number("init", init, _checks.Interval(self._minimum, _LARGEST, "[]"))
+        self._minimum = checks.number("minimum", minimum, checks.POSITIVE)
+        self._factor = checks.number("factor", factor, checks.Interval(1.0, math.inf, "()"))
+        self._window = checks.integer("window", window, 1)
+        self.value = checks.number("init", init, checks.Interval(self._minimum, _LARGEST, "[]"))
         self._clean = 0
         self._stuck = False
 
@@ -37,7 +37,7 @@ class LossScale:
         """Take note of one micro-batch. `TrainStep` calls this itself."""
         stuck = overflow and self.value <= self._minimum
         if stuck and not self._stuck:
-            _checks.warn(f"gradients overflow at the minimum loss scale, {self._minimum:g}, so scale is not the cause")
+            checks.warn(f"gradients overflow at the minimum loss scale, {self._minimum:g}, so scale is not the cause")
         self._stuck = stuck
         self._clean = 0 if overflow else self._clean + 1
         if overflow:
@@ -51,6 +51,6 @@ class LossScale:
         return {"version": _STATE_VERSION, "value": self.value, "clean": self._clean}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        _checks.state("LossScale", state, _STATE_VERSION, ("value", "clean"))
-        value = _checks.number("value", state["value"], _checks.Interval(0.0, _LARGEST, "(]"))
-        self.value, self._clean = value, _checks.integer("clean", state["clean"], 0)
+        checks.state("LossScale", state, _STATE_VERSION, ("value", "clean"))
+        value = checks.number("value", state["value"], checks.Interval(0.0, _LARGEST, "(]"))
+        self.value, self._clean = value, checks.integer("clean", state["clean"], 0)

@@ -9,8 +9,8 @@ import pytest
 import simulated_cuda
 import torch
 
-from agron_kernels import _checks
 from agron_kernels._backends import extension
+from agron_kernels._core import checks
 
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -34,7 +34,7 @@ def pytest_report_header():
 @pytest.fixture(autouse=True)
 def _repeatable():
     torch.manual_seed(0)
-    _checks._warned.clear()
+    checks._warned.clear()
     if table := sys.modules.get("agron_kernels._backends.triton.table"):
         table._cache = table._Cache(16 << 20)  # at each launch, ptxsim goes through all tensors that are alive
 

@@ -13,9 +13,9 @@ import pytest
 import torch
 
 import agron_kernels as ak
-from agron_kernels import _dispatch
 from agron_kernels._backends import extension, reference
 from agron_kernels._cli import cases, machine, main, verify
+from agron_kernels._core import dispatch
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 
@@ -41,7 +41,7 @@ def test_info_names_the_choice_and_the_machine(capsys):
     assert main(["info"]) == 0
     lines = capsys.readouterr().out
     assert torch.__version__ in lines and "threads" in lines
-    assert f"chosen on cpu {_dispatch.first_choice(machine.CPU)[0]}" in " ".join(lines.split())
+    assert f"chosen on cpu {dispatch.first_choice(machine.CPU)[0]}" in " ".join(lines.split())
     if extension.module:
         assert extension.module.instruction_set() in lines
 

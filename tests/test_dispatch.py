@@ -12,8 +12,8 @@ from oracle import assert_close, with_grads
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import agron_kernels as ak
-from agron_kernels import _dispatch
 from agron_kernels._backends import extension
+from agron_kernels._core import dispatch
 
 PRIMITIVES = ["row_stats", "row_grad", "norm", "scale_noise_", "blend_", "adamw_"]
 needs_extension = pytest.mark.skipif(not extension.module, reason="the extension is not built")
@@ -21,9 +21,9 @@ needs_extension = pytest.mark.skipif(not extension.module, reason="the extension
 
 @pytest.fixture(autouse=True)
 def _fresh_choice():
-    _dispatch.first_choice.cache_clear()
+    dispatch.first_choice.cache_clear()
     yield
-    _dispatch.first_choice.cache_clear()
+    dispatch.first_choice.cache_clear()
 
 
 def use_every_primitive(backend):
@@ -37,7 +37,7 @@ def use_every_primitive(backend):
 
 @pytest.mark.parametrize("through", ["argument", "environment"])
 def test_a_named_back_end_runs_everything(any_backend, through, monkeypatch):
-    calls, real = set(), _dispatch.implementation
+    calls, real = set(), dispatch.implementation
 
     class Spy:
         def __init__(self, name):
@@ -47,7 +47,7 @@ def test_a_named_back_end_runs_everything(any_backend, through, monkeypatch):
             calls.add((self.name, primitive))
             return getattr(real(self.name), primitive)
 
-    monkeypatch.setattr(_dispatch, "implementation", Spy)
+    monkeypatch.setattr(dispatch, "implementation", Spy)
     monkeypatch.setenv("AGRON_BACKEND", any_backend if through == "environment" else "reference")
     use_every_primitive(any_backend if through == "argument" else None)
     assert calls == {(any_backend, primitive) for primitive in PRIMITIVES}
@@ -134,10 +134,8 @@ def test_a_triton_that_cannot_compile_is_passed_over(monkeypatch):
     def probe(device):
         raise RuntimeError("no C compiler")
 
-    monkeypatch.setattr(
-        _dispatch, "_triton", lambda: (types.SimpleNamespace(accepts=lambda _: True, probe=probe), None)
-    )
-    name, cause = _dispatch.first_choice(torch.device("cuda", 0))
+    monkeypatch.setattr(dispatch, "_triton", lambda: (types.SimpleNamespace(accepts=lambda _: True, probe=probe), None))
+    name, cause = dispatch.first_choice(torch.device("cuda", 0))
     assert name == "reference" and "no C compiler" in cause
 
 

@@ -13,7 +13,7 @@ from oracle import assert_close, assert_same_bits, with_grads
 from torch import nn
 
 import agron_kernels as ak
-from agron_kernels._noise import NoiseStream
+from agron_kernels.clip._noise import NoiseStream
 from agron_kernels.integrations import agron
 
 DATA = Path(__file__).parent / "data"

@@ -8,7 +8,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from .. import _dispatch
+from .._core import dispatch
 from .._version import __version__
 from . import bench, cases, info, machine, plot, verify
 
@@ -50,7 +50,7 @@ def _parser() -> argparse.ArgumentParser:
 
     command("info", "show the versions, the machine, the back end chosen and why any other is unavailable")
     own = command("verify", "check every op, back end and dtype against float64 PyTorch", cases.VERIFIED_OPS)
-    own.add_argument("--backend", action="append", default=[], choices=_dispatch.NAMES, help="only this back end")
+    own.add_argument("--backend", action="append", default=[], choices=dispatch.NAMES, help="only this back end")
     own = command(
         "bench", "time the ops beside PyTorch's fastest variants (minutes, and up to 16 GB)", cases.BENCHED_OPS
     )
@@ -66,7 +66,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
     try:
-        _dispatch.requested(None)
+        dispatch.requested(None)
     except ValueError as error:
         parser.error(str(error))
     try:

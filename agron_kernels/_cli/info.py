@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from rich.table import Table
 
-from .. import _dispatch
 from .._backends import extension
+from .._core import dispatch
 from . import machine, output
 
 
@@ -30,8 +30,8 @@ def run() -> int:
     for device in filter(None, (machine.CPU, card)):
         lines[f"chosen on {device}"] = _choice(device)
     problems = {
-        "triton": _dispatch.first_choice(card)[1] if card else _dispatch.unavailable("triton", machine.CPU),
-        "native": _dispatch.unavailable("native", machine.CPU),
+        "triton": dispatch.first_choice(card)[1] if card else dispatch.unavailable("triton", machine.CPU),
+        "native": dispatch.unavailable("native", machine.CPU),
         "reference": None,
         "CUDA buffer kernel": extension.cuda_launcher(card or machine.CPU)[1],
     }
@@ -46,8 +46,8 @@ def run() -> int:
 
 
 def _choice(device: torch.device) -> str:
-    if named := _dispatch.requested(None):
-        problem = _dispatch.unavailable(named, device)
+    if named := dispatch.requested(None):
+        problem = dispatch.unavailable(named, device)
         return f"{named}, by AGRON_BACKEND" + (f"; ops will raise, because {problem}" if problem else "")
-    name, problem = _dispatch.first_choice(device)
+    name, problem = dispatch.first_choice(device)
     return f"{name}, because {problem}" if problem else name

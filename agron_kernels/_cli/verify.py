@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _dispatch
+from .._core import dispatch
 from . import machine, output
 from .cases import CHECKS, Case, Run, Work
 from .cases.work import exact
@@ -35,7 +35,7 @@ class Place(NamedTuple):
 
 def run(ops: Sequence[str], backends: Sequence[str], json_path: Path | None) -> int:
     out = output.console()
-    places, notes = _places(backends or _dispatch.NAMES)
+    places, notes = _places(backends or dispatch.NAMES)
     cases = [case for case in CHECKS if places and (not ops or case.op.key in ops)]
     described = machine.describe()
     results: list[dict[str, Any]] = []
@@ -73,7 +73,7 @@ def _places(backends: Sequence[str]) -> tuple[list[Place], list[str]]:
     wanted += [Place("reference", device) for device in (machine.CPU, card) if device]
     places, notes = [], []
     for place in (place for place in wanted if place.backend in backends):
-        if problem := _dispatch.unavailable(*place):
+        if problem := dispatch.unavailable(*place):
             notes.append(f"{place} is not checked: {problem}")
             continue
         places.append(place)

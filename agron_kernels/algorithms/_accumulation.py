@@ -6,10 +6,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .. import _checks, _ddp, _modules
 from .._backends.protocol import Scalar
-from .._modules import bare
-from .._window import Window, check_loss, checked_weight
+from .._core import checks, modules
+from .._core.modules import bare
+from ..accumulate import _ddp
+from ..accumulate._window import Window, check_loss, checked_weight
 from ._builtin import IGNORED_LABEL, Builtin
 from ._protocol import AlgorithmContext, Batch, forward
 
@@ -27,7 +28,7 @@ class GradientAccumulation(Builtin):
 
     def __init__(self, steps: int = 4, *, weight_by_tokens: bool = False, backend: str | None = None) -> None:
         super().__init__(backend, steps=steps, weight_by_tokens=weight_by_tokens)
-        self.steps = max(1, _checks.integer("steps", steps))
+        self.steps = max(1, checks.integer("steps", steps))
         self.weight_by_tokens = bool(weight_by_tokens)
         self._accumulator: _Accumulator | None = None
 
@@ -60,7 +61,7 @@ class _Accumulator:
     """Adds each window's mean to `.grad`, as that many backward passes of a divided loss would."""
 
     def __init__(self, ctx: AlgorithmContext, steps: int, backend: str | None) -> None:
-        for module in _modules.fully_sharded(ctx.model):
+        for module in modules.fully_sharded(ctx.model):
             module.reshard()
         # The optimizer may train more than the model, such as a loss's temperature.
         optimized = [p for group in getattr(ctx.optimizer, "param_groups", ()) for p in group["params"]]
@@ -98,7 +99,7 @@ def _count_targets(model: nn.Module, batch: Batch) -> Tensor:
     labels = batch.get("shift_labels")
     if labels is None:
         labels = batch.get("labels")
-        _checks.instance('with weight_by_tokens, batch["labels"]', labels, Tensor)
+        checks.instance('with weight_by_tokens, batch["labels"]', labels, Tensor)
         assert labels is not None
         if labels.ndim > 1 and _predicts_next_token(bare(model)):
             labels = labels[..., 1:]

@@ -7,8 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .. import _checks, _modules, ema
-from .._modules import bare
+from .. import ema
+from .._core import checks, modules
+from .._core.modules import bare
 from ._builtin import Builtin
 from ._protocol import AlgorithmContext
 
@@ -28,8 +29,8 @@ class EMA(Builtin):
         self, decay: float = 0.999, warmup_steps: int = 0, use_buffers: bool = False, *, backend: str | None = None
     ) -> None:
         super().__init__(backend, decay=decay, warmup_steps=warmup_steps, use_buffers=use_buffers)
-        self.decay = _checks.number("decay", decay, _checks.UNIT)
-        self.warmup_steps = _checks.integer("warmup_steps", warmup_steps)
+        self.decay = checks.number("decay", decay, checks.UNIT)
+        self.warmup_steps = checks.integer("warmup_steps", warmup_steps)
         self.use_buffers = bool(use_buffers)
         self.shadow: dict[str, Tensor] = {}
         self._loaded = False
@@ -43,7 +44,7 @@ class EMA(Builtin):
 
     def on_step_end(self, ctx: AlgorithmContext, loss: Tensor | None) -> None:
         if self._backups.pop(bare(ctx.model), None) is not None:
-            _checks.warn("the model was trained after apply_shadow() with no restore(); its earlier weights are gone")
+            checks.warn("the model was trained after apply_shadow() with no restore(); its earlier weights are gone")
         average, t = self._bound() or self._follow(ctx.model, self.shadow), ctx.step + 1
         average.decay = min(self.decay, (1 + t) / (10 + t)) if self.warmup_steps > 0 else self.decay
         average.update()
@@ -70,9 +71,9 @@ class EMA(Builtin):
         """Before the first run there is no model yet, so names and shapes are checked when it starts."""
         super().load_state_dict(state)
         shadow: Any = state.get("shadow")
-        _checks.instance("shadow", shadow, Mapping)
+        checks.instance("shadow", shadow, Mapping)
         for name, value in shadow.items():
-            _checks.instance(f"{name} in the saved shadow", value, Tensor)
+            checks.instance(f"{name} in the saved shadow", value, Tensor)
         if self._model is None:
             self.shadow = {name: value.detach().clone() for name, value in shadow.items()}
         else:
@@ -101,7 +102,7 @@ class EMA(Builtin):
 
 def _renamed(shadow: Mapping[str, Tensor], model: nn.Module, average: ema.EMA) -> dict[str, Tensor]:
     """Agron saves names with the prefixes of wrappers, and buffers that are no part of the model's state."""
-    own = _modules.names(model)
+    own = modules.names(model)
     names = {name: own.get(id(t)) for name, t in (*model.named_parameters(), *model.named_buffers())}
     unused = {name for name, t in model.named_buffers() if own.get(id(t)) not in average.shadow}
     return {names.get(name) or name: value for name, value in shadow.items() if name not in unused}

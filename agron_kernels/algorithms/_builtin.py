@@ -6,11 +6,11 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from .. import _checks, _dispatch
+from .._core import checks, dispatch
 from ._protocol import BaseAlgorithm
 
 IGNORED_LABEL = -100
-REAL = _checks.Interval(-math.inf, math.inf, "[)")  # for an option that any value up to 0 switches off
+REAL = checks.Interval(-math.inf, math.inf, "[)")  # for an option that any value up to 0 switches off
 
 _STATE_VERSION = 1
 
@@ -20,11 +20,11 @@ class Builtin(BaseAlgorithm):
 
     def __init__(self, backend: str | None, **config: Any) -> None:
         super().__init__(**config)
-        _dispatch.requested(backend)
+        dispatch.requested(backend)
         self.backend = backend
 
     def state_dict(self) -> dict[str, Any]:
         return {"version": _STATE_VERSION}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        _checks.state(self.name, state, _STATE_VERSION, ())
+        checks.state(self.name, state, _STATE_VERSION, ())

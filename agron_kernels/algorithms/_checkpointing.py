@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from torch import nn
 
-from .. import _checks
-from .._modules import bare
+from .._core import checks
+from .._core.modules import bare
 from ._builtin import Builtin
 from ._protocol import AlgorithmContext
 
@@ -37,6 +37,6 @@ def _switch(model: nn.Module, action: str) -> bool:
         getattr(model, f"{kind}_checkpointing_{action}")()
     except Exception as error:  # the run gives the same results without it, so it goes on
         cause = f"{type(error).__name__}: {error}"
-        _checks.warn(f"cannot {action} activation checkpointing on {type(model).__name__} ({cause})")
+        checks.warn(f"cannot {action} activation checkpointing on {type(model).__name__} ({cause})")
         return False
     return True

@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import _checks
-from .._noise import NoiseStream
+from .._core import checks
 from ..clip import add_grad_noise_, clip_grad_norm_
+from ..clip._noise import NoiseStream
 from ._builtin import REAL, Builtin
 from ._protocol import AlgorithmContext
 
@@ -36,11 +36,11 @@ class GradientClip(Builtin):
         self, max_norm: float = 1.0, norm_type: float = 2.0, clip_values: float = 0.0, *, backend: str | None = None
     ) -> None:
         super().__init__(backend, max_norm=max_norm, norm_type=norm_type, clip_values=clip_values)
-        self.max_norm = _checks.number("max_norm", max_norm, _checks.POSITIVE_OR_INF)
-        self.norm_type = _checks.number(
-            "norm_type", math.inf if norm_type == "inf" else norm_type, _checks.POSITIVE_OR_INF
+        self.max_norm = checks.number("max_norm", max_norm, checks.POSITIVE_OR_INF)
+        self.norm_type = checks.number(
+            "norm_type", math.inf if norm_type == "inf" else norm_type, checks.POSITIVE_OR_INF
         )
-        self.clip_values = _checks.number("clip_values", clip_values, REAL._replace(brackets="[]"))
+        self.clip_values = checks.number("clip_values", clip_values, REAL._replace(brackets="[]"))
 
     def on_before_optimizer_step(self, ctx: AlgorithmContext) -> None:
         if not (parameters := _parameters(ctx)):
@@ -78,7 +78,7 @@ class GradientNoise(Builtin):
 
     def __init__(self, sigma: float = 1e-3, *, backend: str | None = None) -> None:
         super().__init__(backend, sigma=sigma)
-        self.sigma = _checks.number("sigma", sigma, REAL)
+        self.sigma = checks.number("sigma", sigma, REAL)
         self._stream: NoiseStream | None = None
         self._added_by_clip = False
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Sampler
 
-from .. import _checks
+from .._core import checks
 from ._builtin import Builtin
 from ._protocol import AlgorithmContext, Batch
 
@@ -33,9 +33,9 @@ class Curriculum(Builtin):
         self, start_ratio: float = 0.25, end_ratio: float = 1.0, schedule: str = "linear", *, backend: str | None = None
     ) -> None:
         super().__init__(backend, start_ratio=start_ratio, end_ratio=end_ratio, schedule=schedule)
-        self.start_ratio = _checks.number("start_ratio", start_ratio, _checks.NON_NEGATIVE)
-        self.end_ratio = _checks.number("end_ratio", end_ratio, _checks.NON_NEGATIVE)
-        self.schedule = _checks.choice("schedule", schedule, ("linear", "cosine"))
+        self.start_ratio = checks.number("start_ratio", start_ratio, checks.NON_NEGATIVE)
+        self.end_ratio = checks.number("end_ratio", end_ratio, checks.NON_NEGATIVE)
+        self.schedule = checks.choice("schedule", schedule, ("linear", "cosine"))
 
     def on_step_begin(self, ctx: AlgorithmContext, batch: Batch) -> Batch:
         t = min(1.0, ctx.step / max(1, ctx.max_steps))
@@ -73,17 +73,17 @@ class DifficultyCurriculum(Builtin):
 
     def __init__(self, chunk_size: int = 64, easy_first: bool = True, *, backend: str | None = None) -> None:
         super().__init__(backend, chunk_size=chunk_size, easy_first=easy_first)
-        self.chunk_size = _checks.integer("chunk_size", chunk_size, 1)
+        self.chunk_size = checks.integer("chunk_size", chunk_size, 1)
         self.easy_first = bool(easy_first)
 
     def on_train_begin(self, ctx: AlgorithmContext) -> None:
         if (dataset := ctx.get("dataset")) is None:
-            _checks.warn("DifficultyCurriculum does nothing, as the context has no dataset whose lengths it could sort")
+            checks.warn("DifficultyCurriculum does nothing, as the context has no dataset whose lengths it could sort")
             return
         try:
             lengths = [_length(dataset[i]) for i in range(len(dataset))]
         except (TypeError, KeyError, NotImplementedError) as error:
-            _checks.warn(f"DifficultyCurriculum does nothing, as it cannot get the samples' lengths ({error!r})")
+            checks.warn(f"DifficultyCurriculum does nothing, as it cannot get the samples' lengths ({error!r})")
             return
         order = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=not self.easy_first)
         ctx.set("sample_order", order)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from .. import _checks, _distributed
+from .._core import checks, distributed
 from ..clip import grad_norm
 from ._protocol import AlgorithmContext, BaseAlgorithm, Batch, forward
 from ._registry import build_algorithm
@@ -41,19 +41,19 @@ def fit(
 
     A step whose gradient is not finite is skipped with a warning, and counts for nothing. 100 in a row raise.
     """
-    _checks.instance("model", model, nn.Module)
-    _checks.instance("optimizer", optimizer, torch.optim.Optimizer)
-    _checks.scheduler(scheduler)
+    checks.instance("model", model, nn.Module)
+    checks.instance("optimizer", optimizer, torch.optim.Optimizer)
+    checks.scheduler(scheduler)
     ctx = AlgorithmContext(
         model,
         optimizer,
         scheduler,
         device=optimizer.param_groups[0]["params"][0].device,
-        max_steps=_checks.integer("max_steps", max_steps, 0),
-        world_size=_distributed.world_size(),
+        max_steps=checks.integer("max_steps", max_steps, 0),
+        world_size=distributed.world_size(),
     )
     if batch_size is not None:
-        batch_size = _checks.integer("batch_size", batch_size, 1)
+        batch_size = checks.integer("batch_size", batch_size, 1)
         ctx.set("dataset", data)
     elif collate_fn is not None:
         raise ValueError("collate_fn needs batch_size; without one, data holds whole batches")
@@ -74,7 +74,7 @@ class _Run:
         given = [algorithms] if isinstance(algorithms, str) else algorithms
         self._algorithms = [build_algorithm(a) if isinstance(a, str) else a for a in given]
         for i, algorithm in enumerate(self._algorithms):
-            _checks.instance(f"algorithms[{i}]", algorithm, BaseAlgorithm)
+            checks.instance(f"algorithms[{i}]", algorithm, BaseAlgorithm)
         drivers = [a for a in self._algorithms if type(a).train_step is not BaseAlgorithm.train_step]
         if len(drivers) > 1:
             names = " and ".join(type(driver).__name__ for driver in drivers)
@@ -153,7 +153,7 @@ class _Run:
         if self._skips == _MOST_SKIPS_IN_A_ROW:
             raise RuntimeError(f"the gradient was non-finite {self._skips} times in a row after {ctx.step} steps")
         if self._skips == 1:
-            _checks.warn(f"skipped an optimizer step with a non-finite gradient after {ctx.step} steps")
+            checks.warn(f"skipped an optimizer step with a non-finite gradient after {ctx.step} steps")
 
     def _clear_gradients(self) -> None:
         self._ctx.optimizer.zero_grad()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .. import _checks
+from .._core import checks
 from ._accumulation import GradientAccumulation
 from ._averaging import EMA
 from ._checkpointing import ActivationCheckpointing
@@ -30,5 +30,5 @@ CLASSES: dict[str, type[BaseAlgorithm]] = {
 
 def build_algorithm(name: str, **kwargs: Any) -> BaseAlgorithm:
     """The algorithm of this `name`, in any case, constructed with `kwargs`."""
-    _checks.instance("name", name, str)
-    return CLASSES[_checks.choice("name", name.strip().lower(), CLASSES)](**kwargs)
+    checks.instance("name", name, str)
+    return CLASSES[checks.choice("name", name.strip().lower(), CLASSES)](**kwargs)

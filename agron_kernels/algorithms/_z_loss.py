@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import _checks
+from .._core import checks
 from ..losses import z_loss
 from ._builtin import IGNORED_LABEL, Builtin
 from ._protocol import AlgorithmContext, Batch, output
@@ -24,7 +24,7 @@ class ZLoss(Builtin):
 
     def __init__(self, weight: float = 1e-4, *, ignore_padding: bool = False, backend: str | None = None) -> None:
         super().__init__(backend, weight=weight, ignore_padding=ignore_padding)
-        self.weight = _checks.number("weight", weight, _checks.NON_NEGATIVE)
+        self.weight = checks.number("weight", weight, checks.NON_NEGATIVE)
         self.ignore_padding = bool(ignore_padding)
 
     def compute_loss(self, ctx: AlgorithmContext, batch: Batch, outputs: Any, loss: Tensor | None) -> Tensor | None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from .. import _checks, _dispatch, _modules
+from .._core import checks, dispatch, modules, torch_compat
 from ..linear_loss import linear_cross_entropy
 from ..losses import cross_entropy
 from ._deferred_logits import DeferredLogits, DeferringForward, fusable_head
@@ -63,7 +63,7 @@ class CausalLoss:
 
 def language_model(model: Any) -> Any:
     """The model that computes the loss, under DDP, torch.compile and peft."""
-    model = _modules.bare(model)
+    model = modules.bare(model)
     return model.get_base_model() if hasattr(type(model), "get_base_model") else model
 
 
@@ -96,10 +96,10 @@ def patch_loss(
         fuse_linear: in training mode and with labels, fuse the head into the loss and return `logits=None`. The head
             must be a plain `nn.Linear`, after which the model may scale and softcap. Anything else raises ValueError.
     """
-    _checks.instance("model", model, nn.Module)
-    _dispatch.requested(backend)
-    z_weight = _checks.number("z_weight", z_weight, _checks.NON_NEGATIVE)
-    label_smoothing = _checks.number("label_smoothing", label_smoothing, _checks.UNIT)
+    checks.instance("model", model, nn.Module)
+    dispatch.requested(backend)
+    z_weight = checks.number("z_weight", z_weight, checks.NON_NEGATIVE)
+    label_smoothing = checks.number("label_smoothing", label_smoothing, checks.UNIT)
     inner = language_model(model)
     if reason := why_unpatchable(inner):
         raise TypeError(f"patch_loss cannot replace this model's loss: {reason}")
@@ -108,7 +108,7 @@ def patch_loss(
         # Accelerate may have wrapped an earlier one.
         if not isinstance(inspect.unwrap(inner.forward, stop=_is_deferring), DeferringForward):
             inner.forward = DeferringForward(inner)
-    if z_weight and _warn_if_bypassed not in model._forward_pre_hooks.values():
+    if z_weight and _warn_if_bypassed not in torch_compat.forward_pre_hooks(model):
         model.register_forward_pre_hook(_warn_if_bypassed, with_kwargs=True)
     inner.loss_function = CausalLoss(inner, z_weight, label_smoothing, bool(fuse_linear), backend)
     return model
@@ -123,7 +123,7 @@ def _warn_if_bypassed(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str,
         return
     loss = language_model(model).loss_function
     if len(args) <= 1 and kwargs.get("labels") is None and isinstance(loss, CausalLoss) and loss.z_weight:
-        _checks.warn_once(
+        checks.warn_once(
             "the model is training without labels, so its z-loss is not applied. Trainer withholds them under "
             "label_smoothing_factor and compute_loss_func; use patch_loss(label_smoothing=...) or FusedTrainer"
         )

@@ -17,8 +17,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from .. import _distributed
-from .._dispatch import PLAIN_TYPES
+from .._core import distributed, torch_compat
+from .._core.dispatch import PLAIN_TYPES
 
 
 def _refuse(reason: str) -> NoReturn:
@@ -94,11 +94,10 @@ def fusable_head(model: Any) -> nn.Linear:
     if type(head).forward is not nn.Linear.forward:
         kind = f"{type(head).__module__}.{type(head).__name__}"
         _refuse(f"the head is a {kind}, not a plain nn.Linear, and what it adds (LoRA, quantisation) would be lost")
-    hooks = head._forward_pre_hooks, head._forward_hooks, head._backward_pre_hooks, head._backward_hooks
-    if "forward" in head.__dict__ or any(hooks):
+    if "forward" in head.__dict__ or torch_compat.has_hooks(head):
         _refuse("the head has hooks (offloading, a device map, sharding of its own), which need its real output")
     # FSDP2 holds a DTensor between passes, and gathers it for forward.
-    if type(head.weight) not in PLAIN_TYPES and not _distributed.is_dtensor(head.weight):
+    if type(head.weight) not in PLAIN_TYPES and not distributed.is_dtensor(head.weight):
         _refuse(f"the head's weight is a {type(head.weight).__name__}, not a plain tensor")
     return head
 

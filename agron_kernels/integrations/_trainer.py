@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
-from .. import _checks, _dispatch, _distributed
-from .._noise import NoiseStream
+from .._core import checks, dispatch, distributed
 from ..clip import clip_grad_norm_
+from ..clip._noise import NoiseStream
 from ..ema import EMA
 from . import _trainer_state
 from ._causal_loss import CausalLoss, language_model, why_unpatchable
@@ -54,10 +54,10 @@ class FusedTrainer(Trainer):
                 f"FusedTrainer overrides Trainer.{missing[0]}, which transformers {transformers.__version__} does not "
                 "have. It is tested with 5.27; patch_loss works with the stock Trainer"
             )
-        _dispatch.requested(backend)
-        self.z_weight = _checks.number("z_weight", z_weight, _checks.NON_NEGATIVE)
-        self.noise_std = _checks.number("noise_std", noise_std, _checks.NON_NEGATIVE)
-        self._ema_decay = None if ema_decay is None else _checks.number("ema_decay", ema_decay, _checks.UNIT)
+        dispatch.requested(backend)
+        self.z_weight = checks.number("z_weight", z_weight, checks.NON_NEGATIVE)
+        self.noise_std = checks.number("noise_std", noise_std, checks.NON_NEGATIVE)
+        self._ema_decay = None if ema_decay is None else checks.number("ema_decay", ema_decay, checks.UNIT)
         self._backend = backend
         self.ema: EMA | None = None
         self._noise: NoiseStream | None = None
@@ -71,7 +71,7 @@ class FusedTrainer(Trainer):
 
     def _refuse_sharding(self) -> None:
         kind = self.accelerator.distributed_type.value
-        if _distributed.any_dtensor(self.model.parameters()):
+        if distributed.any_dtensor(self.model.parameters()):
             kind = "a model of DTensors"
         elif transformers.utils.is_sagemaker_mp_enabled():
             kind = "SageMaker's model parallelism"
@@ -132,7 +132,7 @@ class FusedTrainer(Trainer):
         if not self._finite:
             model.zero_grad()  # an optimizer passes over a parameter that has no gradient
             if self.accelerator.scaler is None:  # with one, overflows are routine
-                _checks.warn(f"skipped step {self.state.global_step + 1}, whose gradient is non-finite")
+                checks.warn(f"skipped step {self.state.global_step + 1}, whose gradient is non-finite")
         return norm
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: Tensor | None = None) -> Tensor:
@@ -193,7 +193,7 @@ class FusedTrainer(Trainer):
         if self.ema is None:
             return
         if saved["ema"] is None:
-            _checks.warn(f"the checkpoint has no EMA in {_trainer_state.FILE_NAME}, so none is loaded")
+            checks.warn(f"the checkpoint has no EMA in {_trainer_state.FILE_NAME}, so none is loaded")
         else:
             self.ema.load_state_dict(saved["ema"])
 

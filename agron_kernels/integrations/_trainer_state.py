@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import _checks, _modules
-from .._noise import NoiseStream
+from .._core import checks, modules
+from ..clip._noise import NoiseStream
 from ..ema import EMA
 
 FILE_NAME = "agron_kernels.pt"
@@ -21,10 +21,10 @@ class TrainedEMA(EMA):
     """Averages the parameters that are trained when it is made. The average of a frozen one is itself."""
 
     def __init__(self, model: nn.Module, decay: float, backend: str | None) -> None:
-        self._trained = {name for name, (table, key, _) in _modules.slots(model).items() if table[key].requires_grad}
+        self._trained = {name for name, (table, key, _) in modules.slots(model).items() if table[key].requires_grad}
         super().__init__(model, decay, buffers="ignore", backend=backend)
 
-    def _slots_of(self, model: nn.Module) -> dict[str, _modules.Slot]:
+    def _slots_of(self, model: nn.Module) -> dict[str, modules.Slot]:
         return {name: slot for name, slot in super()._slots_of(model).items() if name in self._trained}
 
 
@@ -39,5 +39,5 @@ def load(directory: str) -> Mapping[str, Any]:
     if not os.path.isfile(path := os.path.join(directory, FILE_NAME)):
         return {"noise": None, "ema": None}
     state = torch.load(path, map_location="cpu", weights_only=True)
-    _checks.state("FusedTrainer", state, _VERSION, ("noise", "ema"))
+    checks.state("FusedTrainer", state, _VERSION, ("noise", "ema"))
     return state

@@ -5,8 +5,8 @@ import torch
 from algorithm_support import flat, through_a_file
 from torch import nn
 
-from agron_kernels import _library
 from agron_kernels.algorithms import AlgorithmContext, BaseAlgorithm, GradientClip, GradientNoise
+from agron_kernels.clip import _ops
 
 GRADIENT = torch.linspace(-1, 2, 6000)
 
@@ -35,8 +35,8 @@ def correlation(a, b):
 @pytest.fixture
 def calls(monkeypatch):
     """The calls of the op that clips and adds noise."""
-    seen, clip_ = [], _library.clip_
-    monkeypatch.setattr(_library, "clip_", lambda *args: seen.append(args) or clip_(*args))
+    seen, clip_ = [], _ops.clip_
+    monkeypatch.setattr(_ops, "clip_", lambda *args: seen.append(args) or clip_(*args))
     return seen
 
 

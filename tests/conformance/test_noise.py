@@ -7,8 +7,8 @@ from layouts import LAYOUTS, SIZES, Guarded
 from oracle import assert_close, assert_same_bits, seeded, wide, with_grads
 
 import agron_kernels as ak
-from agron_kernels import _tensor_lists
 from agron_kernels._backends.protocol import Adjustment, Noise
+from agron_kernels._core import tensor_lists
 
 
 def assert_noise(actual, expected, std=1.0):
@@ -47,7 +47,7 @@ def test_noise_follows_position_and_logical_index(backend):
 @pytest.mark.parametrize("start", [1, 6, 2**34 - 301])
 def test_a_shard_starts_anywhere_in_the_stream(backend, start):
     grad = torch.zeros(5000)
-    plan = _tensor_lists.plan([[grad]], _tensor_lists.Signature(("{}",), (True,), row_major=True), backend)
+    plan = tensor_lists.plan([[grad]], tensor_lists.Signature(("{}",), (True,), row_major=True), backend)
     noise = Noise(1.0, key=2**62 + 5, step=7, first_position=3, starts=[start])
     plan.update(lambda kernels, batch: kernels.scale_noise_(batch, Adjustment(noise=noise)))
     assert_noise(grad, oracle.normals(2**62 + 5, 3, grad.shape, count=7, start=start))

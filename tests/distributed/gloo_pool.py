@@ -23,7 +23,7 @@ import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from agron_kernels import _checks
+from agron_kernels._core import checks
 
 TIMEOUT_SECONDS = 240
 LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
@@ -49,7 +49,7 @@ def _outcome(module, name, arguments):
         if arguments.get("any_backend") == "triton":
             _simulate_gpu()
         torch.manual_seed(0)
-        _checks._warned.clear()
+        checks._warned.clear()
         with warnings.catch_warnings():
             getattr(importlib.import_module(module), name).__wrapped__(**arguments)
         dist.barrier()  # a collective that only some ranks made shows here, and not in the next test

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._core import torch_compat
 from .work import Peers, Run, Shape, Work
 
 COMPILED = "compile"  # starts the name of every such peer
@@ -58,5 +59,5 @@ def _one_by_one(kernel: Callable[..., Any], *columns: Sequence[Tensor]) -> Calla
 def _of_any_length(tensor: Tensor) -> Tensor:
     """A flat alias, so that one kernel serves all. `dynamic=True` would make its constants variables too."""
     flat = tensor.view(-1).data
-    torch._dynamo.maybe_mark_dynamic(flat, 0)
+    torch_compat.mark_size_dynamic(flat, 0)
     return flat

@@ -1,0 +1,100 @@
+"""Chooses the back end for a tensor."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._backends import extension, native, reference
+from .._backends.protocol import TUNED_DTYPES, Backend
+from . import checks, torch_compat
+
+NAMES = ("triton", "native", "reference")
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def requested(backend: str | None) -> str | None:
+    """The back end that the argument or else the environment names; None for the automatic choice."""
+    if backend is not None:
+        return checks.choice("backend", backend, NAMES)
+    name = os.environ.get("AGRON_BACKEND")
+    return checks.choice("AGRON_BACKEND", name, NAMES) if name else None
+
+
+@functools.cache
+def _triton() -> tuple[Any, str | None]:
+    try:
+        return importlib.import_module("agron_kernels._backends.triton"), None
+    except Exception as error:  # a Triton that does not match its torch fails in many ways
+        return None, f"Triton does not import ({type(error).__name__}: {error})"
+
+
+def unavailable(name: str, device: torch.device) -> str | None:
+    """Why a back end cannot run on a device; None if it can."""
+    if name == "native":
+        return extension.problem if device.type == "cpu" else "it takes CPU tensors"
+    if name == "triton":
+        module, problem = _triton()
+        if module is not None and not module.accepts(device):
+            return "it takes tensors on the GPU of Triton's active driver, or on the CPU under TRITON_INTERPRET=1"
+        return problem
+    return None
+
+
+@functools.cache
+def first_choice(device: torch.device) -> tuple[str, str | None]:
+    """The automatic back end of a device, and the cause if that should have been a tuned one."""
+    name = {"cpu": "native", "cuda": "triton", "xpu": "triton"}.get(device.type, "reference")
+    problem = unavailable(name, device)
+    if name == "triton" and problem is None:
+        try:  # finds a missing compiler or driver library now, while nothing is written yet
+            _triton()[0].probe(device)
+        except Exception as error:
+            problem = f"Triton fails to compile or launch ({type(error).__name__}: {error})"
+    return ("reference", problem) if problem else (name, None)
+
+
+def _untuned(tensor: Tensor) -> str | None:
+    """What keeps a tensor from raw-pointer kernels."""
+    if type(tensor) not in PLAIN_TYPES:
+        return f"a {type(tensor).__name__}"
+    if tensor.layout is not torch.strided:
+        return f"a {tensor.layout} tensor"
+    if tensor.dtype not in TUNED_DTYPES:
+        return f"a {tensor.dtype} tensor"
+    return (
+        "being traced by make_fx" if not torch.compiler.is_compiling() and torch_compat.is_make_fx_tracing() else None
+    )
+
+
+def choose(name: str | None, tensor: Tensor, argument: str) -> str:
+    """The back end for a tensor, given what `requested` returned. A named one runs or raises."""
+    if name == "reference":
+        return name
+    untuned = _untuned(tensor)
+    if name is None:
+        name, problem = ("reference", None) if untuned else first_choice(tensor.device)
+        if problem:
+            checks.warn_once(f"agron_kernels uses plain PyTorch on {tensor.device}, which is slower: {problem}")
+    elif untuned:
+        raise TypeError(f"backend {name!r} takes dense float32, bfloat16 and float16, but {argument} is {untuned}")
+    elif problem := unavailable(name, tensor.device):
+        raise ValueError(f"backend {name!r} cannot run {argument} on {tensor.device}: {problem}")
+    return name
+
+
+def implementation(name: str) -> Backend:
+    return _triton()[0] if name == "triton" else native if name == "native" else reference
+
+
+def backend_for(tensor: Tensor) -> str:
+    """The back end that `backend=None` gives this tensor: "triton", "native" or "reference"."""
+    checks.instance("tensor", tensor, Tensor)
+    if hasattr(tensor, "to_local"):  # a DTensor's kernels run on its shard
+        tensor = tensor.to_local()
+    return choose(requested(None), tensor, "tensor")

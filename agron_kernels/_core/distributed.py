@@ -1,0 +1,210 @@
+"""What the ops need of torch.distributed and DTensor."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._backends.protocol import Column, Scalar, compute_dtype
+from . import torch_compat
+from .scalars import as_tensor
+
+# The attributes that libraries leave on a shard which looks like a whole tensor.
+_HIDDEN_SHARD_MARKS = {
+    **dict.fromkeys(torch_compat.FSDP1_MARKS, "FSDP1"),
+    torch_compat.SHARDED_TENSOR_MARK: "ShardedTensor",
+    torch_compat.DDP_OVER_TENSOR_PARALLEL_MARK: "DDP over tensor parallel",
+    "ds_id": "DeepSpeed",
+    "tensor_model_parallel": "Megatron",
+}
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def _api() -> Any:
+    """The DTensor module. Importing it is slow, and no DTensor exists until somebody has."""
+    return sys.modules.get("torch.distributed.tensor")
+
+
+def is_dtensor(t: object) -> bool:
+    return (api := _api()) is not None and isinstance(t, api.DTensor)
+
+
+def any_dtensor(tensors: Iterable[object]) -> bool:
+    return (api := _api()) is not None and any(issubclass(kind, api.DTensor) for kind in set(map(type, tensors)))
+
+
+def local(t: Any) -> Any:
+    """The shard itself, not a view of it in the autograd graph."""
+    return torch_compat.local_shard(t) if is_dtensor(t) else t
+
+
+def like(model: Any, shard: Tensor, placements: Sequence[Any] | None = None) -> Tensor:
+    """`shard`, distributed as `model` is."""
+    if not is_dtensor(model):
+        return shard
+    placements = placements or model.placements
+    return _api().DTensor.from_local(shard, model.device_mesh, placements, shape=model.shape, stride=model.stride())
+
+
+def spread(t: Any) -> Any:
+    """Equal for two tensors whose shards hold the same elements."""
+    return (t.device_mesh, tuple(t.placements)) if is_dtensor(t) else None
+
+
+def mark_written(tensors: Iterable[Any]) -> None:
+    """A DTensor has a version counter apart from its shard's."""
+    torch.autograd.graph.increment_version([t for t in tensors if is_dtensor(t)])
+
+
+def refuse_hidden_shards(parameters: Sequence[Tensor]) -> None:
+    """Some libraries pass off a shard as a whole tensor, and its norm would silently be the local one."""
+    if world_size() == 1:
+        return
+    for i, p in enumerate(parameters):
+        for mark, value in getattr(p, "__dict__", {}).items():
+            if mark in _HIDDEN_SHARD_MARKS and value is not False:
+                raise TypeError(
+                    f"parameters[{i}] is a shard made by {_HIDDEN_SHARD_MARKS[mark]}, which is not supported; "
+                    "shard with DTensor (fully_shard, parallelize_module)"
+                )
+
+
+def _coordinate(mesh: Any) -> Sequence[int]:
+    if (coordinate := mesh.get_coordinate()) is None:
+        raise ValueError(f"rank {dist.get_rank()} holds a DTensor, but is not part of its {mesh}")
+    return coordinate
+
+
+def _groups(mesh: Any) -> list[Any]:
+    if mesh.ndim > 1 and mesh.size() == world_size():
+        return [dist.group.WORLD]
+    return mesh.get_all_groups()
+
+
+def gather(values: Tensor, group: Any) -> Tensor:
+    """Every rank's `values`, stacked in rank order. A sum of one-hot rows is exact and, unlike MAX, keeps a NaN."""
+    table = values.new_zeros((dist.get_world_size(group), *values.shape))
+    table[dist.get_rank(group)] = values
+    dist.all_reduce(table, group=group)
+    return table
+
+
+def gather_over(mesh: Any, value: Scalar) -> Tensor:
+    """One float64 from each rank of a mesh."""
+    values = as_tensor(value, torch.device(mesh.device_type))
+    for group in _groups(mesh):
+        values = gather(values, group)
+    return values.flatten()
+
+
+def broadcast_over(mesh: Any, value: Tensor) -> Tensor:
+    value = value.to(mesh.device_type, copy=True)
+    for group in _groups(mesh):
+        dist.broadcast(value, group=group, group_src=0)
+    return value
+
+
+def meshes(tensors: Iterable[Any]) -> list[Any]:
+    """The distinct meshes, smallest first, in an order on which all ranks agree."""
+    return sorted(dict.fromkeys(t.device_mesh for t in tensors if is_dtensor(t)), key=lambda mesh: mesh.size())
+
+
+def counts_here(t: Any, mesh: Any) -> bool:
+    """Whether this rank is the first of those that hold the same elements. A plain tensor is a replica."""
+    replicated = [p.is_replicate() for p in t.placements] if is_dtensor(t) else [True] * mesh.ndim
+    return not any(index and copy for index, copy in zip(_coordinate(mesh), replicated, strict=True))
+
+
+def is_chunked(placement: Any, dim: int) -> bool:
+    """Whether a placement cuts `dim` into consecutive runs. A strided shard, as of FSDP2 over another cut, does not."""
+    return type(placement) is _api().Shard and placement.dim == dim
+
+
+def stream_start(t: Any) -> int:
+    """Where a shard's noise starts in its tensor's stream.
+
+    A shard of rows is one run of the whole tensor, and gets just that run's noise. Any other shard gets a
+    stretch of the stream to itself.
+    """
+    if not is_dtensor(t) or not t.numel():
+        return 0
+    mesh, size = t.device_mesh, t.numel() * (2 if t.is_complex() else 1)
+    places = zip(t.placements, _coordinate(mesh), mesh.shape, strict=True)
+    cuts = [(p, index, parts) for p, index, parts in places if not p.is_replicate()]
+    start = 0
+    if cuts and all(is_chunked(p, 0) for p, _, _ in cuts):
+        rows = t.shape[0]
+        for _, index, parts in cuts:  # as torch.chunk cuts
+            chunk = math.ceil(rows / parts)
+            start, rows = start + index * chunk, max(0, min(chunk, rows - index * chunk))
+        return start * (size // t.shape[0])
+    for _, index, parts in cuts:
+        start = start * parts + index
+    return start * math.ceil(size / 4) * 4
+
+
+def is_partial(t: Any) -> bool:
+    return is_dtensor(t) and any(p.is_partial() for p in t.placements)
+
+
+def summed(grads: Column) -> list[Any]:
+    """The gradients with each `Partial` one replaced by its value, in one all-reduce per mesh dimension."""
+    result: list[Any] = list(grads)
+    buckets = defaultdict(list)
+    for i, g in enumerate(result):
+        if is_partial(g):
+            ops = tuple(p.reduce_op if p.is_partial() else None for p in g.placements)
+            if not set(ops) <= {None, "sum", "avg"}:
+                raise TypeError(f"parameters[{i}].grad has placements {g.placements}; only sum and avg are supported")
+            buckets[g.device_mesh, ops, compute_dtype(g.dtype)].append(i)
+    for (mesh, ops, dtype), rows in buckets.items():
+        shards = [local(result[i]).detach() for i in rows]
+        flat = torch.cat([shard.flatten().to(dtype) for shard in shards])
+        for dim, op in enumerate(ops):
+            if op is not None:
+                dist.all_reduce(flat, group=mesh.get_group(dim))
+            if op == "avg":
+                flat /= mesh.size(dim)
+        for i, shard, value in zip(rows, shards, flat.split([shard.numel() for shard in shards]), strict=True):
+            placements = [_api().Replicate() if p.is_partial() else p for p in result[i].placements]
+            result[i] = like(result[i], value.view(shard.shape), placements)
+    return result
+
+
+def store_partial(partial: Any, value: Tensor) -> None:
+    """Make the parts of `partial` add up to `value`, exactly."""
+    places = zip(partial.placements, _coordinate(partial.device_mesh), strict=True)
+    if any(p.is_partial("sum") and index for p, index in places):
+        local(partial).zero_()
+    else:
+        local(partial).copy_(value)
+
+
+def aligned(grads: Column, parameters: Sequence[Any]) -> list[Any]:
+    """The gradients, each distributed as its parameter is."""
+    result = summed(grads)
+    for i, (g, p) in enumerate(zip(result, parameters, strict=True)):
+        if g is not None and spread(g) != spread(p):
+            if not (is_dtensor(g) and is_dtensor(p)):
+                raise TypeError(f"parameters[{i}] is a {type(p).__name__}, but its gradient is a {type(g).__name__}")
+            result[i] = g.redistribute(p.device_mesh, p.placements)
+    return result
+
+
+def distributed_like(model: Any, value: Any) -> Tensor:
+    """A value of `model`'s shape, whole or sharded, in a form that can be copied into `model`."""
+    if not is_dtensor(model):
+        return value.full_tensor() if is_dtensor(value) else value
+    if is_dtensor(value):
+        return value.redistribute(model.device_mesh, model.placements)
+    return _api().distribute_tensor(value.detach(), model.device_mesh, model.placements, src_data_rank=None)

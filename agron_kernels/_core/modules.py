@@ -1,0 +1,82 @@
+"""Finds a model's tensors under the wrappers that training puts around it."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import sys
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from torch import nn
+
+from . import torch_compat
+
+T = TypeVar("T")
+
+
+def bare(model: Any) -> Any:
+    """The model under DDP, torch.compile and checkpoint_wrapper."""
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return bare(model.module)
+    children = torch_compat.child_table(model) if isinstance(model, nn.Module) else {}
+    return next((bare(children[name]) for name in torch_compat.WRAPPED_CHILD_NAMES if name in children), model)
+
+
+def _walk(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+    module = bare(module)
+    yield prefix, module
+    for name, child in module.named_children():
+        yield from _walk(child, f"{prefix}{name}.")
+
+
+class Slot(NamedTuple):
+    """Where a module keeps a tensor. `.to()` and assignment replace the tensor, but not its place."""
+
+    table: dict[str, Any]
+    key: str
+    is_buffer: bool
+
+
+def slots(model: nn.Module) -> dict[str, Slot]:
+    """The parameters and persistent buffers by their names in the bare model. A tied tensor has its first name."""
+    found: dict[int, tuple[str, Slot]] = {}
+    for prefix, module in _walk(model, ""):
+        for table, is_buffer in (
+            (torch_compat.parameter_table(module), False),
+            (torch_compat.buffer_table(module), True),
+        ):
+            for key, tensor in table.items():
+                if tensor is not None and key not in torch_compat.non_persistent_buffers(module):
+                    found.setdefault(id(tensor), (prefix + key, Slot(table, key, is_buffer)))
+    return dict(found.values())
+
+
+def look_up(wanted: Sequence[Any], keys: Collection[Any], values: Iterable[T], missing: T) -> list[T]:
+    """The value of each wanted object, by identity. Hashing a tensor would run Python code."""
+    if len(wanted) == len(keys) and all(map(operator.is_, wanted, keys)):
+        return list(values)
+    return list(map(dict(zip(map(id, keys), values, strict=True)).get, map(id, wanted), itertools.repeat(missing)))
+
+
+class Outline:
+    """Which module is where in a model. Checking it costs far less than finding the slots again."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._children = [(table, dict(table)) for table in map(torch_compat.child_table, model.modules()) if table]
+
+    def holds(self) -> bool:
+        return all(now == then for now, then in self._children)
+
+
+def names(model: nn.Module) -> dict[int, str]:
+    """The names of `slots` by the ids of their tensors, which under FSDP2 are the sharded ones."""
+    for module in fully_sharded(model):
+        module.reshard()
+    return {id(table[key]): name for name, (table, key, _) in slots(model).items()}
+
+
+def fully_sharded(model: nn.Module) -> list[Any]:
+    """The FSDP2 modules. After a forward without backward they may still hold gathered weights."""
+    api = sys.modules.get("torch.distributed.fsdp")
+    return [] if api is None else [module for module in model.modules() if isinstance(module, api.FSDPModule)]

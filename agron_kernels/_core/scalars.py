@@ -1,0 +1,48 @@
+"""Scalars that may be numbers or 0-d tensors."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from .._backends.protocol import Scalar, widest_dtype
+
+T = TypeVar("T")
+
+
+def place(value: T, device: torch.device) -> T:
+    """A scalar, or a named tuple of them, in a form that a kernel on `device` can read without waiting."""
+    moved: Any = value
+    if isinstance(value, Tensor):
+        if value.device != device:
+            if value.is_cpu and device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+                raise RuntimeError("a CUDA graph would freeze a CPU scalar or a CPU generator's key; use CUDA ones")
+            moved = value.item() if value.is_cpu else value.to(device)
+    elif isinstance(value, tuple) and hasattr(value, "_make"):
+        moved = value._make([place(field, device) for field in value])
+    return moved
+
+
+def widen(value: Scalar) -> Scalar:
+    return value.to(widest_dtype(value.device)) if isinstance(value, Tensor) else value
+
+
+def as_tensor(value: Scalar, device: torch.device) -> Tensor:
+    """A wide 0-d tensor on `device`. `torch.as_tensor` would wait for a GPU, to copy a number there."""
+    value = place(value, device)
+    if isinstance(value, Tensor):
+        return value.to(widest_dtype(device))
+    return torch.full((), value, dtype=widest_dtype(device), device=device)
+
+
+def reciprocal_or_zero(value: Scalar) -> Scalar:
+    if isinstance(value, Tensor):
+        return torch.where(value == 0, 0, 1 / widen(value))
+    return 1 / value if value else 0.0
+
+
+def boxed(value: Scalar) -> Tensor:
+    """A scalar as a tensor. Unlike `torch.tensor`, the product leaves a float symbolic under torch.compile."""
+    return value if isinstance(value, Tensor) else torch.ones((), dtype=torch.float64, device="cpu") * value

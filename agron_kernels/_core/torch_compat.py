@@ -1,0 +1,138 @@
+"""Every private name of PyTorch that this package uses, each behind a function.
+
+PyTorch may rename these in any release. tests/test_torch_compat.py has a canary test for each one, so that a rename
+fails there first. Where a safe answer exists without the name, the function falls back to it and the ops keep working.
+"""
+
+from __future__ import annotations
+
+import operator
+import sys
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+
+def _find(path: str) -> Any:
+    """The attribute of `torch` at this dotted path, or None if this release does not have it."""
+    try:
+        return operator.attrgetter(path)(torch)
+    except AttributeError:
+        return None
+
+
+# Tracing and autograd
+
+_PROXY_KEY = _find("_C._TorchDispatchModeKey.PROXY")
+_dispatch_mode = _find("_C._get_dispatch_mode")
+_pre_dispatch_mode = _find("_ops._get_dispatch_mode_pre_dispatch")
+_saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
+
+
+def is_make_fx_tracing() -> bool:
+    """Whether `make_fx` is recording operations. It would not see what a kernel writes through a raw pointer."""
+    if _PROXY_KEY is not None and _dispatch_mode and _pre_dispatch_mode:
+        return bool(_dispatch_mode(_PROXY_KEY) or _pre_dispatch_mode(_PROXY_KEY))
+    # The public way is slower. Nothing can be tracing unless its module has been imported.
+    tracer = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    return tracer is not None and tracer.get_proxy_mode() is not None
+
+
+def may_have_saved_tensor_hooks() -> bool:
+    """Whether saved-tensor hooks, such as activation checkpointing's, are active. True if that cannot be told."""
+    return _saved_tensor_hooks is None or _saved_tensor_hooks(False) is not None
+
+
+# Tensors and devices
+
+_raw_stream = _find("_C._cuda_getCurrentRawStream")
+
+
+def current_cuda_stream(device: torch.device) -> int:
+    """The address of the device's current stream. The public way builds a Stream object, which takes microseconds."""
+    return _raw_stream(device.index) if _raw_stream else torch.cuda.current_stream(device).cuda_stream
+
+
+def local_shard(dtensor: Any) -> Tensor:
+    """This rank's part of a DTensor. Unlike `to_local()`, it is the tensor itself and not a view in the graph."""
+    return dtensor._local_tensor
+
+
+def sparse_values(sparse: Tensor) -> Tensor:
+    """The stored values of a sparse COO tensor, outside autograd and whether or not it is coalesced."""
+    return sparse._values()
+
+
+def mark_size_dynamic(tensor: Tensor, dim: int) -> None:
+    """Ask torch.compile for one graph that serves every size of this dimension."""
+    torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
+# Modules
+
+WRAPPED_CHILD_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
+"""The names under which torch.compile and checkpoint_wrapper keep the module that they wrap."""
+
+# These return a module's own dictionaries, not copies, so they show later assignments too.
+child_table: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_modules")
+parameter_table: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
+buffer_table: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_buffers")
+
+
+def non_persistent_buffers(module: nn.Module) -> Collection[str]:
+    """The names of the module's own buffers that `state_dict` leaves out."""
+    return module._non_persistent_buffers_set
+
+
+def forward_pre_hooks(module: nn.Module) -> Collection[Any]:
+    return module._forward_pre_hooks.values()
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a forward or backward hook is registered on this very module."""
+    return any((module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks))
+
+
+# Optimizers
+
+
+class HandlesGradScaler:
+    """Mixed into an optimizer, this makes `GradScaler` set `grad_scale` and `found_inf` and leave the rest to it."""
+
+    _step_supports_amp_scaling = True
+
+
+def silence_scheduler_order_warning(optimizer: torch.optim.Optimizer) -> None:
+    """A learning-rate scheduler warns if it steps before its optimizer has. This tells it that the order is meant."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+# Distributed training
+
+FSDP1_MARKS = ("_fsdp_flattened", "_is_flat_param")
+SHARDED_TENSOR_MARK = "_local_shards"
+DDP_OVER_TENSOR_PARALLEL_MARK = "_st_info"
+"""These attributes are left on a shard that otherwise looks like a whole tensor."""
+
+
+def is_composable_replica(module: nn.Module) -> bool:
+    """Whether the composable `replicate()` was applied to this module."""
+    api = sys.modules.get("torch.distributed._composable.replicate")
+    return api is not None and isinstance(module, api.DDP)
+
+
+def has_communication_hook(ddp: DistributedDataParallel) -> bool:
+    return bool(ddp._comm_hooks)
+
+
+def is_joining(ddp: DistributedDataParallel) -> bool:
+    """Whether `ddp.join()` has been set up, for ranks with uneven inputs."""
+    return ddp._join_config.enable
+
+
+def broadcast_buffers(ddp: DistributedDataParallel) -> None:
+    """Send the first rank's buffers to all others, as DDP does before a forward pass."""
+    ddp._sync_buffers()

@@ -1,0 +1,31 @@
+"""Keeps pickles of earlier releases loading, by answering to the private names that they contain.
+
+When a private class or function that can end up in a pickle moves, add its old name here. When its attributes change,
+give it a `__setstate__` that takes the old ones. tests/test_pickles.py holds both to the fixtures of each release.
+"""
+
+from __future__ import annotations
+
+import sys
+from types import ModuleType
+from typing import Any
+
+from ._core.modules import Outline, Slot
+from .accumulate._gradient_sums import GradientSums
+from .accumulate._window import Window
+from .clip._noise import NoiseStream
+from .ema._functions import _multi_avg
+
+_OLD_NAMES: dict[str, dict[str, Any]] = {
+    "_gradient_sums": {"GradientSums": GradientSums},
+    "_modules": {"Outline": Outline, "Slot": Slot},
+    "_noise": {"NoiseStream": NoiseStream},
+    "_window": {"Window": Window},
+    "ema": {"_multi_avg": _multi_avg},
+}
+
+
+def install() -> None:
+    for old, members in _OLD_NAMES.items():
+        name = f"{__package__}.{old}"
+        vars(sys.modules.setdefault(name, ModuleType(name, __doc__))).update(members)

@@ -1,0 +1,104 @@
+"""Gradient accumulation in float32."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from .._backends.protocol import Scalar
+from .._core import checks, distributed
+from ._window import Window, check_loss, checked_weight
+
+
+class GradAccumulator:
+    """The weighted mean of the gradients of `steps` micro-batches, summed in one flat float32 buffer per device.
+
+    With each micro-batch's token count as its weight, the window equals one large batch.
+
+    Args:
+        process_group: for replicated parameters whose gradients nobody else reduces (DDP under `no_sync`).
+            `flush()` then sums the buffer and the weights over its ranks, and all of them must call it.
+            DTensor gradients (FSDP2) arrive reduced and need none.
+    """
+
+    def __init__(
+        self,
+        parameters: Tensor | Iterable[Tensor],
+        steps: int,
+        *,
+        process_group: Any = None,
+        backend: str | None = None,
+    ) -> None:
+        given = checks.as_list("parameters", parameters)
+        checks.tensors("parameters", given)
+        if not given:
+            raise ValueError("parameters is empty; was the iterator used up?")
+        if process_group is not None:
+            checks.instance("process_group", process_group, dist.ProcessGroup)
+            if distributed.any_dtensor(given):
+                raise ValueError("DTensor gradients arrive reduced over their mesh; leave process_group unset")
+        self._window = Window(given, checks.integer("steps", steps, 1), process_group, backend)
+
+    @property
+    def steps(self) -> int:
+        return self._window.steps
+
+    @property
+    def count(self) -> int:
+        """How many micro-batches the open window holds."""
+        return self._window.count
+
+    def add(self, weight: Scalar = 1.0) -> bool:
+        """Move `weight * p.grad` into the buffer, and set `p.grad` to None. True once the window is full.
+
+        With DTensors all ranks must give the same weight, and checking that costs an all-reduce and a host read.
+        """
+        weight, window = checked_weight("weight", weight), self._window
+        window.make_room()
+        if window.mesh is not None:
+            weights = distributed.gather_over(window.mesh, weight).tolist()
+            if len(set(weights)) > 1:
+                raise ValueError(
+                    f"weight differs between ranks ({weights}), but their gradients are averaged already; "
+                    "use backward(loss, weight), which weights the loss"
+                )
+        window.take(weight, weight)
+        return self.count == self.steps
+
+    def backward(self, loss: Tensor, weight: Scalar = 1.0) -> bool:
+        """`loss.backward()` and `add(weight)` in one, freeing each gradient as soon as autograd has made it.
+
+        If backward fails, part of its gradient is in the buffer already, so the window is reset.
+        """
+        check_loss(loss)
+        if self._window.may_be_reduced_unseen:
+            raise ValueError(
+                "with several ranks, backward() takes the gradients before DDP can reduce them; "
+                "pass process_group, or call loss.backward() and then add()"
+            )
+        self._window.backward(loss, checked_weight("weight", weight))
+        return self.count == self.steps
+
+    def flush(self) -> None:
+        """Set `p.grad` to the weighted mean of the window, full or not, and start a new one.
+
+        A parameter that got no gradient in the window is left alone. Where the weights sum to 0, the mean is 0.
+        """
+        self._window.flush()
+
+    def reset(self) -> None:
+        """Drop the open window."""
+        self._window.reset()
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the open window. With several ranks, each has its own."""
+        return self._window.state_dict(self._names())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._window.load_state_dict(state, self._names(), self.steps)
+
+    def _names(self) -> list[str]:
+        return [f"parameters[{i}]" for i in range(len(self._window.parameters))]

@@ -1,0 +1,174 @@
+"""The running sums of a parameter list's gradients: dense in flat buffers, sparse beside them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._backends.protocol import Scalar, compute_dtype
+from .._core import distributed
+from .._core.scalars import as_tensor, place
+from ._flat_buffer import FlatBuffer
+
+_NOTES = 3  # what a rank says of each slot in an all-reduce; see _notes
+
+
+class GradientSums:
+    """Sums by the parameter's position. Of a DTensor it holds the shard. Frozen parameters take no memory."""
+
+    def __init__(self, parameters: Sequence[Tensor], group: Any, backend: str | None) -> None:
+        self._parameters, self._group, self._backend = parameters, group, backend
+        self._traits: list[Any] = []
+        self._buffers: list[tuple[FlatBuffer, list[int]]] = []  # each with the position of each slot
+        self._places: dict[int, tuple[FlatBuffer, int]] = {}
+        self._sparse: dict[int, Tensor] = {}
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        """The buffers are laid out by the extension, which does not pickle, so only the sums travel."""
+        return self._parameters, self._group, self._backend, {i: value.clone() for i, value in self.held().items()}
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        *arguments, sums = state
+        GradientSums.__init__(self, *arguments)
+        self.load(sums)
+
+    def lay_out(self, also: Sequence[int] = ()) -> None:
+        """Follow parameters that were moved, cast or unfrozen. The sums so far are kept."""
+        slotted = self._places.keys() | set(also)
+        traits = [
+            (p.device, p.dtype, p.shape) if p.requires_grad or i in slotted else None
+            for i, p in enumerate(self._parameters)
+        ]
+        if traits == self._traits:
+            return
+        held, members = self.held(), defaultdict(list)
+        for i, trait in enumerate(traits):
+            if trait is not None:
+                members[trait[0], compute_dtype(trait[1])].append(i)
+        buffers = []
+        for positions in members.values():
+            shards = [distributed.local(self._parameters[i]) for i in positions]
+            spare = 0 if self._group is None else 1 + _NOTES * len(positions)
+            buffers.append((FlatBuffer(shards, spare, self._backend), positions))
+        self._traits, self._buffers = traits, buffers
+        self._places = {i: (buffer, slot) for buffer, positions in buffers for slot, i in enumerate(positions)}
+        self._store(held)
+
+    def add(self, grads: Mapping[int, Tensor], weight: Scalar) -> None:
+        if not grads.keys() <= self._places.keys():
+            self.lay_out(list(grads))
+        dense: dict[FlatBuffer, tuple[list[int], list[Tensor]]] = defaultdict(lambda: ([], []))
+        sparse = {}
+        for i, grad in grads.items():
+            if grad.is_sparse:
+                sparse[i] = grad
+            else:
+                buffer, slot = self._places[i]
+                slots, tensors = dense[buffer]
+                slots.append(slot)
+                tensors.append(grad)
+        for buffer, (slots, tensors) in dense.items():
+            buffer.add(slots, tensors, weight)
+        for i, grad in sparse.items():
+            term = _scaled(grad.detach().to(compute_dtype(grad.dtype)).coalesce(), weight)
+            self._sparse[i] = (self._sparse[i] + term).coalesce() if i in self._sparse else term
+
+    def held(self) -> dict[int, Tensor]:
+        """The sum of each parameter that has one. The dense ones are views of the buffers."""
+        dense = {
+            i: view
+            for buffer, positions in self._buffers
+            for i, view, filled in zip(positions, buffer.slots, buffer.filled, strict=True)
+            if filled
+        }
+        for i in self._sparse.keys() & dense.keys():  # one dense gradient makes the sum dense
+            _add_sparse_(dense[i], self._sparse.pop(i))
+        return dense | self._sparse
+
+    def load(self, sums: Mapping[int, Tensor]) -> None:
+        self.reset()
+        if sums:  # a step that never accumulates gets no buffer
+            self.lay_out(list(sums))
+            self._store(sums)
+
+    def _store(self, sums: Mapping[int, Tensor]) -> None:
+        for i, value in sums.items():
+            buffer, slot = self._places[i]
+            if value.is_sparse:
+                self._sparse[i] = value.to(buffer.flat.device, buffer.flat.dtype, copy=True).coalesce()
+            else:
+                buffer.slots[slot].copy_(value)
+                buffer.mark([slot])
+
+    def reset(self) -> None:
+        self._sparse = {}
+        for buffer, _ in self._buffers:
+            buffer.reset()
+
+    def all_reduce(self, weight: Scalar) -> Scalar:
+        """Sum over the ranks, in one all-reduce a buffer. Returns the sum of their weights.
+
+        The buffer's tail carries the weight, and tells a rank of the sums that only others have.
+        Sparse sums travel densely, since their patterns differ between ranks.
+        """
+        total, held = weight, self.held()
+        for buffer, positions in self._buffers:
+            filled = buffer.filled
+            for i, view, is_filled in zip(positions, buffer.slots, filled, strict=True):
+                if not is_filled:
+                    view.zero_()
+                    if i in held:
+                        _add_sparse_(view, held[i])
+            notes = torch.tensor([_notes(held.get(i)) for i in positions], dtype=torch.float32, device="cpu")
+            buffer.tail[1:].copy_(notes.flatten(), non_blocking=True)
+            buffer.tail[:1].fill_(place(weight, buffer.tail.device))
+            dist.all_reduce(buffer.flat, group=self._group)
+            total = buffer.tail[0].real.clone()
+            if not all(filled):  # only then is there something to learn from the others, at the price of a host read
+                self._adopt(buffer, positions, buffer.tail[1:].real.view(-1, _NOTES).tolist())
+        return total
+
+    def _adopt(self, buffer: FlatBuffer, positions: list[int], notes: list[list[float]]) -> None:
+        for slot, (i, (dense, sparse, sparse_dims)) in enumerate(zip(positions, notes, strict=True)):
+            self._sparse.pop(i, None)
+            if dense:
+                buffer.mark([slot])
+            elif sparse:
+                self._sparse[i] = buffer.slots[slot].to_sparse(round(sparse_dims / sparse))
+
+    def drain(self, scale: Scalar) -> dict[int, Tensor]:
+        """New gradients: each sum times `scale`, in the dtype of its parameter's gradient."""
+        held = self.held()
+        grads: dict[int, Tensor] = {}
+        dtypes = {i: getattr(self._parameters[i], "grad_dtype", None) or self._parameters[i].dtype for i in held}
+        for buffer, positions in self._buffers:
+            slots = [slot for slot, filled in enumerate(buffer.filled) if filled]
+            rows = [positions[slot] for slot in slots]
+            grads.update(zip(rows, buffer.drain(slots, [dtypes[i] for i in rows], scale), strict=True))
+        return grads | {i: _scaled(value, scale).to(dtypes[i]) for i, value in self._sparse.items()}
+
+
+def _notes(value: Tensor | None) -> tuple[int, int, int]:
+    """Whether there is a dense sum, whether there is a sparse one, and how many of its dimensions are sparse."""
+    if value is None:
+        return 0, 0, 0
+    return (0, 1, value.sparse_dim()) if value.is_sparse else (1, 0, 0)
+
+
+def _add_sparse_(slot: Tensor, sparse: Tensor) -> None:
+    """`slot.add_(sparse)` counts the storage offset twice on the CPU, and so writes into another slot or beyond."""
+    slot.add_(sparse.to_dense())
+
+
+def _scaled(sparse: Tensor, weight: Scalar) -> Tensor:
+    """As `Blend.SCALE`, for a coalesced tensor."""
+    w = as_tensor(weight, sparse.device)
+    values = torch.where(w == 0, 0, w * sparse.values())
+    return torch.sparse_coo_tensor(
+        sparse.indices().clone(), values, sparse.shape, is_coalesced=True, check_invariants=False
+    )
