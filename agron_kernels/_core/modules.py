@@ -52,6 +52,12 @@ def slots(model: nn.Module) -> dict[str, Slot]:
     return dict(found.values())
 
 
+def tables(model: nn.Module) -> list[dict[str, Any]]:
+    """The dictionaries in which all modules of a model keep their children, parameters and buffers."""
+    getters = torch_compat.child_table, torch_compat.parameter_table, torch_compat.buffer_table
+    return [get(module) for module in model.modules() for get in getters]
+
+
 def look_up(wanted: Sequence[Any], keys: Collection[Any], values: Iterable[T], missing: T) -> list[T]:
     """The value of each wanted object, by identity. Hashing a tensor would run Python code."""
     if len(wanted) == len(keys) and all(map(operator.is_, wanted, keys)):

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._backends.protocol import Column, Scalar, compute_dtype, widest_dtype
-from .._core import checks, dispatch, distributed, modules
+from .._backends.protocol import Scalar, compute_dtype, widest_dtype
+from .._core import checks, dispatch, distributed, modules, snapshot
 from .._core.scalars import place, widen
-from ._averages import Averaging, is_averaged
+from ._averages import is_averaged
+from ._update import Pairs, Schedule, Update
 
 _STATE_VERSION = 1
 _WARMUPS: dict[str, Callable[[Any, Tensor], Tensor]] = {
@@ -40,6 +40,8 @@ class EMA:
         shadow: the averages by name, without the prefixes of DDP and torch.compile.
         num_updates: a 0-d int64 tensor beside the shadow.
     """
+
+    _kept: tuple[snapshot.Snapshot, dict[str, Tensor], Pairs] | None = None
 
     def __init__(
         self,
@@ -70,7 +72,7 @@ class EMA:
 
     def update(self) -> None:
         """Move the shadow towards the model. Call it after each optimizer step."""
-        self._prepare(self._live())()
+        plan_update(self).finish()
 
     def copy_to(self, model: nn.Module) -> None:
         """Overwrite the weights of this model, or of one like it, with the averages."""
@@ -122,51 +124,19 @@ class EMA:
             self._find_slots()
         return _tensors(self._slots, self._sharded_modules)
 
-    def _is_beside(self, live: dict[str, Tensor]) -> bool:
-        return not self._fetch or all(self.shadow[name].device == tensor.device for name, tensor in live.items())
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_kept"}
 
-    def _hand_over(self, fused: Column) -> tuple[Column, Callable[..., None]]:
-        """The averages of these tensors, for the caller to update, and `_prepare` of all others."""
-        live, shadow = self._live(), self.shadow
-        if not self._is_beside(live):
-            raise ValueError(
-                "ema is kept on another device than the model; call its update() yourself, or give it to TrainStep"
-            )
-        names = modules.look_up(fused, live.values(), live, "")
-        others = itertools.filterfalse(set(names).__contains__, live)
-        return [shadow[name] if name else None for name in names], self._prepare({name: live[name] for name in others})
-
-    def _prepare(self, live: dict[str, Tensor]) -> Callable[..., None]:
-        """Check one `update()` of these tensors, and return the function that makes it.
-
-        That function takes a 0-d boolean that may veto the call, and the step that updates the averages handed over,
-        given their weight. The step goes first, since another tensor may be an alias of one that it writes.
-        """
-        if self._swaps:
-            raise RuntimeError("the EMA cannot be updated inside swapped(), where the model holds the averages")
-        decay = widen(checks.scalar("decay", self.decay, checks.UNIT))
-        # Integer tensors go apart, so that the other two lists stay regular.
-        groups: dict[tuple[bool, bool], list[str]] = {}
-        for name, tensor in live.items():
-            key = (self._buffers == "copy", is_averaged(tensor)) if self._slots[name].is_buffer else (False, True)
-            groups.setdefault(key, []).append(name)
-        work = [
-            (
-                copied,
-                Averaging([self.shadow[n] for n in names], [live[n] for n in names], self._backend, fetch=self._fetch),
-            )
-            for (copied, _), names in groups.items()
-        ]
-
-        def run(stepped: Tensor | None = None, step: Callable[[Scalar], None] | None = None) -> None:
-            weight = 1 - self._warmed(decay)
-            due = self._count_call(stepped)
-            if step is not None:
-                step(weight if due is None or self._update_every == 1 else widen(due) * weight)
-            for copied, averaging in work:
-                averaging.apply(1.0 if copied else weight, due)
-
-        return run
+    def _pairs(self) -> Pairs:
+        """The same object for as long as the model and the shadow hold the same tensors. Every step calls this."""
+        for module in self._sharded_modules:
+            module.reshard()
+        if self._kept is None or self._kept[1] is not self.shadow or not self._kept[0].holds():
+            live = self._live()
+            copied = [self._buffers == "copy" and self._slots[name].is_buffer for name in live]
+            pairs = Pairs([self.shadow[name] for name in live], list(live.values()), copied)
+            self._kept = snapshot.take([self.shadow, *modules.tables(self._model)]), self.shadow, pairs
+        return self._kept[2]
 
     def _warmed(self, decay: Scalar) -> Scalar:
         if self._warmup is None:
@@ -176,15 +146,26 @@ class EMA:
         warmed = schedule(place(decay, device), self.num_updates.to(widest_dtype(device)) + 1)
         return widen(checks.scalar("the decay from warmup", warmed, checks.UNIT))
 
-    def _count_call(self, stepped: Tensor | None) -> Tensor | None:
-        """Advance the counts on their device. Returns whether this call is an update; None for certainly."""
-        due = None if stepped is None else stepped.to(self.num_updates.device)
-        if self._update_every > 1:
-            self._calls_since_update += 1 if due is None else due
-            due = self._calls_since_update == self._update_every
-            self._calls_since_update %= self._update_every
-        self.num_updates += 1 if due is None else due
-        return due
+
+def is_beside_model(ema: EMA) -> bool:
+    """Whether every average is on the device of its tensor, which an optimizer's kernel needs to update it."""
+    if not ema._fetch:
+        return True
+    pairs = ema._pairs()
+    return all(a.device == t.device for a, t in zip(pairs.averages, pairs.tensors, strict=True))
+
+
+def plan_update(ema: EMA, parameters: tuple[Tensor, ...] = ()) -> Update:
+    """Check the next update, and write nothing. An optimizer passes the parameters whose averages it will move."""
+    if ema._swaps:
+        raise RuntimeError("the EMA cannot be updated inside swapped(), where the model holds the averages")
+    if parameters and not is_beside_model(ema):
+        raise ValueError(
+            "ema is kept on another device than the model; call its update() yourself, or give it to TrainStep"
+        )
+    weight = 1 - ema._warmed(widen(checks.scalar("decay", ema.decay, checks.UNIT)))
+    schedule = Schedule(weight, ema._update_every, ema.num_updates, ema._calls_since_update)
+    return Update(ema._pairs(), schedule, parameters, ema._backend, ema._fetch)
 
 
 def _tensors(slots: dict[str, modules.Slot], sharded_modules: list[Any]) -> dict[str, Tensor]:

@@ -5,66 +5,28 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._backends.protocol import AdamWStep, Adjustment, Column, Scalar
-from .._core import checks, dispatch, distributed, torch_compat
+from .._core import checks, dispatch, distributed
 from .._core.scalars import widen
 from ..clip._gradients import is_finite
 from ..clip._noise import NoiseStream
 from ..ema import EMA
+from ..ema._ema import plan_update
 from . import _adamw_plan, _adamw_state
+from ._frame import FusedOptimizer
+from ._handover import StepInput, handed_to
+from ._stabilisers import Stabilisers, noise_stream_of
 
 _STATE_VERSION = 1
 _BETA = checks.Interval(0.0, 1.0, "[)")
 
 
-class _Stabilisers(NamedTuple):
-    """What a step does besides updating the weights. `AdamW` and `TrainStep` have attributes of these names."""
-
-    max_norm: Scalar | None
-    noise_std: Scalar
-    ema: EMA | None
-
-    @classmethod
-    def of(cls, owner: Any) -> _Stabilisers:
-        checks.instance("ema", owner.ema, EMA, optional=True)
-        max_norm = None if owner.max_norm is None else checks.scalar("max_norm", owner.max_norm, checks.POSITIVE_OR_INF)
-        return cls(max_norm, checks.scalar("noise_std", owner.noise_std, checks.NON_NEGATIVE), owner.ema)
-
-    @property
-    def limit(self) -> Scalar:
-        return math.inf if self.max_norm is None else self.max_norm
-
-
-class _NoiseOwner:
-    """Draws its key only once noise is on, so that switching noise off leaves torch's random numbers as they were."""
-
-    noise_std: Scalar
-    _generator: torch.Generator | None
-    _stream: NoiseStream | None = None
-
-    def _noise_stream(self) -> NoiseStream | None:
-        if checks.is_zero(self.noise_std):
-            return None
-        if self._stream is None:
-            self._stream = NoiseStream(self._generator)
-        return self._stream
-
-
-class _Feed(NamedTuple):
-    """The input of one step. `TrainStep` hands over its own, with the accumulation buffer as the gradients."""
-
-    grads: Column
-    scale: Scalar
-    stabilisers: _Stabilisers
-    stream: NoiseStream | None
-
-
-class AdamW(torch.optim.Optimizer, _NoiseOwner, torch_compat.HandlesGradScaler):
+class AdamW(FusedOptimizer):
     """`torch.optim.AdamW` with global clipping, gradient noise and an EMA, in two passes and with no host read.
 
     Gradients are only read. If their norm is not finite the step is skipped: weights, moments, step counts and EMA
@@ -79,8 +41,6 @@ class AdamW(torch.optim.Optimizer, _NoiseOwner, torch_compat.HandlesGradScaler):
         max_norm, noise_std: may be changed between steps.
         grad_norm: the last step's norm, unscaled and before clipping, as a 0-d tensor.
     """
-
-    _feed: _Feed | None = None
 
     def __init__(
         self,
@@ -98,13 +58,13 @@ class AdamW(torch.optim.Optimizer, _NoiseOwner, torch_compat.HandlesGradScaler):
     ) -> None:
         self.max_norm, self.noise_std, self.ema = max_norm, noise_std, ema
         self._generator, self._backend = generator, backend
-        _Stabilisers.of(self)
+        Stabilisers.of(self)
         checks.instance("generator", generator, torch.Generator, optional=True)
         dispatch.requested(backend)
         super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
         if ema is not None:
-            ema._hand_over(self._parameters())
-        self._noise_stream()
+            plan_update(ema, tuple(self._parameters()))
+        noise_stream_of(self)
         self._note_stream()
         self.grad_norm = self._zero_norm()
 
@@ -125,11 +85,11 @@ class AdamW(torch.optim.Optimizer, _NoiseOwner, torch_compat.HandlesGradScaler):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        params, feed = self._parameters(), self._feed
+        params, feed = self._parameters(), handed_to(self)
         if feed is None:
             grad_scale = getattr(self, "grad_scale", None)
             scale = 1.0 if grad_scale is None else 1 / widen(grad_scale.reshape(()))
-            feed = _Feed([p.grad for p in params], scale, _Stabilisers.of(self), self._noise_stream())
+            feed = StepInput([p.grad for p in params], scale, Stabilisers.of(self), noise_stream_of(self))
         with torch.no_grad():
             self._step(params, feed)
         return loss
@@ -201,14 +161,19 @@ class AdamW(torch.optim.Optimizer, _NoiseOwner, torch_compat.HandlesGradScaler):
             if p.requires_grad and not self.state.get(p) and not torch.nn.parameter.is_lazy(p):
                 self.state[p] = _adamw_state.made_for(p, {})
 
-    def _step(self, params: list[Tensor], feed: _Feed) -> None:
+    def _step(self, params: list[Tensor], feed: StepInput) -> None:
         grads, scale, stabilisers, stream = feed
+        grads = [p.grad for p in params] if grads is None else grads
         sharded = distributed.any_dtensor(params)
         if sharded:
             grads = distributed.aligned(grads, params)
         stepping = [None if grad is None else p for p, grad in zip(params, grads, strict=True)]
         ema = stabilisers.ema
-        averages, update_ema = ([None] * len(params), None) if ema is None else ema._hand_over(stepping)
+        update_ema = None if ema is None else plan_update(ema, tuple(params))
+        averages: Column = [None] * len(params)
+        if update_ema is not None:
+            averages = [None if p is None else a for p, a in zip(stepping, update_ema.averages, strict=True)]
+            update_ema.take_back(i for i, p in enumerate(stepping) if p is None)
         settings = [_hyperparameters(group) for group in self.param_groups]
         sizes = [len(group["params"]) for group in self.param_groups]
         planner = _adamw_plan.Planner(self.state, sharded, stream is not None, self._backend)
@@ -230,7 +195,8 @@ class AdamW(torch.optim.Optimizer, _NoiseOwner, torch_compat.HandlesGradScaler):
         if update_ema is None:
             update(0.0)
         else:
-            update_ema(stepped, update)
+            update(update_ema.weight)
+            update_ema.finish(lambda: is_finite(norm))
         if sharded:
             distributed.mark_written([*stepping, *averages])
         if stream is not None:

@@ -19,8 +19,11 @@ from ..accumulate._window import Window, check_loss, checked_weight
 from ..clip._gradients import Gradients, is_finite
 from ..clip._noise import NoiseStream
 from ..ema import EMA
+from ..ema._ema import is_beside_model
 from ..loss_scale import LossScale
-from ..optim._adamw import AdamW, _Feed, _NoiseOwner, _Stabilisers
+from ..optim._frame import FusedOptimizer
+from ..optim._handover import StepInput, step_on
+from ..optim._stabilisers import NoiseOwner, Stabilisers, noise_stream_of
 
 _STATE_VERSION = 1
 _AFTER_STEP = frozenset({"scheduler", "ema"})
@@ -38,7 +41,7 @@ class StepResult(NamedTuple):
 _NO_STEP = StepResult(None, None, False, False)
 
 
-class TrainStep(_NoiseOwner):
+class TrainStep(NoiseOwner):
     """Forward, scaled backward and accumulation; at a window's end reduce, clip, noise, optimizer, scheduler and EMA.
 
     Args:
@@ -86,7 +89,7 @@ class TrainStep(_NoiseOwner):
         self._window = Window(self._parameters(), checks.integer("accumulate", accumulate, 1), group, backend)
         self._has_run = False
         self._stabilisers()
-        self._noise_stream()
+        noise_stream_of(self)
 
     def __call__(self, /, *args: Any, batch_weight: Scalar = 1.0, **kwargs: Any) -> StepResult:
         """Run one micro-batch. With its token count as `batch_weight`, a window equals one large batch."""
@@ -154,7 +157,7 @@ class TrainStep(_NoiseOwner):
         if left := [name for name, p in self.model.named_parameters() if p.grad is not None]:
             checks.warn(f"{left[0]} is not in the optimizer, so its gradient is not unscaled, reduced or cleared")
         half = any(p.requires_grad and p.dtype is torch.float16 for p in self._window.parameters)
-        if half and self.loss_scale is not None and not isinstance(self.optimizer, AdamW):
+        if half and self.loss_scale is not None and not isinstance(self.optimizer, FusedOptimizer):
             checks.warn(
                 "unscaled gradients are rounded to float16 for this optimizer, which loses the small ones again; "
                 "use agron_kernels.AdamW, or float32 weights under autocast"
@@ -170,7 +173,7 @@ class TrainStep(_NoiseOwner):
         check_loss(loss)
         return loss
 
-    def _step_unbuffered(self, loss: Tensor, weight: Scalar, stabilisers: _Stabilisers) -> StepResult:
+    def _step_unbuffered(self, loss: Tensor, weight: Scalar, stabilisers: Stabilisers) -> StepResult:
         """A window of one needs no buffer, and its norm is the overflow check."""
         scale = self._scale()
         weight = self._window.backward_whole(loss, weight, scale)
@@ -181,7 +184,7 @@ class TrainStep(_NoiseOwner):
         unscale = widen(weight > 0) / scale
         return self._step(grads, unscale, stabilisers, _AFTER_STEP, known_finite=False)
 
-    def _accumulate(self, loss: Tensor, weight: Scalar, stabilisers: _Stabilisers) -> StepResult:
+    def _accumulate(self, loss: Tensor, weight: Scalar, stabilisers: Stabilisers) -> StepResult:
         window, norm = self._window, None
         max_norm = stabilisers.max_norm if "clip" in self._per_micro_batch else None
         if self.loss_scale is None and max_norm is None:
@@ -213,13 +216,13 @@ class TrainStep(_NoiseOwner):
 
     # The end of a window
 
-    def _end_window(self, stabilisers: _Stabilisers, stages: frozenset[str], known_finite: bool) -> StepResult:
+    def _end_window(self, stabilisers: Stabilisers, stages: frozenset[str], known_finite: bool) -> StepResult:
         window, parameters = self._window, self._parameters()
         if "clip" in self._per_micro_batch:
             stabilisers = stabilisers._replace(max_norm=None)
         if self._ddp is not None:
             _ddp.sync_buffers(self._ddp)
-        if not isinstance(self.optimizer, AdamW):
+        if not isinstance(self.optimizer, FusedOptimizer):
             window.flush()
             return self._step([p.grad for p in parameters], 1.0, stabilisers, stages, known_finite)
         try:
@@ -229,14 +232,14 @@ class TrainStep(_NoiseOwner):
             window.reset()
 
     def _step(
-        self, grads: Column, scale: Scalar, stabilisers: _Stabilisers, stages: frozenset[str], known_finite: bool
+        self, grads: Column, scale: Scalar, stabilisers: Stabilisers, stages: frozenset[str], known_finite: bool
     ) -> StepResult:
         """Step on `scale` times these gradients, unless their norm is not finite, and then run `stages`."""
         if all(grad is None for grad in grads):
             return _NO_STEP
         ema = stabilisers.ema if "ema" in stages else None
-        if isinstance(self.optimizer, AdamW):
-            beside = ema is not None and ema._is_beside(ema._live())
+        if isinstance(self.optimizer, FusedOptimizer):
+            beside = ema is not None and is_beside_model(ema)
             fused_ema, ema = (ema, None) if beside else (None, ema)
             norm = self._step_fused(self.optimizer, grads, scale, stabilisers._replace(ema=fused_ema))
             stepped = known_finite or bool(is_finite(norm))
@@ -256,13 +259,10 @@ class TrainStep(_NoiseOwner):
             self._advance(stages, ema)
         return StepResult(None, norm, stepped, not stepped)
 
-    def _step_fused(self, optimizer: AdamW, grads: Column, scale: Scalar, stabilisers: _Stabilisers) -> Tensor:
+    def _step_fused(self, optimizer: FusedOptimizer, grads: Column, scale: Scalar, stabilisers: Stabilisers) -> Tensor:
         """Goes through the public `step()`, which hooks and schedulers wrap."""
-        optimizer._feed = _Feed(grads, scale, stabilisers, self._shared_stream(self) or self._shared_stream(optimizer))
-        try:
-            optimizer.step()
-        finally:
-            optimizer._feed = None
+        stream = self._shared_stream(self) or self._shared_stream(optimizer)
+        step_on(optimizer, StepInput(grads, scale, stabilisers, stream))
         return optimizer.grad_norm
 
     def _advance(self, stages: frozenset[str], ema: EMA | None) -> None:
@@ -275,12 +275,12 @@ class TrainStep(_NoiseOwner):
 
     # What is in force now
 
-    def _stabilisers(self) -> _Stabilisers:
+    def _stabilisers(self) -> Stabilisers:
         """The options of this step, and those of a fused optimizer."""
-        own = _Stabilisers.of(self)
-        if not isinstance(self.optimizer, AdamW):
+        own = Stabilisers.of(self)
+        if not isinstance(self.optimizer, FusedOptimizer):
             return own
-        theirs = {name: value for name, value in _Stabilisers.of(self.optimizer)._asdict().items() if _is_on(value)}
+        theirs = {name: value for name, value in Stabilisers.of(self.optimizer)._asdict().items() if _is_on(value)}
         if twice := [name for name in theirs if _is_on(getattr(own, name))]:
             raise ValueError(f"{twice[0]} is set on both the optimizer and the step; set it on one of them")
         return own._replace(**theirs)
@@ -288,8 +288,8 @@ class TrainStep(_NoiseOwner):
     def _scale(self) -> float:
         return self.loss_scale.value if isinstance(self.loss_scale, LossScale) else self.loss_scale or 1.0
 
-    def _shared_stream(self, owner: _NoiseOwner) -> NoiseStream | None:
-        stream = owner._noise_stream()
+    def _shared_stream(self, owner: NoiseOwner) -> NoiseStream | None:
+        stream = noise_stream_of(owner)
         if stream is not None:
             stream.agree(self._window.group)
         return stream

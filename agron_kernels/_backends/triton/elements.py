@@ -78,7 +78,7 @@ def by_middle(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def by_thread(x: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
+def by_thread(x: tl.tensor, VECTOR: tl.constexpr, THREADS: tl.constexpr = THREADS) -> tl.tensor:
     """A flat tile, loaded VECTOR elements at a time, as [THREADS, the elements that each thread holds].
 
     Reducing the second axis takes no shuffle or barrier.

@@ -7,7 +7,8 @@ import functools
 import importlib
 import inspect
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from itertools import compress
 from typing import Any
 
 import torch
@@ -18,6 +19,10 @@ from torch import Tensor
 from ..protocol import Scalar
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))  # `triton.jit` too decides once, on import
+
+# In these releases the arguments of `CompiledKernel.run` are known. Any other takes Triton's own, slower path.
+_CAN_CALL_DIRECTLY = triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
+_driver, _knobs = triton.runtime.driver, triton.knobs.runtime
 
 WARPS = 4
 THREADS = tl.constexpr(32 * WARPS)  # shapes tiles for speed only, so AMD's wider warps are just as right
@@ -39,23 +44,69 @@ if INTERPRETED and triton.__version__.startswith("3.6."):
     _mend_interpreter()
 
 
-def kernel(function: Callable[..., None]) -> Any:
-    """`triton.jit`, compiling once for all values and alignments of the run-time arguments.
+class Kernel:
+    """A Triton kernel that is cheap to launch.
 
-    The kernels find out for themselves where they may use 16-byte accesses.
+    Triton's own `function[grid](...)` works out again on every call which compiled variant to run, and that takes
+    several times as long as the launch. This class asks Triton once for each device, set of constants and set of
+    argument types, and from then on calls the compiled kernel directly. That is safe because no variant depends on the
+    value or the alignment of an argument: the kernels find out for themselves where they may use 16-byte accesses.
+
+    An argument's annotation says how it selects a variant: `tl.constexpr` by its value, `tl.tensor` by its type or
+    dtype, and a fixed type such as `tl.int32` not at all. The last parameter must be `THREADS: tl.constexpr`.
     """
-    parameters = inspect.signature(function).parameters.values()
-    return triton.jit(function, do_not_specialize=[p.name for p in parameters if p.annotation != "tl.constexpr"])
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        parameters = list(inspect.signature(function).parameters.values())
+        self.jit = triton.jit(
+            function, do_not_specialize=[p.name for p in parameters if p.annotation != "tl.constexpr"]
+        )
+        self._is_constant = [p.annotation == "tl.constexpr" for p in parameters]
+        self._is_typed = [p.annotation == "tl.tensor" for p in parameters]
+        self._compiled: dict[Hashable, Any] = {}
+
+    def launch(self, device: torch.device, grid: tuple[int, int], warps: int, *args: Any) -> None:
+        """Run `grid[0] * grid[1]` programs of `warps` warps on the current stream of `device`. THREADS is appended."""
+        if INTERPRETED.value:
+            with _without_warnings():
+                self.jit[grid](*args, 32 * warps)
+            return
+        driver = _driver.active
+        current = driver.get_current_device()
+        if device.index is not None and device.index != current:  # Triton launches on the current device
+            with on_device(device):
+                return self.launch(device, grid, warps, *args)
+        types = [getattr(value, "dtype", None) or _type_of(value) for value in compress(args, self._is_typed)]
+        key = (current, warps, *types, *compress(args, self._is_constant))
+        compiled = self._compiled.get(key)
+        if compiled is None or _has_launch_hooks():
+            # Only an explicit `tl.fma` may be fused. Otherwise the compiler could round the 16-byte path of a kernel
+            # differently from its element-wise path, and a value would depend on its address.
+            compiled = self.jit[grid](*args, 32 * warps, num_warps=warps, enable_fp_fusion=False)
+            if _CAN_CALL_DIRECTLY:
+                self._compiled[key] = compiled
+            return
+        stream, no_hooks = driver.get_current_stream(current), (None, None, None)
+        compiled.run(*grid, 1, stream, compiled.function, compiled.packed_metadata, *no_hooks, *args, 32 * warps)
+
+
+def _type_of(value: Any) -> Hashable:
+    """Stands for the Triton type of an argument that is no tensor. That of an integer depends on its size."""
+    return (-(2**31) <= value < 2**31, value < 2**63) if type(value) is int else type(value)
+
+
+def _has_launch_hooks() -> bool:
+    """Whether a profiler wants to hear of each launch, for which it needs what Triton's own path gathers."""
+    enter, leave = _knobs.launch_enter_hook, _knobs.launch_exit_hook
+    return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
+
+
+kernel = Kernel
 
 
 def launch(function: Any, device: torch.device, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
-    """Run a kernel on the current stream of `device`.
-
-    Only an explicit `tl.fma` is fused. Otherwise the compiler could round the 16-byte path of a kernel differently
-    from its element-wise path, and a value would depend on its address.
-    """
     with _without_warnings() if INTERPRETED else on_device(device):
-        function[grid](*args, **constants, num_warps=WARPS, enable_fp_fusion=False)
+        function.jit[grid](*args, **constants, num_warps=WARPS, enable_fp_fusion=False)
 
 
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
@@ -98,11 +149,11 @@ def _device_type(driver: Any) -> str:
     return driver.get_active_torch_device().type
 
 
-@kernel
-def probe_kernel(out: tl.tensor) -> None:
+@Kernel
+def probe_kernel(out: tl.tensor, THREADS: tl.constexpr) -> None:
     tl.store(out, 1)
 
 
 def probe(device: torch.device) -> None:
     """Compile and launch a trivial kernel, raising whatever stands in the way, such as a missing C compiler."""
-    launch(probe_kernel, device, (1,), torch.empty(1, dtype=torch.int32, device=device))
+    probe_kernel.launch(device, (1, 1), 1, torch.empty(1, dtype=torch.int32, device=device))
