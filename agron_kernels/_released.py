@@ -13,6 +13,7 @@ from typing import Any
 from ._core.modules import Outline, Slot
 from .accumulate._gradient_sums import GradientSums
 from .accumulate._window import Window
+from .algorithms import GradientClip, GradientNoise
 from .clip._noise import NoiseStream
 from .ema._functions import _multi_avg
 
@@ -21,6 +22,7 @@ _OLD_NAMES: dict[str, dict[str, Any]] = {
     "_modules": {"Outline": Outline, "Slot": Slot},
     "_noise": {"NoiseStream": NoiseStream},
     "_window": {"Window": Window},
+    "algorithms._clip_and_noise": {"GradientClip": GradientClip, "GradientNoise": GradientNoise},
     "ema": {"_multi_avg": _multi_avg},
 }
 

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 def bare(model: Any) -> Any:
-    """The model under DDP, torch.compile and checkpoint_wrapper."""
+    """The model without the wrappers of DDP, DataParallel, torch.compile and checkpoint_wrapper."""
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return bare(model.module)
     children = torch_compat.child_table(model) if isinstance(model, nn.Module) else {}
@@ -31,7 +31,7 @@ def _walk(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
 
 
 class Slot(NamedTuple):
-    """Where a module keeps a tensor. `.to()` and assignment replace the tensor, but not its place."""
+    """Where a module keeps a tensor: `table[key]`. `.to()` and assignment may put another tensor in the same slot."""
 
     table: dict[str, Any]
     key: str
@@ -59,7 +59,7 @@ def tables(model: nn.Module) -> list[dict[str, Any]]:
 
 
 def look_up(wanted: Sequence[Any], keys: Collection[Any], values: Iterable[T], missing: T) -> list[T]:
-    """The value of each wanted object, by identity. Hashing a tensor would run Python code."""
+    """The value of each wanted key, or `missing`. Keys are compared by identity, as hashing a tensor is slow."""
     if len(wanted) == len(keys) and all(map(operator.is_, wanted, keys)):
         return list(values)
     return list(map(dict(zip(map(id, keys), values, strict=True)).get, map(id, wanted), itertools.repeat(missing)))
@@ -76,13 +76,13 @@ class Outline:
 
 
 def names(model: nn.Module) -> dict[int, str]:
-    """The names of `slots` by the ids of their tensors, which under FSDP2 are the sharded ones."""
+    """Maps the id of each tensor in `slots` to its name. Under FSDP2 these are the sharded tensors."""
     for module in fully_sharded(model):
         module.reshard()
     return {id(table[key]): name for name, (table, key, _) in slots(model).items()}
 
 
 def fully_sharded(model: nn.Module) -> list[Any]:
-    """The FSDP2 modules. After a forward without backward they may still hold gathered weights."""
+    """The model's FSDP2 modules. After a forward pass without a backward pass, they may hold gathered weights."""
     api = sys.modules.get("torch.distributed.fsdp")
     return [] if api is None else [module for module in model.modules() if isinstance(module, api.FSDPModule)]

@@ -1,11 +1,13 @@
 """Drop-in versions of Agron's training algorithms, with the fused ops inside, and a small engine that runs them."""
 
+from .._core.exports import publish
 from ._accumulation import GradientAccumulation
 from ._averaging import EMA
 from ._checkpointing import ActivationCheckpointing
-from ._clip_and_noise import GradientClip, GradientNoise
+from ._clip import GradientClip
 from ._curricula import Curriculum, DifficultyCurriculum
 from ._fit import fit
+from ._noise import GradientNoise
 from ._protocol import AlgorithmContext, BaseAlgorithm, compose_loss
 from ._registry import build_algorithm
 from ._z_loss import ZLoss
@@ -25,3 +27,5 @@ __all__ = [
     "compose_loss",
     "fit",
 ]
+
+publish(__name__)

@@ -15,10 +15,34 @@ from ._protocol import AlgorithmContext
 
 
 class EMA(Builtin):
-    """Keeps a float32 moving average of the parameters in `shadow` and, with `use_buffers`, a copy of the buffers.
+    """Keeps a float32 moving average of the parameters, and updates it after each optimizer step.
 
-    Any positive `warmup_steps` caps the decay at `(1 + t) / (10 + t)`, with `t = ctx.step + 1`.
-    A run from step 0 starts a new average, unless a state was loaded for it.
+        average += (1 - decay) * (weight - average)
+
+    A run that begins at step 0 starts a new average, unless a state was loaded for it.
+
+    Args:
+        decay: the weight of the old average, in [0, 1].
+        warmup_steps: any positive value caps the decay at `(1 + t) / (10 + t)`, with `t = ctx.step + 1`.
+        use_buffers: also keep a copy of the model's persistent buffers.
+        backend: "triton", "native" or "reference". None chooses for each tensor.
+
+    Attributes:
+        shadow: the averages by name.
+
+    Example:
+        >>> model, ema = nn.Linear(1, 1, bias=False), ak.algorithms.EMA(decay=0.75)
+        >>> ctx = ak.algorithms.AlgorithmContext(model)
+        >>> _ = nn.init.zeros_(model.weight)
+        >>> ema.on_train_begin(ctx)
+        >>> _ = nn.init.constant_(model.weight, 4.0)  # stands for an optimizer step
+        >>> ema.on_step_end(ctx, None)
+        >>> ema.apply_shadow(model)
+        >>> model.weight.item()
+        1.0
+        >>> ema.restore(model)
+        >>> model.weight.item()
+        4.0
     """
 
     name = "ema"
@@ -39,10 +63,12 @@ class EMA(Builtin):
         self._backups: dict[nn.Module, ema.EMA] = {}
 
     def on_train_begin(self, ctx: AlgorithmContext) -> None:
+        """Start a new average, or continue the one that was loaded or that belongs to a resumed run."""
         self._follow(ctx.model, self.shadow if self._loaded or ctx.step > 0 else {})
         self._loaded = False
 
     def on_step_end(self, ctx: AlgorithmContext, loss: Tensor | None) -> None:
+        """Move the averages towards the weights."""
         if self._backups.pop(bare(ctx.model), None) is not None:
             checks.warn("the model was trained after apply_shadow() with no restore(); its earlier weights are gone")
         average, t = self._bound() or self._follow(ctx.model, self.shadow), ctx.step + 1
@@ -64,11 +90,11 @@ class EMA(Builtin):
             backup.copy_to(model)
 
     def state_dict(self) -> dict[str, Any]:
-        """The live tensors, not copies, as in `nn.Module.state_dict`."""
+        """Return the averages. As in `nn.Module.state_dict`, the tensors are not copies."""
         return super().state_dict() | {"shadow": dict(self.shadow)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Before the first run there is no model yet, so names and shapes are checked when it starts."""
+        """Load saved averages. Before the first run there is no model, so names and shapes are checked at its start."""
         super().load_state_dict(state)
         shadow: Any = state.get("shadow")
         checks.instance("shadow", shadow, Mapping)
@@ -84,7 +110,7 @@ class EMA(Builtin):
         return ema.EMA(model, buffers="copy" if self.use_buffers else "ignore", backend=self.backend)
 
     def _average_of(self, model: nn.Module, shadow: Mapping[str, Tensor]) -> ema.EMA:
-        """It starts from `shadow` or, if that is empty, from the weights."""
+        """A new average of `model`. It starts from `shadow` or, if that is empty, from the weights."""
         average = self._copy_of(model)
         if shadow:
             average.load_state_dict({"shadow": _renamed(shadow, model, average)})
@@ -101,7 +127,7 @@ class EMA(Builtin):
 
 
 def _renamed(shadow: Mapping[str, Tensor], model: nn.Module, average: ema.EMA) -> dict[str, Tensor]:
-    """Agron saves names with the prefixes of wrappers, and buffers that are no part of the model's state."""
+    """Converts a shadow that Agron saved: removes the prefixes of wrappers, and the buffers that are not kept here."""
     own = modules.names(model)
     names = {name: own.get(id(t)) for name, t in (*model.named_parameters(), *model.named_buffers())}
     unused = {name for name, t in model.named_buffers() if own.get(id(t)) not in average.shadow}

@@ -6,17 +6,19 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from torch import Tensor
+
 from .._core import checks, dispatch
-from ._protocol import BaseAlgorithm
+from ._protocol import AlgorithmContext, BaseAlgorithm
 
 IGNORED_LABEL = -100
-REAL = checks.Interval(-math.inf, math.inf, "[)")  # for an option that any value up to 0 switches off
+REAL = checks.Interval(-math.inf, math.inf, "[)")  # for options that 0 or any negative value switches off
 
 _STATE_VERSION = 1
 
 
 class Builtin(BaseAlgorithm):
-    """Takes a back end, and saves a version. Agron's own states have none, and load too."""
+    """Adds a `backend` argument, and a version to the saved state. Agron's states have no version, and load too."""
 
     def __init__(self, backend: str | None, **config: Any) -> None:
         super().__init__(**config)
@@ -24,7 +26,18 @@ class Builtin(BaseAlgorithm):
         self.backend = backend
 
     def state_dict(self) -> dict[str, Any]:
+        """Return what a resumed run needs. For an algorithm without state, that is only the format's version."""
         return {"version": _STATE_VERSION}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Load what `state_dict` returned. A state from a newer release is refused."""
         checks.state(self.name, state, _STATE_VERSION, ())
+
+
+def parameters_if_any_gradient(ctx: AlgorithmContext) -> list[Tensor]:
+    """The model's parameters, or an empty list if none of them has a gradient.
+
+    Those without a gradient stay in the list, because the noise of a parameter depends on its position.
+    """
+    parameters = list(ctx.model.parameters())
+    return parameters if any(p.grad is not None for p in parameters) else []

@@ -20,9 +20,23 @@ _PER_POSITION = ("input_ids", "labels", "attention_mask", "position_ids", "token
 
 
 class Curriculum(Builtin):
-    """Trains on the first part of each sequence, a share that runs from `start_ratio` to `end_ratio` over the run.
+    """Trains on the first part of each sequence, and lets that part grow over the run.
 
-    Leaves that share in the context as `seq_len_ratio`: 1.0 when nothing is cut.
+        ratio = start_ratio + (end_ratio - start_ratio) * progress
+        kept = max(1, round(length * ratio))
+
+    The ratio is left in the context as `seq_len_ratio`, which is 1.0 whenever nothing is cut.
+
+    Args:
+        start_ratio: the share of each sequence that is kept on the first step.
+        end_ratio: the share that is kept at `ctx.max_steps`.
+        schedule: with `t = step / max_steps`, progress is `t` for "linear" and `(1 - cos(pi * t)) / 2` for "cosine".
+        backend: is checked and otherwise unused, because this algorithm runs no kernel.
+
+    Example:
+        >>> ctx, batch = ak.algorithms.AlgorithmContext(step=50, max_steps=100), {"input_ids": torch.ones(2, 8)}
+        >>> ak.algorithms.Curriculum(start_ratio=0.5).on_step_begin(ctx, batch)["input_ids"].shape
+        torch.Size([2, 6])
     """
 
     name = "curriculum"
@@ -38,6 +52,7 @@ class Curriculum(Builtin):
         self.schedule = checks.choice("schedule", schedule, ("linear", "cosine"))
 
     def on_step_begin(self, ctx: AlgorithmContext, batch: Batch) -> Batch:
+        """Return the batch with its tokens, labels, mask, positions and token types cut to this step's length."""
         t = min(1.0, ctx.step / max(1, ctx.max_steps))
         if self.schedule == "cosine":
             t = (1 - math.cos(math.pi * t)) / 2
@@ -53,18 +68,29 @@ class Curriculum(Builtin):
 def _cut(key: str, values: Tensor, kept: int) -> Tensor:
     if key == "position_ids":  # [length], [batch, length] or, for multimodal rotary positions, [3, batch, length]
         values = values[..., :kept]
-    elif key == "attention_mask" and values.ndim > 2:  # queries by keys
+    elif key == "attention_mask" and values.ndim > 2:  # the last two dimensions are queries and keys
         values = values[..., :kept, :kept]
-    elif values.ndim > 1:  # not a classifier's one label a sample
+    elif values.ndim > 1:  # a classifier's labels, one for each sample, are left whole
         values = values[:, :kept]
-    return values.contiguous()  # models flatten them with view()
+    return values.contiguous()  # models flatten these with view(), which needs contiguous memory
 
 
 class DifficultyCurriculum(Builtin):
-    """Orders the context's `dataset` by length, shortest first if `easy_first`.
+    """Orders the context's `dataset` by the length of its samples. A dict has the length of its `input_ids`.
 
-    Sets `sample_order`, the stably sorted indices, and `sampler`: that order, shuffled each epoch within chunks of
-    `chunk_size`. The length of a dict is that of its `input_ids`.
+    It sets two entries of the context. `sample_order` holds the stably sorted indices. `sampler` yields them in that
+    order, except that each chunk of consecutive indices is shuffled anew in every epoch.
+
+    Args:
+        chunk_size: the number of samples in a chunk.
+        easy_first: start with the shortest samples. If false, start with the longest.
+        backend: is checked and otherwise unused, because this algorithm runs no kernel.
+
+    Example:
+        >>> ctx = ak.algorithms.AlgorithmContext(extra={"dataset": [[7, 7, 7], [7], [7, 7]]})
+        >>> ak.algorithms.DifficultyCurriculum().on_train_begin(ctx)
+        >>> ctx.get("sample_order")
+        [1, 2, 0]
     """
 
     name = "difficulty_curriculum"
@@ -77,6 +103,7 @@ class DifficultyCurriculum(Builtin):
         self.easy_first = bool(easy_first)
 
     def on_train_begin(self, ctx: AlgorithmContext) -> None:
+        """Sort the dataset. If there is none, or its samples have no length, warn and do nothing."""
         if (dataset := ctx.get("dataset")) is None:
             checks.warn("DifficultyCurriculum does nothing, as the context has no dataset whose lengths it could sort")
             return
@@ -90,6 +117,7 @@ class DifficultyCurriculum(Builtin):
         ctx.set("sampler", _ChunkSampler(order, self.chunk_size))
 
     def on_epoch_begin(self, ctx: AlgorithmContext) -> None:
+        """Give the sampler this epoch's shuffle."""
         if isinstance(sampler := ctx.get("sampler"), _ChunkSampler):
             sampler.set_epoch(ctx.epoch)
 
@@ -104,7 +132,7 @@ def _length(sample: Any) -> int:
 
 
 class _ChunkSampler(Sampler[int]):
-    """The shuffle depends on torch's seed and the epoch alone, and draws from no global generator."""
+    """Shuffles within chunks. The order depends only on torch's seed and the epoch, and uses no global generator."""
 
     def __init__(self, order: list[int], chunk_size: int) -> None:
         self._order, self._chunk_size, self._seed, self._epoch = order, chunk_size, torch.initial_seed(), 0

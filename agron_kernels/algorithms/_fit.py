@@ -1,4 +1,4 @@
-"""A small engine for the hook protocol."""
+"""`fit`, a small training loop that runs algorithms without Agron."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ from ..clip import grad_norm
 from ._protocol import AlgorithmContext, BaseAlgorithm, Batch, forward
 from ._registry import build_algorithm
 
-_MOST_SKIPS_IN_A_ROW = 100  # a skipped step does not count, so a diverged model would otherwise train for ever
+# Skipped steps do not count towards max_steps, so without this limit a diverged model would train for ever.
+_MOST_SKIPS_IN_A_ROW = 100
 
 
 def fit(
@@ -30,16 +31,31 @@ def fit(
     batch_size: int | None = None,
     collate_fn: Callable[[list[Any]], Batch] | None = None,
 ) -> list[float]:
-    """Train for `max_steps` optimizer steps, and return the mean loss of each one's micro-batches.
+    """Train a model with a list of algorithms, and return the mean loss of each optimizer step's micro-batches.
+
+    A step whose gradient is not finite is skipped with a warning, and is not counted. After 100 skipped steps in a
+    row, this raises RuntimeError.
 
     Args:
-        model: called as `model(**batch)`; returns its loss under the key "loss" or as `.loss`.
-        data: an iterable of dicts or, with `batch_size`, a dataset, which is read in the order of the context's
-            `sampler` if an algorithm sets one. It is repeated as needed, and an empty pass ends the run.
-            Under DDP, each rank passes its own share.
+        model: is called as `model(**batch)`, and returns its loss under the key "loss" or as `.loss`.
+        optimizer: any optimizer that needs no closure.
+        data: an iterable of dicts or, with `batch_size`, a dataset. It is repeated as often as needed, and an empty
+            pass ends the run. Under DDP, each rank passes its own share.
         algorithms: instances or names. Their hooks run in this order.
+        max_steps: the number of optimizer steps to take.
+        scheduler: its `step()` is called after each optimizer step.
+        batch_size: makes batches from the dataset, in the order of the context's `sampler` if an algorithm sets one.
+        collate_fn: joins samples into a batch, as in `DataLoader`. It needs `batch_size`.
 
-    A step whose gradient is not finite is skipped with a warning, and counts for nothing. 100 in a row raise.
+    Example:
+        >>> class Model(nn.Linear):
+        ...     def forward(self, x):
+        ...         return {"loss": super().forward(x).square().mean()}
+        >>> model, data = Model(2, 1), [{"x": torch.ones(4, 2)}]
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> losses = ak.algorithms.fit(model, optimizer, data, ["gradient_clip", "ema"], max_steps=3)
+        >>> len(losses), losses[-1] < losses[0]
+        (3, True)
     """
     checks.instance("model", model, nn.Module)
     checks.instance("optimizer", optimizer, torch.optim.Optimizer)
@@ -63,7 +79,8 @@ def fit(
     def one_pass() -> Iterable[Batch]:
         if batch_size is None:
             return data
-        unused = torch.Generator()  # a loader draws a seed even without workers, by default from the global stream
+        # A loader draws a seed even without workers. Its own generator keeps that draw out of the global one.
+        unused = torch.Generator()
         return DataLoader(data, batch_size, sampler=ctx.get("sampler"), collate_fn=collate_fn, generator=unused)
 
     return _Run(ctx, algorithms).train(one_pass)
@@ -102,7 +119,7 @@ class _Run:
         return means
 
     def _batches(self, one_pass: Callable[[], Iterable[Batch]]) -> Iterator[Batch]:
-        """Takes no batch from the data that is not trained on."""
+        """The batches of the run, over all epochs. It never fetches a batch that will not be trained on."""
         ctx, empty = self._ctx, False
         while ctx.step < ctx.max_steps and not empty:
             self._call("on_epoch_begin")
@@ -129,10 +146,10 @@ class _Run:
         return loss
 
     def _step(self, loss: Tensor | None) -> bool:
-        """Whether the optimizer ran. Ranks agree on it, since they hold the same reduced gradients."""
+        """Return whether the optimizer ran. All ranks agree on that, since they hold the same reduced gradients."""
         ctx = self._ctx
         self._call("on_before_optimizer_step")
-        # Measured after the hooks, any of which may have spoilt or mended a gradient.
+        # The norm is taken after the hooks, because a hook may make a gradient finite or non-finite.
         if not math.isfinite(grad_norm([p for group in ctx.optimizer.param_groups for p in group["params"]])):
             self._skip()
             return False
@@ -157,7 +174,8 @@ class _Run:
 
     def _clear_gradients(self) -> None:
         self._ctx.optimizer.zero_grad()
-        self._ctx.model.zero_grad()  # what the optimizer leaves out would pile up, and count in the clip's norm
+        # The gradients of parameters outside the optimizer would otherwise pile up, and count in the clip's norm.
+        self._ctx.model.zero_grad()
 
     def _call(self, hook: str, *args: Any) -> None:
         for algorithm in self._algorithms:

@@ -14,7 +14,25 @@ Batch = Mapping[str, Any]
 
 @dataclasses.dataclass
 class AlgorithmContext:
-    """One run, as the engine and its algorithms see it. `step` counts finished optimizer steps."""
+    """The state of one run, which the training loop shares with its algorithms.
+
+    Args:
+        model: the model that is trained, with its wrappers.
+        optimizer: its optimizer.
+        scheduler: its learning-rate scheduler, or None.
+        device: where batches are sent.
+        step: the number of finished optimizer steps.
+        epoch: the number of finished passes over the data.
+        max_steps: the number of optimizer steps in the whole run.
+        world_size: the number of ranks.
+        extra: any other values, by name. `get` and `set` read and write them.
+
+    Example:
+        >>> ctx = ak.algorithms.AlgorithmContext(max_steps=10)
+        >>> ctx.set("best_loss", 0.5)
+        >>> ctx.get("best_loss"), ctx.get("unknown", 0)
+        (0.5, 0)
+    """
 
     model: Any = None
     optimizer: Any = None
@@ -27,16 +45,20 @@ class AlgorithmContext:
     extra: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def get(self, key: str, default: Any = None) -> Any:
+        """Return `extra[key]`, or `default` if there is no such key."""
         return self.extra.get(key, default)
 
     def set(self, key: str, value: Any) -> None:
+        """Store `value` as `extra[key]`."""
         self.extra[key] = value
 
 
 class DefaultStep:
-    """Engines tell a driver by a `train_step` that is not their base class's own.
+    """Holds the default `train_step`.
 
-    So the default stands in a class apart, in front of which `integrations.agron` can put Agron's.
+    An algorithm that overrides `train_step` is called the driver of the run. Agron takes any algorithm for a driver
+    whose `train_step` is not that of Agron's own base class. With our default in a class of its own,
+    `integrations.agron` can put Agron's base class in front of it.
     """
 
     def train_step(self, ctx: AlgorithmContext, batch: Batch) -> Tensor | None:
@@ -48,7 +70,18 @@ class DefaultStep:
 
 
 class BaseAlgorithm(DefaultStep):
-    """Hooks that do nothing, listed in the order in which an engine calls them. `config` holds the keywords."""
+    """The base class of algorithms. Its hooks do nothing, and are listed in the order in which they are called.
+
+    Args:
+        **config: the algorithm's settings, which are kept as `config`.
+
+    Example:
+        >>> class StepAfterWarmup(ak.algorithms.BaseAlgorithm):
+        ...     def should_step(self, ctx):
+        ...         return ctx.epoch >= self.config["epochs"]
+        >>> StepAfterWarmup(epochs=1).should_step(ak.algorithms.AlgorithmContext())
+        False
+    """
 
     name = "base"
     category = "misc"
@@ -58,10 +91,10 @@ class BaseAlgorithm(DefaultStep):
         self.config = config
 
     def on_train_begin(self, ctx: AlgorithmContext) -> None:
-        """Once a run. A saved state is loaded before this."""
+        """Called at the start of a run, after any saved state has been loaded."""
 
     def on_epoch_begin(self, ctx: AlgorithmContext) -> None:
-        """Before each pass over the data."""
+        """Called before each pass over the data."""
 
     def on_step_begin(self, ctx: AlgorithmContext, batch: Batch) -> Batch:
         """Return the micro-batch to train on."""
@@ -72,29 +105,45 @@ class BaseAlgorithm(DefaultStep):
         return loss
 
     def should_step(self, ctx: AlgorithmContext) -> bool:
-        """False vetoes the optimizer step after this micro-batch. The gradients stay."""
+        """Return False to prevent the optimizer step after this micro-batch. The gradients are then kept."""
         return True
 
     def on_before_optimizer_step(self, ctx: AlgorithmContext) -> None:
-        """The gradients are complete, and may be changed."""
+        """Called when the gradients are complete. It may change them."""
 
     def on_step_end(self, ctx: AlgorithmContext, loss: Tensor | None) -> None:
-        """After the optimizer and the scheduler, and before `ctx.step` advances."""
+        """Called after the optimizer and the scheduler have stepped, and before `ctx.step` advances."""
 
     def on_train_end(self, ctx: AlgorithmContext) -> None:
-        """Once a run."""
+        """Called at the end of a run."""
 
     def state_dict(self) -> dict[str, Any]:
+        """Return what a resumed run needs."""
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take back what `state_dict` returned."""
+        """Load what `state_dict` returned."""
 
 
 def compose_loss(
     ctx: AlgorithmContext, batch: Batch, outputs: Any, loss: Tensor | None, skip: object = None
 ) -> Tensor | None:
-    """Pass `loss` through the `compute_loss` of each of the context's `loss_hooks` but `skip`, in order."""
+    """Pass a loss through the `compute_loss` of each algorithm in the context's `loss_hooks`, in order.
+
+    An algorithm that overrides `train_step` calls this, so that the others still get to change the loss.
+
+    Args:
+        ctx: the context of the run.
+        batch: the micro-batch.
+        outputs: what the model returned for it.
+        loss: the loss so far, or None.
+        skip: an algorithm to leave out, usually the caller.
+
+    Example:
+        >>> ctx = ak.algorithms.AlgorithmContext(extra={"loss_hooks": [ak.algorithms.ZLoss(weight=0.5)]})
+        >>> ak.algorithms.compose_loss(ctx, {}, {"logits": torch.tensor([[2.0]])}, torch.tensor(1.0)).item()
+        3.0
+    """
     for algorithm in ctx.get("loss_hooks") or ():
         if algorithm is not skip:
             loss = algorithm.compute_loss(ctx, batch, outputs, loss)
@@ -102,11 +151,12 @@ def compose_loss(
 
 
 def output(outputs: Any, name: str) -> Any:
+    """A field of the model's outputs, which may be a dict or an object. None if there is no such field."""
     return outputs.get(name) if isinstance(outputs, Mapping) else getattr(outputs, name, None)
 
 
 def forward(ctx: AlgorithmContext, batch: Batch, driver: Any = None) -> Tensor | None:
-    """The model's loss after all loss hooks, of which the driver's comes first."""
+    """Run the model, and return its loss after all `compute_loss` hooks. The driver's hook runs first."""
     outputs = ctx.model(**batch)
     loss = output(outputs, "loss")
     if driver is not None:

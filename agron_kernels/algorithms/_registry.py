@@ -8,8 +8,9 @@ from .._core import checks
 from ._accumulation import GradientAccumulation
 from ._averaging import EMA
 from ._checkpointing import ActivationCheckpointing
-from ._clip_and_noise import GradientClip, GradientNoise
+from ._clip import GradientClip
 from ._curricula import Curriculum, DifficultyCurriculum
+from ._noise import GradientNoise
 from ._protocol import BaseAlgorithm
 from ._z_loss import ZLoss
 
@@ -29,6 +30,15 @@ CLASSES: dict[str, type[BaseAlgorithm]] = {
 
 
 def build_algorithm(name: str, **kwargs: Any) -> BaseAlgorithm:
-    """The algorithm of this `name`, in any case, constructed with `kwargs`."""
+    """Make an algorithm from its name.
+
+    Args:
+        name: the `name` of one of this package's algorithms, in upper or lower case.
+        **kwargs: the arguments of its constructor.
+
+    Example:
+        >>> ak.algorithms.build_algorithm("gradient_clip", max_norm=0.5).max_norm
+        0.5
+    """
     checks.instance("name", name, str)
     return CLASSES[checks.choice("name", name.strip().lower(), CLASSES)](**kwargs)

@@ -13,9 +13,20 @@ from ._protocol import AlgorithmContext, Batch, output
 
 
 class ZLoss(Builtin):
-    """Adds `weight * logsumexp(logits) ** 2`, in float32, as a mean over all positions.
+    """Adds the z-loss of the model's logits to its loss. It is computed in float32.
 
-    `ignore_padding` leaves out the positions where `attention_mask` is 0 or, without one, where `labels` is -100.
+        loss += weight * mean(logsumexp(logits) ** 2)
+
+    Args:
+        weight: the factor of the z-loss.
+        ignore_padding: if true, the mean leaves out the tokens whose `attention_mask` is 0 or, in a batch without a
+            mask, whose label is -100.
+        backend: "triton", "native" or "reference". None chooses for each tensor.
+
+    Example:
+        >>> ctx, outputs = ak.algorithms.AlgorithmContext(), {"logits": torch.tensor([[2.0]])}
+        >>> ak.algorithms.ZLoss(weight=0.5).compute_loss(ctx, {}, outputs, torch.tensor(1.0)).item()
+        3.0
     """
 
     name = "z_loss"
@@ -28,6 +39,7 @@ class ZLoss(Builtin):
         self.ignore_padding = bool(ignore_padding)
 
     def compute_loss(self, ctx: AlgorithmContext, batch: Batch, outputs: Any, loss: Tensor | None) -> Tensor | None:
+        """Return `loss` plus the z-loss of the logits in `outputs`."""
         if loss is None:
             return None
         if (logits := output(outputs, "logits")) is None:

@@ -1,4 +1,4 @@
-"""Exponential moving averages of weights."""
+"""The `EMA` class, and the functions through which optimizers and algorithms drive one."""
 
 from __future__ import annotations
 
@@ -9,36 +9,49 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._backends.protocol import Scalar, compute_dtype, widest_dtype
+from .._backends.protocol import Scalar, compute_dtype
 from .._core import checks, dispatch, distributed, modules, snapshot
-from .._core.scalars import place, widen
+from .._core.scalars import widen
+from . import _warmups
 from ._averages import is_averaged
 from ._update import Pairs, Schedule, Update
 
 _STATE_VERSION = 1
-_WARMUPS: dict[str, Callable[[Any, Tensor], Tensor]] = {
-    "exponential": lambda decay, t: decay * -torch.expm1(t / -2000),
-    "ratio": lambda decay, t: ((1 + t) / (10 + t)).clamp(max=decay),
-    "power": lambda decay, t: (1 - (1 + t) ** (-2 / 3)).clamp(max=decay),
-    # At decay 1 the quotient is 0 / 0, and its limit is the plain mean.
-    "debias": lambda decay, t: 1 - torch.where(decay**t == 1, 1 / t, (1 - decay) / (1 - decay**t)),
-}
 
 
 class EMA:
-    """A float32 moving average of a model's parameters and persistent buffers.
+    """An exponential moving average of a model's parameters and persistent buffers, kept in float32 or better.
+
+        average += (1 - decay) * (weight - average)
 
     Args:
-        decay: the weight of the old average, in [0, 1].
-        warmup: "exponential", "ratio", "power", "debias", or a function `(decay, t) -> decay` of a 0-d float64
-            tensor `t`, which is 1 at the first update.
-        update_every: only every this many calls of `update()` is an update.
-        buffers: "copy" them, "average" the floating-point ones, or "ignore" them.
-        device: where the shadow lives; by default beside each tensor.
+        model: the model to follow. It may be compiled, or wrapped by DDP or FSDP2.
+        decay: the weight of the old average, in [0, 1]: a number or a 0-d tensor.
+        warmup: lowers the decay early in the run. At update t = 1, 2, ... the decay is
+            `decay * (1 - exp(-t / 2000))` for "exponential", `min(decay, (1 + t) / (10 + t))` for "ratio",
+            `min(decay, 1 - (1 + t) ** (-2 / 3))` for "power", and `1 - (1 - decay) / (1 - decay ** t)` for "debias".
+            A function is called as `warmup(decay, t)`, with `t` a 0-d float64 tensor.
+        update_every: with a value of k, only every k-th call of `update()` moves the averages.
+        buffers: "copy" the buffers, "average" the floating-point ones and copy the rest, or "ignore" them all.
+        device: where to keep the averages. By default each is on the device of its tensor.
+        backend: "triton", "native" or "reference". None chooses for each tensor.
 
     Attributes:
-        shadow: the averages by name, without the prefixes of DDP and torch.compile.
-        num_updates: a 0-d int64 tensor beside the shadow.
+        shadow: the averages by name, without the prefixes that DDP and torch.compile add.
+        num_updates: the number of updates so far, as a 0-d int64 tensor on the device of the averages.
+        decay: may be changed between updates.
+
+    Example:
+        >>> model = nn.Linear(1, 1, bias=False)
+        >>> _ = nn.init.zeros_(model.weight)
+        >>> ema = ak.EMA(model, decay=0.75)
+        >>> _ = nn.init.constant_(model.weight, 4.0)  # stands for an optimizer step
+        >>> ema.update()
+        >>> with ema.swapped():
+        ...     model.weight.item()
+        1.0
+        >>> model.weight.item()
+        4.0
     """
 
     _kept: tuple[snapshot.Snapshot, dict[str, Tensor], Pairs] | None = None
@@ -58,7 +71,9 @@ class EMA:
         checks.choice("buffers", buffers, ("copy", "average", "ignore"))
         dispatch.requested(backend)
         self.decay = checks.scalar("decay", decay, checks.UNIT)
-        self._warmup = warmup if warmup is None or callable(warmup) else checks.choice("warmup", warmup, _WARMUPS)
+        if warmup is not None and not callable(warmup):
+            checks.choice("warmup", warmup, _warmups.BY_NAME)
+        self._warmup = warmup
         self._update_every = checks.integer("update_every", update_every, 1)
         self._buffers, self._backend, self._fetch = buffers, backend, device is not None
         self._model = model
@@ -71,7 +86,7 @@ class EMA:
         self._calls_since_update = torch.zeros_like(self.num_updates)
 
     def update(self) -> None:
-        """Move the shadow towards the model. Call it after each optimizer step."""
+        """Move the averages towards the model's weights. Call it after each optimizer step."""
         plan_update(self).finish()
 
     def copy_to(self, model: nn.Module) -> None:
@@ -93,7 +108,7 @@ class EMA:
             _copy("the backup", self._live(), backup)
 
     def state_dict(self) -> dict[str, Any]:
-        """The live tensors, not copies, as in `nn.Module.state_dict`."""
+        """Return the averages and the counts. As in `nn.Module.state_dict`, the tensors are not copies."""
         return {
             "version": _STATE_VERSION,
             "shadow": dict(self.shadow),
@@ -138,14 +153,6 @@ class EMA:
             self._kept = snapshot.take([self.shadow, *modules.tables(self._model)]), self.shadow, pairs
         return self._kept[2]
 
-    def _warmed(self, decay: Scalar) -> Scalar:
-        if self._warmup is None:
-            return decay
-        device = self.num_updates.device
-        schedule = _WARMUPS[self._warmup] if isinstance(self._warmup, str) else self._warmup
-        warmed = schedule(place(decay, device), self.num_updates.to(widest_dtype(device)) + 1)
-        return widen(checks.scalar("the decay from warmup", warmed, checks.UNIT))
-
 
 def is_beside_model(ema: EMA) -> bool:
     """Whether every average is on the device of its tensor, which an optimizer's kernel needs to update it."""
@@ -163,7 +170,8 @@ def plan_update(ema: EMA, parameters: tuple[Tensor, ...] = ()) -> Update:
         raise ValueError(
             "ema is kept on another device than the model; call its update() yourself, or give it to TrainStep"
         )
-    weight = 1 - ema._warmed(widen(checks.scalar("decay", ema.decay, checks.UNIT)))
+    decay = widen(checks.scalar("decay", ema.decay, checks.UNIT))
+    weight = 1 - _warmups.next_decay(ema._warmup, decay, ema.num_updates)
     schedule = Schedule(weight, ema._update_every, ema.num_updates, ema._calls_since_update)
     return Update(ema._pairs(), schedule, parameters, ema._backend, ema._fetch)
 
@@ -193,4 +201,4 @@ def _copy(what: str, into: Mapping[str, Tensor], values: Mapping[str, Tensor]) -
     sources = [distributed.distributed_like(tensor, values[name]) for name, tensor in into.items()]
     for tensor, source in zip(into.values(), sources, strict=True):
         tensor.copy_(source)
-    torch.clear_autocast_cache()  # or an open autocast block would go on with its casts of the old weights
+    torch.clear_autocast_cache()  # an open autocast block would otherwise keep using its casts of the old weights

@@ -21,7 +21,11 @@ Model = TypeVar("Model", bound=nn.Module)
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class CausalLoss:
-    """Called as Transformers' `ForCausalLMLoss` is. Not an nn.Module, which a model would register and never call."""
+    """A replacement for Transformers' `ForCausalLMLoss`, with the same arguments.
+
+    It is not an nn.Module, because assigning one to `model.loss_function` would register a submodule and leave the
+    loss as it was.
+    """
 
     model: nn.Module = dataclasses.field(repr=False)
     z_weight: float = 0.0
@@ -39,7 +43,8 @@ class CausalLoss:
         shift_labels: Tensor | None = None,
         **_: Any,
     ) -> Tensor:
-        if shift_labels is None:  # the labels move, so that the logits need no slice and their gradient no copy
+        if shift_labels is None:
+            # Shifting the labels instead of slicing the logits saves a copy of the logits' gradient.
             shift_labels = nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
         target = shift_labels.reshape(logits.shape[:-1]).to(logits.device)
         options: dict[str, Any] = {
@@ -56,7 +61,7 @@ class CausalLoss:
             loss = cross_entropy(logits, target, **options)
         if num_items_in_batch is None:
             return loss
-        # The count is that of the whole window of accumulation. With no target in it, the loss is 0.
+        # This counts the targets of all accumulated micro-batches. If there are none, the loss is 0.
         count = num_items_in_batch.to(loss.device) if isinstance(num_items_in_batch, Tensor) else num_items_in_batch
         return loss / (count + (count == 0))
 
@@ -68,6 +73,7 @@ def language_model(model: Any) -> Any:
 
 
 def why_unpatchable(model: nn.Module) -> str | None:
+    """The reason why this model's loss cannot be replaced, or None if it can."""
     name = type(model).__name__
     if not isinstance(model, PreTrainedModel):
         return f"{name} is not a Transformers model"
@@ -88,13 +94,31 @@ def patch_loss(
     fuse_linear: bool = False,
     backend: str | None = None,
 ) -> Model:
-    """Give a causal language model the fused cross-entropy, in place, and return it. A later call replaces the options.
+    """Give a causal language model the fused cross-entropy, in place, and return the model.
+
+        loss = mean(cross_entropy(logits, next_token) + z_weight * logsumexp(logits) ** 2)
+
+    A later call replaces the options.
 
     Args:
-        model: bare, compiled, or under DDP or peft.
-        z_weight: of the z-loss, which is added in training mode only.
-        fuse_linear: in training mode and with labels, fuse the head into the loss and return `logits=None`. The head
-            must be a plain `nn.Linear`, after which the model may scale and softcap. Anything else raises ValueError.
+        model: a Transformers model. It may be compiled, or wrapped by DDP, FSDP2, accelerate or peft.
+        z_weight: the factor of the z-loss, which is added in training mode only.
+        label_smoothing: the share of each target that is spread over all classes, in [0, 1].
+        fuse_linear: in training mode and with labels, compute the head inside the loss, a chunk at a time, and return
+            `logits=None`. The head must be a plain `nn.Linear`, and the model may only scale and softcap its output.
+            Anything else raises ValueError.
+        backend: "triton", "native" or "reference". None chooses for each tensor.
+
+    Example:
+        >>> from transformers import GPT2Config, GPT2LMHeadModel
+        >>> from agron_kernels.integrations.transformers import patch_loss
+        >>> config = GPT2Config(vocab_size=16, n_embd=8, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0)
+        >>> ids = torch.randint(16, (2, 5))
+        >>> model = patch_loss(GPT2LMHeadModel(config), z_weight=1e-4, fuse_linear=True)
+        >>> outputs = model(ids, labels=ids)
+        >>> outputs.loss.backward()
+        >>> outputs.logits is None
+        True
     """
     checks.instance("model", model, nn.Module)
     dispatch.requested(backend)
@@ -105,7 +129,7 @@ def patch_loss(
         raise TypeError(f"patch_loss cannot replace this model's loss: {reason}")
     if fuse_linear:
         fusable_head(inner)
-        # Accelerate may have wrapped an earlier one.
+        # An earlier call may have installed a DeferringForward, which accelerate may have wrapped since.
         if not isinstance(inspect.unwrap(inner.forward, stop=_is_deferring), DeferringForward):
             inner.forward = DeferringForward(inner)
     if z_weight and _warn_if_bypassed not in torch_compat.forward_pre_hooks(model):

@@ -1,8 +1,8 @@
-"""Lets a model's own forward run without making its logits.
+"""Lets a model's own forward run without computing its logits.
 
-For one call, the head returns a description of its product instead of the product. The model's code then scales or
-caps that description, and hands it to the loss. So nothing is guessed from a config, and code that does anything
-else with the logits gets an error, never another loss.
+For one call, the head returns a placeholder that describes its matrix product. The model's code may scale or softcap
+the placeholder, and then passes it to the loss. Nothing is guessed from a config, so a model that does anything else
+with its logits gets an error and never a wrong loss.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ def _refuse(reason: str) -> NoReturn:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class DeferredLogits:
-    """`scale * linear(hidden)` or, with a `cap`, `cap * tanh(scale * linear(hidden))`."""
+    """A placeholder for `scale * linear(hidden)` or, with a `cap`, for `cap * tanh(scale * linear(hidden))`."""
 
     hidden: Tensor
     weight: Tensor
@@ -37,7 +37,7 @@ class DeferredLogits:
 
     def as_linear(self) -> tuple[Tensor, Tensor | None, float | None]:
         """The hidden states, bias and softcap with which `linear_cross_entropy` makes these logits."""
-        factor = self.scale * (self.cap or 1.0)  # a softcap divides by itself first
+        factor = self.scale * (self.cap or 1.0)  # the loss's softcap divides by the cap before the tanh
         if math.isclose(factor, 1.0, rel_tol=1e-12):
             return self.hidden, self.bias, self.cap
         return self.hidden * factor, None if self.bias is None else self.bias * factor, self.cap
@@ -87,7 +87,7 @@ class DeferredLogits:
 
 
 def fusable_head(model: Any) -> nn.Linear:
-    """The model's output layer, if `F.linear` on its weight and bias is all that it does."""
+    """The model's output layer. Raises ValueError if that does more than `F.linear` with its weight and bias."""
     head = model.get_output_embeddings()
     if head is None:
         _refuse(f"{type(model).__name__}.get_output_embeddings() finds no head")
@@ -96,7 +96,7 @@ def fusable_head(model: Any) -> nn.Linear:
         _refuse(f"the head is a {kind}, not a plain nn.Linear, and what it adds (LoRA, quantisation) would be lost")
     if "forward" in head.__dict__ or torch_compat.has_hooks(head):
         _refuse("the head has hooks (offloading, a device map, sharding of its own), which need its real output")
-    # FSDP2 holds a DTensor between passes, and gathers it for forward.
+    # Under FSDP2 the weight is a DTensor between passes, but a plain tensor during the forward pass.
     if type(head.weight) not in PLAIN_TYPES and not distributed.is_dtensor(head.weight):
         _refuse(f"the head's weight is a {type(head.weight).__name__}, not a plain tensor")
     return head
@@ -109,7 +109,7 @@ def _defer(head: nn.Linear, hidden: Tensor) -> DeferredLogits:
 class DeferringForward:
     """Takes the place of a model's `forward`. In training mode and with labels, the output has no logits.
 
-    Hooks would not do, since peft calls `forward` directly.
+    This cannot be done with hooks, because peft calls `forward` directly and so skips them.
     """
 
     def __init__(self, model: nn.Module) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -25,17 +25,37 @@ _PRIVATE_HOOKS = ("_clip_grad_norm", "_get_grad_norm")
 
 
 class FusedTrainer(Trainer):
-    """A `transformers.Trainer` whose clip is fused, as is the loss of a causal language model.
+    """A `transformers.Trainer` with the fused gradient clip and, for a causal language model, the fused loss.
+
+        g = g * min(1, max_grad_norm / (norm + 1e-6)) + noise_std * N(0, 1)
 
     A step whose gradient is not finite changes neither the weights nor the EMA. It runs on one device or under DDP.
 
     Args:
-        z_weight: of the z-loss, which `eval_loss` leaves out. What `patch_loss` has set on the model holds too.
-        noise_std: of the noise that is added to the gradients after the clip, also at `max_grad_norm=0`.
-        ema_decay: keep an average of the trained parameters, for `evaluate` and `predict` to use.
+        *args: the positional arguments of `Trainer`.
+        z_weight: the factor of the z-loss, which `eval_loss` leaves out. Options from `patch_loss` apply too.
+        noise_std: the standard deviation of the noise that is added after the clip, also at `max_grad_norm=0`.
+        ema_decay: keep a moving average of the trained parameters, which `evaluate` and `predict` then use.
+        backend: "triton", "native" or "reference". None chooses for each tensor.
+        **kwargs: the keyword arguments of `Trainer`.
 
     Attributes:
-        ema: that `agron_kernels.EMA`, from the start of training on. The model itself keeps the live weights.
+        ema: that average, an `agron_kernels.EMA`, once training has begun. The model keeps the live weights.
+
+    Example:
+        >>> from transformers import GPT2Config, GPT2LMHeadModel
+        >>> from agron_kernels.integrations.transformers import FusedTrainer
+        >>> config = GPT2Config(vocab_size=16, n_embd=8, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0)
+        >>> ids = torch.randint(16, (2, 5))
+        >>> from transformers import TrainingArguments
+        >>> dataset = [{"input_ids": row, "labels": row} for row in ids]
+        >>> import contextlib, io, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        ...     arguments = TrainingArguments(folder, max_steps=2, use_cpu=True, disable_tqdm=True)
+        ...     trainer = FusedTrainer(GPT2LMHeadModel(config), arguments, train_dataset=dataset, ema_decay=0.9)
+        ...     _ = trainer.train()
+        >>> trainer.ema.num_updates.item()
+        2
     """
 
     model: nn.Module
@@ -62,12 +82,14 @@ class FusedTrainer(Trainer):
         self.ema: EMA | None = None
         self._noise: NoiseStream | None = None
         self._resumed: Mapping[str, Any] | None = None
-        self._finite: bool | None = None  # of this step's gradient; None until it is clipped
+        self._finite: bool | None = None  # whether this step's gradient is finite; None until it is clipped
         super().__init__(*args, **kwargs)
         self._refuse_sharding()
         if self._fused_loss() is not None:
-            self.label_smoother = None  # it would take the labels from the model, and compute a loss of its own
-        self.callback_handler.callbacks.insert(0, _Events(self))  # first, so that the others find the EMA up to date
+            self.label_smoother = None  # it would withhold the labels from the model, and compute its own loss
+        # This callback comes first, so that all others find the EMA up to date.
+        events = _Events(self._begin, self._before_optimizer_step, self._after_optimizer_step, self._end)
+        self.callback_handler.callbacks.insert(0, events)
 
     def _refuse_sharding(self) -> None:
         kind = self.accelerator.distributed_type.value
@@ -104,7 +126,7 @@ class FusedTrainer(Trainer):
 
     @contextlib.contextmanager
     def _loss_in_place(self) -> Iterator[None]:
-        """For one step only, so that another trainer of this model does not inherit our options."""
+        """Sets the model's loss for one step only, so that another trainer of the model does not inherit it."""
         with contextlib.ExitStack() as undo:
             if (loss := self._fused_loss()) is not None:
                 model: Any = loss.model
@@ -113,10 +135,12 @@ class FusedTrainer(Trainer):
             yield
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        """Run Trainer's forward and backward pass with the fused loss."""
         with self._loss_in_place():
             return super().training_step(*args, **kwargs)
 
     def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        """Run Trainer's evaluation step with the fused loss."""
         with self._loss_in_place():
             return super().prediction_step(*args, **kwargs)
 
@@ -130,13 +154,13 @@ class FusedTrainer(Trainer):
         )
         self._finite = math.isfinite(norm)
         if not self._finite:
-            model.zero_grad()  # an optimizer passes over a parameter that has no gradient
-            if self.accelerator.scaler is None:  # with one, overflows are routine
+            model.zero_grad()  # optimizers skip parameters that have no gradient
+            if self.accelerator.scaler is None:  # under a loss scaler, overflows are routine
                 checks.warn(f"skipped step {self.state.global_step + 1}, whose gradient is non-finite")
         return norm
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: Tensor | None = None) -> Tensor:
-        """At `max_grad_norm=0` Trainer calls this alone, and the noise is due all the same."""
+        """At `max_grad_norm=0`, Trainer calls this without `_clip_grad_norm`. The noise must still be added."""
         return self._clip_grad_norm(model) if grad_norm is None else grad_norm
 
     def _before_optimizer_step(self) -> None:
@@ -144,7 +168,7 @@ class FusedTrainer(Trainer):
             raise RuntimeError("no noise was added, as FusedTrainer._clip_grad_norm was not called; is it overridden?")
 
     def _after_optimizer_step(self) -> None:
-        # Accelerate does not notice when a fused optimizer skips a step, so the norm has the first word.
+        # Accelerate does not notice when a fused optimizer skips a step, so the norm is consulted too.
         if self.ema is not None and self._finite is not False and not self.accelerator.optimizer_step_was_skipped:
             self.ema.update()
         self._finite = None
@@ -152,10 +176,12 @@ class FusedTrainer(Trainer):
     # The EMA and checkpoints
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        """Run Trainer's evaluation, with the averaged weights if `ema_decay` is set."""
         with contextlib.nullcontext() if self.ema is None else self.ema.swapped():
             return super().evaluation_loop(*args, **kwargs)
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
+        """Train as Trainer does. A resumed run also continues the checkpoint's EMA and noise stream."""
         checkpoint: Any = resume_from_checkpoint
         if checkpoint is True:
             checkpoint = get_last_checkpoint(self.args.output_dir)
@@ -166,13 +192,13 @@ class FusedTrainer(Trainer):
             self._resumed = None
 
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
-        """Save the live weights and, beside them, the EMA and the noise stream. Each checkpoint goes through here."""
+        """Save the live weights and, beside them, the EMA and the noise stream. Checkpoints are saved by this too."""
         if self.args.should_save and (self.ema or self.noise_std):
             _trainer_state.save(output_dir or str(self.args.output_dir), self._noise, self.ema)
         super().save_model(output_dir, *args, **kwargs)
 
     def _begin(self) -> None:
-        """By now the model is on its device, and holds the checkpoint's weights."""
+        """Set up the noise stream and the EMA, now that the model is on its device and has its checkpoint loaded."""
         saved, self._finite = self._resumed, None
         if saved is not None and saved["noise"] is not None:
             self._noise = NoiseStream.from_state(saved["noise"])
@@ -185,7 +211,7 @@ class FusedTrainer(Trainer):
                 self._load_ema(saved)
 
     def _end(self) -> None:
-        """The best checkpoint was chosen by its EMA, so that comes back with its weights."""
+        """If Trainer has loaded the best checkpoint, load its EMA too, since that is what was evaluated."""
         if self.args.load_best_model_at_end and self.state.best_model_checkpoint is not None:
             self._load_ema(_trainer_state.load(self.state.best_model_checkpoint))
 
@@ -198,20 +224,23 @@ class FusedTrainer(Trainer):
             self.ema.load_state_dict(saved["ema"])
 
 
+@dataclasses.dataclass(eq=False)
 class _Events(TrainerCallback):
-    """The moments of the loop for which Trainer has a callback, but no method."""
+    """Calls back at the points of the training loop for which Trainer has no method to override."""
 
-    def __init__(self, trainer: FusedTrainer) -> None:
-        self._trainer = trainer
+    begin: Callable[[], None]
+    before_optimizer_step: Callable[[], None]
+    after_optimizer_step: Callable[[], None]
+    end: Callable[[], None]
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self._trainer._begin()
+        self.begin()
 
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
-        self._trainer._before_optimizer_step()
+        self.before_optimizer_step()
 
     def on_optimizer_step(self, *_: Any, **__: Any) -> None:
-        self._trainer._after_optimizer_step()
+        self.after_optimizer_step()
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
-        self._trainer._end()
+        self.end()

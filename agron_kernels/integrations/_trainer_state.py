@@ -18,7 +18,7 @@ _VERSION = 1
 
 
 class TrainedEMA(EMA):
-    """Averages the parameters that are trained when it is made. The average of a frozen one is itself."""
+    """Averages only the parameters that require a gradient when it is made. A frozen one is its own average."""
 
     def __init__(self, model: nn.Module, decay: float, backend: str | None) -> None:
         self._trained = {name for name, (table, key, _) in modules.slots(model).items() if table[key].requires_grad}
@@ -35,7 +35,7 @@ def save(directory: str, noise: NoiseStream | None, ema: EMA | None) -> None:
 
 
 def load(directory: str) -> Mapping[str, Any]:
-    """A checkpoint of the stock Trainer has neither part."""
+    """Read the file in a checkpoint. One from the stock Trainer has no such file, and gives None for each part."""
     if not os.path.isfile(path := os.path.join(directory, FILE_NAME)):
         return {"noise": None, "ema": None}
     state = torch.load(path, map_location="cpu", weights_only=True)

@@ -7,7 +7,10 @@ if importlib.util.find_spec("transformers") is None:
         "this integration needs Transformers: pip install 'agron-kernels[transformers]'", name="transformers"
     )
 
+from .._core.exports import publish
 from ._causal_loss import patch_loss
 from ._trainer import FusedTrainer
 
 __all__ = ["FusedTrainer", "patch_loss"]
+
+publish(__name__)
