@@ -17,12 +17,27 @@ _LARGEST = torch.finfo(torch.float32).max
 
 
 class LossScale:
-    """A loss scale for `TrainStep` that follows the gradients.
+    """A dynamic loss scale for `TrainStep`, which keeps float16 gradients from underflowing.
 
-    It divides by `factor` on an overflow, down to `minimum`, and multiplies by it after `window` clean micro-batches.
+    The loss is multiplied by `value` before the backward pass, and the gradients are divided by it afterwards.
+
+        after an overflow:                                value = max(minimum, value / factor)
+        after `window` micro-batches without an overflow: value = value * factor, if float32 can hold that
+
+    Args:
+        init: the first value.
+        factor: what the value is multiplied or divided by. It must be above 1.
+        window: how many micro-batches in a row must pass without an overflow before the value grows.
+        minimum: the smallest value. An overflow at this value gives a warning.
 
     Attributes:
         value: the current scale, a float.
+
+    Example:
+        >>> model, scale = nn.Linear(3, 1), ak.LossScale(init=1024.0)
+        >>> step = ak.TrainStep(model, ak.AdamW(model.parameters()), loss_scale=scale)
+        >>> step(torch.full((3,), torch.inf)).overflow, scale.value
+        (True, 512.0)
     """
 
     def __init__(self, init: float = 65536.0, factor: float = 2.0, window: int = 2000, minimum: float = 1.0) -> None:
@@ -34,7 +49,7 @@ class LossScale:
         self._stuck = False
 
     def update(self, overflow: bool) -> None:
-        """Take note of one micro-batch. `TrainStep` calls this itself."""
+        """Record whether one micro-batch overflowed, and adjust the value. `TrainStep` calls this itself."""
         stuck = overflow and self.value <= self._minimum
         if stuck and not self._stuck:
             checks.warn(f"gradients overflow at the minimum loss scale, {self._minimum:g}, so scale is not the cause")
@@ -48,9 +63,11 @@ class LossScale:
                 self.value *= self._factor
 
     def state_dict(self) -> dict[str, Any]:
+        """The value, and the number of micro-batches since it last changed."""
         return {"version": _STATE_VERSION, "value": self.value, "clean": self._clean}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Load what `state_dict` returned. A bad state raises, and nothing is changed."""
         checks.state("LossScale", state, _STATE_VERSION, ("value", "clean"))
         value = checks.number("value", state["value"], checks.Interval(0.0, _LARGEST, "(]"))
         self.value, self._clean = value, checks.integer("clean", state["clean"], 0)

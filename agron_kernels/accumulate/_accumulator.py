@@ -14,14 +14,32 @@ from ._window import Window, check_loss, checked_weight
 
 
 class GradAccumulator:
-    """The weighted mean of the gradients of `steps` micro-batches, summed in one flat float32 buffer per device.
+    """Averages the gradients of several micro-batches, in one flat float32 buffer for each device.
+
+    A window is `steps` micro-batches. At its end, `flush()` sets
+
+        p.grad = sum(weight * gradient) / sum(weight)
 
     With each micro-batch's token count as its weight, the window equals one large batch.
 
     Args:
-        process_group: for replicated parameters whose gradients nobody else reduces (DDP under `no_sync`).
-            `flush()` then sums the buffer and the weights over its ranks, and all of them must call it.
-            DTensor gradients (FSDP2) arrive reduced and need none.
+        parameters: the tensors whose gradients are summed.
+        steps: the number of micro-batches in a full window.
+        process_group: the ranks that hold replicas whose gradients nothing else reduces, as with DDP under `no_sync`.
+            `flush()` then sums the buffer and the weights over these ranks, and all of them must call it.
+            The gradients of DTensors (FSDP2) are reduced already, so they need no group.
+        backend: "triton", "native" or "reference". None chooses for each device.
+
+    Example:
+        >>> p = nn.Parameter(torch.zeros(1))
+        >>> accumulator = ak.GradAccumulator([p], steps=2)
+        >>> accumulator.backward(4 * p.sum(), weight=1)
+        False
+        >>> accumulator.backward(8 * p.sum(), weight=3)
+        True
+        >>> accumulator.flush()
+        >>> p.grad.item()
+        7.0
     """
 
     def __init__(
@@ -44,6 +62,7 @@ class GradAccumulator:
 
     @property
     def steps(self) -> int:
+        """How many micro-batches a full window holds."""
         return self._window.steps
 
     @property
@@ -52,9 +71,9 @@ class GradAccumulator:
         return self._window.count
 
     def add(self, weight: Scalar = 1.0) -> bool:
-        """Move `weight * p.grad` into the buffer, and set `p.grad` to None. True once the window is full.
+        """Move `weight * p.grad` into the buffer, and set `p.grad` to None. Returns whether the window is full.
 
-        With DTensors all ranks must give the same weight, and checking that costs an all-reduce and a host read.
+        With DTensors, all ranks must give the same weight. Checking that costs an all-reduce and a host sync.
         """
         weight, window = checked_weight("weight", weight), self._window
         window.make_room()
@@ -69,9 +88,10 @@ class GradAccumulator:
         return self.count == self.steps
 
     def backward(self, loss: Tensor, weight: Scalar = 1.0) -> bool:
-        """`loss.backward()` and `add(weight)` in one, freeing each gradient as soon as autograd has made it.
+        """Do `loss.backward()` and `add(weight)` in one call. Returns whether the window is full.
 
-        If backward fails, part of its gradient is in the buffer already, so the window is reset.
+        Each gradient is freed as soon as autograd has made it. So if the backward pass raises, part of its gradient
+        is in the buffer already, and the window is dropped.
         """
         check_loss(loss)
         if self._window.may_be_reduced_unseen:
@@ -85,7 +105,7 @@ class GradAccumulator:
     def flush(self) -> None:
         """Set `p.grad` to the weighted mean of the window, full or not, and start a new one.
 
-        A parameter that got no gradient in the window is left alone. Where the weights sum to 0, the mean is 0.
+        A parameter that got no gradient in the window is left alone. If the weights sum to 0, the mean is 0.
         """
         self._window.flush()
 
@@ -98,6 +118,7 @@ class GradAccumulator:
         return self._window.state_dict(self._names())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Load what `state_dict` returned. A state that does not fit raises, and nothing is changed."""
         self._window.load_state_dict(state, self._names(), self.steps)
 
     def _names(self) -> list[str]:

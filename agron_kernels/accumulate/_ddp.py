@@ -1,4 +1,7 @@
-"""Takes the reduction over from DistributedDataParallel, which reduces only what is in `.grad`."""
+"""Lets a window reduce the gradients in place of DistributedDataParallel.
+
+DDP reduces only what is in `.grad`, so it cannot see the float32 sums. Its own communication is therefore turned off.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ from .._core import torch_compat
 
 
 def find(model: nn.Module) -> DistributedDataParallel | None:
-    """The DDP that holds all of the model, if any. Raises for replicas that a window cannot reduce as DDP would."""
+    """The DDP wrapper of the model, or None. Raises for a set-up whose gradients a window cannot reduce as DDP does."""
     if any(map(torch_compat.is_composable_replica, model.modules())):
         raise ValueError("the composable replicate() is not supported; wrap the model in DistributedDataParallel")
     found = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
@@ -39,18 +42,21 @@ def _refuse_options(ddp: DistributedDataParallel) -> None:
 
 @contextlib.contextmanager
 def unsynced(ddp: DistributedDataParallel | None) -> Iterator[None]:
-    """A forward and a backward without a collective, so that ranks may run different numbers of them."""
+    """Inside this block DDP makes no collective call, so that ranks may run different numbers of micro-batches."""
     if ddp is None:
         yield
         return
-    _refuse_options(ddp)  # a hook or join() may have come since
+    _refuse_options(ddp)  # The user may have added a communication hook or entered join() since the last call.
     ddp.require_forward_param_sync = False
     with ddp.no_sync():
         yield
 
 
 def sync_buffers(ddp: DistributedDataParallel) -> None:
-    """The broadcast that DDP would make in its next forward. Made now, it also keeps the ranks' EMAs equal."""
+    """Broadcast the model's buffers, as DDP would in its next forward pass.
+
+    Doing it now, before the EMA reads the buffers, also keeps the EMAs of all ranks equal.
+    """
     ddp.require_forward_param_sync = True
     if ddp.will_sync_module_buffers():
         torch_compat.broadcast_buffers(ddp)

@@ -39,15 +39,19 @@ def blend(plan: Plan, mode: Blend, weight: Scalar) -> None:
 
 
 class FlatBuffer:
-    """Sums of gradients. A window's first gradient overwrites its slot, so no pass is spent on zeroing.
+    """The sums of the gradients of some parameters.
+
+    A slot is "filled" once it has received a gradient in this window. The first gradient overwrites the slot, so no
+    pass over memory is spent on zeroing it.
 
     Attributes:
         slots: views of `flat`, each in the shape and memory order of its parameter.
-        tail: `spare` more elements, to travel with the sums in an all-reduce.
+        tail: `spare` more elements at the end of `flat`, for numbers that share the all-reduce of the sums.
     """
 
     def __init__(self, parameters: Sequence[Tensor], spare: int, backend: str | None) -> None:
-        models = [torch.empty_like(p, device="meta") for p in parameters]  # dense, in the parameter's order
+        # These have no gaps, and the same order of dimensions in memory as their parameters.
+        models = [torch.empty_like(p, device="meta") for p in parameters]
         if extension.module is None:
             self._layout: Any = _PlainLayout([m.numel() for m in models])
         else:
@@ -58,7 +62,7 @@ class FlatBuffer:
         self.slots = [
             flat.as_strided(m.shape, m.stride(), at) for m, at in zip(models, self._layout.offsets, strict=True)
         ]
-        if spare:  # an all-reduce reads the gaps between slots too
+        if spare:  # An all-reduce also reads the padding between the slots.
             flat.zero_()
         self._backend = dispatch.requested(backend)
         self._launcher = 0
@@ -67,7 +71,7 @@ class FlatBuffer:
             if flat.is_cuda and self._backend == "native":
                 if problem:
                     raise ValueError(f"backend 'native' cannot accumulate on {flat.device}: {problem}")
-                self._backend = dispatch.first_choice(flat.device)[0]  # the CUDA kernel only adds
+                self._backend = dispatch.first_choice(flat.device)[0]  # for all that the CUDA kernel cannot do
         self._native = bool(self._launcher) or dispatch.choose(self._backend, flat, "the buffer") == "native"
 
     @property
@@ -92,7 +96,7 @@ class FlatBuffer:
         self.mark(slots)
 
     def _add_natively(self, slots: Sequence[int], grads: Sequence[Tensor], weight: Scalar) -> bool:
-        """False, with nothing written, if some gradient is not laid out as its slot is."""
+        """Returns False, with nothing written, if the strides of some gradient differ from those of its slot."""
         try:
             if self._launcher:
                 weight = weight.float() if isinstance(weight, Tensor) else weight

@@ -1,4 +1,4 @@
-"""The running sums of a parameter list's gradients: dense in flat buffers, sparse beside them."""
+"""The running sums of the gradients of a parameter list. Dense sums live in flat buffers, and sparse ones apart."""
 
 from __future__ import annotations
 
@@ -15,21 +15,24 @@ from .._core import distributed
 from .._core.scalars import as_tensor, place
 from ._flat_buffer import FlatBuffer
 
-_NOTES = 3  # what a rank says of each slot in an all-reduce; see _notes
+_NOTES = 3  # how many numbers `_notes` returns
 
 
 class GradientSums:
-    """Sums by the parameter's position. Of a DTensor it holds the shard. Frozen parameters take no memory."""
+    """One sum for each position in the parameter list.
+
+    For a DTensor, it is the sum of this rank's shard. A parameter that has always been frozen takes no memory.
+    """
 
     def __init__(self, parameters: Sequence[Tensor], group: Any, backend: str | None) -> None:
         self._parameters, self._group, self._backend = parameters, group, backend
         self._traits: list[Any] = []
-        self._buffers: list[tuple[FlatBuffer, list[int]]] = []  # each with the position of each slot
+        self._buffers: list[tuple[FlatBuffer, list[int]]] = []  # each with the positions of its slots' parameters
         self._places: dict[int, tuple[FlatBuffer, int]] = {}
         self._sparse: dict[int, Tensor] = {}
 
     def __getstate__(self) -> tuple[Any, ...]:
-        """The buffers are laid out by the extension, which does not pickle, so only the sums travel."""
+        """The buffers hold objects of the extension, which cannot be pickled, so only the sums are saved."""
         return self._parameters, self._group, self._backend, {i: value.clone() for i, value in self.held().items()}
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
@@ -38,7 +41,10 @@ class GradientSums:
         self.load(sums)
 
     def lay_out(self, also: Sequence[int] = ()) -> None:
-        """Follow parameters that were moved, cast or unfrozen. The sums so far are kept."""
+        """Make new buffers if a parameter was moved, cast or unfrozen. The sums so far are kept.
+
+        The parameters at the positions `also` get a slot even if they are frozen.
+        """
         slotted = self._places.keys() | set(also)
         traits = [
             (p.device, p.dtype, p.shape) if p.requires_grad or i in slotted else None
@@ -86,13 +92,13 @@ class GradientSums:
             for i, view, filled in zip(positions, buffer.slots, buffer.filled, strict=True)
             if filled
         }
-        for i in self._sparse.keys() & dense.keys():  # one dense gradient makes the sum dense
+        for i in self._sparse.keys() & dense.keys():  # One dense gradient makes the sum dense.
             _add_sparse_(dense[i], self._sparse.pop(i))
         return dense | self._sparse
 
     def load(self, sums: Mapping[int, Tensor]) -> None:
         self.reset()
-        if sums:  # a step that never accumulates gets no buffer
+        if sums:  # A TrainStep that never accumulates must not get a buffer here.
             self.lay_out(list(sums))
             self._store(sums)
 
@@ -111,10 +117,10 @@ class GradientSums:
             buffer.reset()
 
     def all_reduce(self, weight: Scalar) -> Scalar:
-        """Sum over the ranks, in one all-reduce a buffer. Returns the sum of their weights.
+        """Sum over the ranks, with one all-reduce for each buffer. Returns the sum of their weights.
 
-        The buffer's tail carries the weight, and tells a rank of the sums that only others have.
-        Sparse sums travel densely, since their patterns differ between ranks.
+        The buffer's tail carries the weight, and notes from which a rank learns of the sums that only others have.
+        Sparse sums are sent as dense ones, because their indices differ between ranks.
         """
         total, held = weight, self.held()
         for buffer, positions in self._buffers:
@@ -129,11 +135,12 @@ class GradientSums:
             buffer.tail[:1].fill_(place(weight, buffer.tail.device))
             dist.all_reduce(buffer.flat, group=self._group)
             total = buffer.tail[0].real.clone()
-            if not all(filled):  # only then is there something to learn from the others, at the price of a host read
+            if not all(filled):  # Reading the notes is a host sync, and only an empty slot needs them.
                 self._adopt(buffer, positions, buffer.tail[1:].real.view(-1, _NOTES).tolist())
         return total
 
     def _adopt(self, buffer: FlatBuffer, positions: list[int], notes: list[list[float]]) -> None:
+        """Keep the reduced sums that any rank contributed to. A sum stays sparse if it was sparse on all of them."""
         for slot, (i, (dense, sparse, sparse_dims)) in enumerate(zip(positions, notes, strict=True)):
             self._sparse.pop(i, None)
             if dense:
@@ -148,8 +155,8 @@ class GradientSums:
         dtypes = {i: getattr(self._parameters[i], "grad_dtype", None) or self._parameters[i].dtype for i in held}
         for buffer, positions in self._buffers:
             slots = [slot for slot, filled in enumerate(buffer.filled) if filled]
-            rows = [positions[slot] for slot in slots]
-            grads.update(zip(rows, buffer.drain(slots, [dtypes[i] for i in rows], scale), strict=True))
+            owners = [positions[slot] for slot in slots]
+            grads.update(zip(owners, buffer.drain(slots, [dtypes[i] for i in owners], scale), strict=True))
         return grads | {i: _scaled(value, scale).to(dtypes[i]) for i, value in self._sparse.items()}
 
 
@@ -161,12 +168,12 @@ def _notes(value: Tensor | None) -> tuple[int, int, int]:
 
 
 def _add_sparse_(slot: Tensor, sparse: Tensor) -> None:
-    """`slot.add_(sparse)` counts the storage offset twice on the CPU, and so writes into another slot or beyond."""
+    """On the CPU, `slot.add_(sparse)` applies the storage offset twice, and so would write outside the slot."""
     slot.add_(sparse.to_dense())
 
 
 def _scaled(sparse: Tensor, weight: Scalar) -> Tensor:
-    """As `Blend.SCALE`, for a coalesced tensor."""
+    """`weight` times a coalesced tensor. As in `Blend.SCALE`, a weight of 0 gives 0 even for NaN."""
     w = as_tensor(weight, sparse.device)
     values = torch.where(w == 0, 0, w * sparse.values())
     return torch.sparse_coo_tensor(

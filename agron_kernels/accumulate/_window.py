@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -22,7 +23,7 @@ def checked_weight(name: str, weight: Any) -> Scalar:
 
 
 def _settled(weight: Scalar) -> Scalar:
-    """A float wherever reading it is free."""
+    """The weight as a float, unless reading it would be a host sync. Then it is a float64 tensor."""
     return float(weight) if isinstance(weight, Tensor) and weight.is_cpu else widen(weight)
 
 
@@ -34,18 +35,28 @@ def check_loss(loss: Any) -> None:
         raise ValueError("loss does not require grad; is it detached, or was it made under no_grad?")
 
 
+def _without_repeats(parameters: Sequence[Tensor]) -> list[Tensor]:
+    return list({id(p): p for p in parameters}.values())
+
+
+def _same(these: Sequence[Tensor], those: Sequence[Tensor]) -> bool:
+    return len(these) == len(those) and all(map(operator.is_, these, those))
+
+
 class Window:
-    """What `GradAccumulator` and `TrainStep` share.
+    """The micro-batches between two optimizer steps. `GradAccumulator` and `TrainStep` are both built on this.
 
     Attributes:
-        group: the ranks over which `close()` sums, for replicas whose gradients nobody else reduces.
-        mesh: the ranks over which DTensor gradients arrive averaged.
+        parameters: the given parameters, without repeats.
+        steps, count: how many micro-batches a full window holds, and how many this one holds now.
+        group: the ranks over which `close()` sums, for replicas whose gradients nothing else reduces.
+        mesh: the ranks over which the gradients of DTensors have been averaged when they arrive.
     """
 
     def __init__(self, parameters: Sequence[Tensor], steps: int, group: Any, backend: str | None) -> None:
         distributed.refuse_hidden_shards(parameters)
         dispatch.requested(backend)
-        self.parameters = list({id(p): p for p in parameters}.values())
+        self.parameters = _without_repeats(parameters)
         self.steps, self.group, self._backend = steps, group, backend
         self.mesh = next(reversed(distributed.meshes(parameters)), None)
         self._sums = GradientSums(self.parameters, group, backend)
@@ -53,11 +64,13 @@ class Window:
 
     @property
     def may_be_reduced_unseen(self) -> bool:
-        """Whether a DDP that is not known here may be waiting for the gradients, at the end of backward."""
+        """Whether a DDP wrapper that this window does not know of may read `.grad` at the end of backward."""
         return self.group is None and self.mesh is None and distributed.world_size() > 1
 
     def over(self, parameters: Sequence[Tensor]) -> Window:
-        """This window for another list of parameters. Those in both keep their sums."""
+        """This window, or a new one if the parameters have changed. Those that are in both lists keep their sums."""
+        if _same(parameters, self.parameters) or _same(_without_repeats(parameters), self.parameters):
+            return self
         window, held = Window(parameters, self.steps, self.group, self._backend), self._sums.held()
         sums = {id(self.parameters[i]): value for i, value in held.items()}
         window._sums.load({i: sums[id(p)] for i, p in enumerate(window.parameters) if id(p) in sums})
@@ -74,14 +87,14 @@ class Window:
             p.grad = None
 
     def make_room(self) -> None:
-        """Call this before each micro-batch is added."""
+        """Raise if the window is full, and prepare the buffers if it is empty. Call this before each micro-batch."""
         if self.count >= self.steps:
             raise RuntimeError(f"the window is full with {self.count} micro-batches; call flush() or reset()")
         if self.count == 0:
             self._sums.lay_out()
 
     def take(self, weight: Scalar, factor: Scalar) -> None:
-        """End a micro-batch of this weight, moving `factor` times whatever is in `.grad` into the sums."""
+        """Count a micro-batch of this weight, and move `factor` times whatever is in `.grad` into the sums."""
         grads: list[Any] = [p.grad for p in self.parameters]
         if self.mesh is not None:
             grads = [distributed.local(g) for g in distributed.aligned(grads, self.parameters)]
@@ -91,9 +104,9 @@ class Window:
         self._weight = self._weight + weight
 
     def backward(self, loss: Tensor, weight: Scalar) -> None:
-        """Add the gradient of a micro-batch's loss, holding as little of it at once as the set-up allows."""
+        """Add the gradient of a micro-batch's loss. Where possible, each `.grad` is freed as soon as it is made."""
         self.make_room()
-        if self.mesh is not None:  # the ranks average during backward, so the weight must be in by then
+        if self.mesh is not None:  # The ranks average during backward, so the weight must go on the loss.
             (loss * weight).backward()
             self.take(weight, 1.0)
             return
@@ -114,17 +127,18 @@ class Window:
         try:
             loss.backward()
         except BaseException:
-            self.reset()  # part of this gradient is in the sums, and cannot be taken out
+            self.reset()  # Part of this gradient is in the sums, and cannot be taken out again.
             raise
         finally:
             for hook in hooks:
                 hook.remove()
 
     def backward_whole(self, loss: Tensor, weight: Scalar, scale: float) -> Scalar:
-        """Leave `scale` times a micro-batch's gradient in `.grad`, to be looked at first. Returns its weight.
+        """Leave `scale` times a micro-batch's gradient in `.grad`, for the caller to measure. Returns its weight.
 
-        On a mesh that is the weighted mean of the ranks' gradients. Each loss takes only its share of the weight,
-        since a token count on top of a loss scale would overflow float16.
+        On a mesh, the gradient is the weighted mean over the ranks, and the weight is the mean of theirs. Each rank's
+        loss is multiplied only by its weight over that mean, because a token count times a loss scale would overflow
+        float16.
         """
         if self.mesh is None:
             (loss if scale == 1 else loss * scale).backward()
@@ -145,7 +159,7 @@ class Window:
     def close(self) -> Scalar:
         """Reduce over the ranks, and return the factor that turns the sums into the mean.
 
-        A rank of `group` takes part even with an empty window, as it cannot know that the others' are empty too.
+        A rank of `group` takes part even if its window is empty, because the windows of the others may not be.
         """
         weight = self._weight
         if self.group is not None:
@@ -175,7 +189,8 @@ class Window:
             "rank": self._rank(),
             "shapes": {name: list(p.shape) for name, p in zip(names, self.parameters, strict=True)},
             "sums": sums,
-            "summed": list(sums),  # a distributed checkpoint loads nothing into an empty dict, and says nothing
+            # A distributed checkpoint silently loads nothing into an empty dict. This list reveals that.
+            "summed": list(sums),
         }
 
     def load_state_dict(self, state: Mapping[str, Any], names: Sequence[str], most: int) -> None:

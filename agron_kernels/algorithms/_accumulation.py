@@ -1,4 +1,4 @@
-"""Gradient accumulation as the driver of the step."""
+"""Gradient accumulation, as the algorithm that runs the forward and backward pass of each micro-batch."""
 
 from __future__ import annotations
 
@@ -16,10 +16,28 @@ from ._protocol import AlgorithmContext, Batch, forward
 
 
 class GradientAccumulation(Builtin):
-    """Steps on the mean gradient of `steps` micro-batches, summed in float32 and reduced over DDP's ranks once.
+    """Lets the optimizer step once for every `steps` micro-batches, on their mean gradient.
 
-    With `weight_by_tokens`, each micro-batch counts by its number of targets, so that a window equals one large batch.
-    The context's `accum_step` is the number of micro-batches in the open window.
+        p.grad = sum(weight * gradient) / sum(weight)
+
+    The sum is kept in float32, and under DDP it is reduced over the ranks once for each window. The context's
+    `accum_step` is the number of micro-batches in the open window.
+
+    Args:
+        steps: the number of micro-batches in a window. A value below 1 counts as 1.
+        weight_by_tokens: weight each micro-batch by its number of targets, so that a window equals one large batch.
+            Otherwise every weight is 1.
+        backend: "triton", "native" or "reference". None chooses for each device.
+
+    Example:
+        >>> class Model(nn.Linear):
+        ...     def forward(self, x):
+        ...         return {"loss": super().forward(x).square().mean()}
+        >>> model, data = Model(3, 1), [{"x": torch.randn(2, 3)} for _ in range(8)]
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> losses = ak.algorithms.fit(model, optimizer, data, [ak.algorithms.GradientAccumulation(4)], max_steps=2)
+        >>> len(losses)
+        2
     """
 
     name = "gradient_accumulation"
@@ -33,16 +51,19 @@ class GradientAccumulation(Builtin):
         self._accumulator: _Accumulator | None = None
 
     def on_train_begin(self, ctx: AlgorithmContext) -> None:
+        """Start with an empty window."""
         self._drop_window(ctx)
 
     def on_train_end(self, ctx: AlgorithmContext) -> None:
+        """Drop a window that is not full, and free the buffer."""
         self._drop_window(ctx)
 
     def train_step(self, ctx: AlgorithmContext, batch: Batch) -> Tensor | None:
+        """Add one micro-batch to the window, and return its loss. A full window's mean is put into `.grad`."""
         weight = checked_weight("weight", _count_targets(ctx.model, batch)) if self.weight_by_tokens else 1.0
         accumulator = self._accumulator = self._accumulator or _Accumulator(ctx, self.steps, self.backend)
         if accumulator.window.count == 0:
-            accumulator.window.steps = self.steps  # a schedule may have changed it
+            accumulator.window.steps = self.steps  # The user may have changed it since the last window.
         with _ddp.unsynced(accumulator.ddp):
             loss = forward(ctx, batch, driver=self)
             accumulator.add(loss, weight)
@@ -50,6 +71,7 @@ class GradientAccumulation(Builtin):
         return loss
 
     def should_step(self, ctx: AlgorithmContext) -> bool:
+        """Whether a window has just ended."""
         return ctx.get("accum_step", 0) == 0
 
     def _drop_window(self, ctx: AlgorithmContext) -> None:
@@ -58,7 +80,7 @@ class GradientAccumulation(Builtin):
 
 
 class _Accumulator:
-    """Adds each window's mean to `.grad`, as that many backward passes of a divided loss would."""
+    """Adds each window's mean to `.grad`, as the backward passes of `loss / steps` would."""
 
     def __init__(self, ctx: AlgorithmContext, steps: int, backend: str | None) -> None:
         for module in modules.fully_sharded(ctx.model):
@@ -74,7 +96,7 @@ class _Accumulator:
         window = self.window
         if loss is not None:
             check_loss(loss)
-        # What a vetoed step has left behind is no part of this mean.
+        # If another algorithm vetoed the last step, its gradients are still here. They must stay out of this mean.
         self._earlier += [(p, p.grad) for p in window.parameters if p.grad is not None]
         window.clear_gradients()
         if loss is None:
@@ -107,6 +129,6 @@ def _count_targets(model: nn.Module, batch: Batch) -> Tensor:
 
 
 def _predicts_next_token(model: Any) -> bool:
-    """True unless a Transformers model says that it does not."""
+    """Whether the labels are shifted by one. That is assumed, unless a Transformers model says otherwise."""
     causal = getattr(model, "loss_type", None) in (None, "ForCausalLM", "ForConditionalGeneration")
     return causal and not getattr(getattr(model, "config", None), "is_encoder_decoder", False)

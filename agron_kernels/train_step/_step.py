@@ -1,62 +1,97 @@
-"""The whole training step for one micro-batch."""
+"""`TrainStep`: the order of the stages of a training step, and its saved state."""
 
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
-from .._backends.protocol import Adjustment, Column, Scalar
-from .._backends.reference.lists import clip_coefficient
+from .._backends.protocol import Column, Scalar
 from .._core import checks, modules, torch_compat
-from .._core.scalars import widen
 from ..accumulate import _ddp
-from ..accumulate._window import Window, check_loss, checked_weight
-from ..clip._gradients import Gradients, is_finite
+from ..accumulate._window import Window, checked_weight
 from ..clip._noise import NoiseStream
 from ..ema import EMA
-from ..ema._ema import is_beside_model
 from ..loss_scale import LossScale
-from ..optim._frame import FusedOptimizer
-from ..optim._handover import StepInput, step_on
+from ..optim._handover import StepInput
 from ..optim._stabilisers import NoiseOwner, Stabilisers, noise_stream_of
+from . import _arguments, _micro_batch
+from ._steppers import stepper_for
 
 _STATE_VERSION = 1
 _AFTER_STEP = frozenset({"scheduler", "ema"})
 
 
 class StepResult(NamedTuple):
-    """What one call of `TrainStep` did."""
+    """What one call of `TrainStep`, or of its `flush()`, did.
 
-    loss: Tensor | None  # unscaled and detached; None from flush()
-    grad_norm: Tensor | None  # unscaled, before clipping; None from a call that neither ends a window nor clips
-    stepped: bool  # whether the optimizer ran
-    overflow: bool  # whether non-finite gradients were dropped
+    Args:
+        loss: the micro-batch's loss, unscaled and detached. It is None from `flush()`.
+        grad_norm: the 2-norm of the window's mean gradient, unscaled and before clipping, or None inside a window.
+            If every micro-batch is clipped, it is the norm of the micro-batch. On an overflow it is not finite.
+        stepped: whether the optimizer changed the weights.
+        overflow: whether gradients were dropped because they were not finite.
+
+    Example:
+        >>> model = nn.Linear(3, 1)
+        >>> step = ak.TrainStep(model, torch.optim.SGD(model.parameters(), lr=0.1))
+        >>> loss, grad_norm, stepped, overflow = step(torch.ones(3))
+        >>> grad_norm.item(), stepped, overflow
+        (2.0, True, False)
+    """
+
+    loss: Tensor | None
+    grad_norm: Tensor | None
+    stepped: bool
+    overflow: bool
 
 
 _NO_STEP = StepResult(None, None, False, False)
 
 
 class TrainStep(NoiseOwner):
-    """Forward, scaled backward and accumulation; at a window's end reduce, clip, noise, optimizer, scheduler and EMA.
+    """The whole training step. Each call runs the forward and the backward pass of one micro-batch.
+
+    A window is `accumulate` micro-batches. Its last call runs the optimizer, the scheduler and the EMA, on
+
+        mean = sum(batch_weight * gradient) / sum(batch_weight)        over the window, on all ranks
+        g = mean * min(1, max_norm / (norm(mean) + 1e-6)) + noise_std * N(0, 1)
 
     Args:
-        model: plain, compiled, or under DDP or FSDP2.
-        optimizer: any that needs no closure. `AdamW` of this package reads the float32 buffer directly. `max_norm`,
-            `noise_std` and `ema` may be set on it or here, not on both.
-        loss_fn: `loss_fn(model, *args, **kwargs)`. By default the model returns the loss: as a tensor, under the key
-            "loss" or as `.loss`.
-        accumulate: micro-batches a window.
-        loss_scale: a fixed number or a `LossScale`. With one, an overflowing micro-batch is dropped alone and
-            nothing advances. Without, a non-finite window is dropped whole.
-        per_micro_batch: any of "clip", "ema" and "scheduler", to run on every micro-batch instead of once a window.
+        model: a module, which may be compiled or wrapped in DDP or FSDP2.
+        optimizer: any optimizer that needs no closure. One of this package reads the float32 sums directly.
+            `max_norm`, `noise_std` and `ema` may each be set on such an optimizer or here, but not on both.
+        loss_fn: called as `loss_fn(model, *args, **kwargs)`. By default the model itself is called. Either returns
+            the loss as a tensor, under the key "loss" or as the attribute `loss`.
+        accumulate: the number of micro-batches in a window.
+        max_norm: clip the 2-norm over all parameters to this.
+        noise_std: the standard deviation of the Gaussian noise that is added after clipping.
+        ema: an `EMA` of the model, to update after each optimizer step.
+        loss_scale: a fixed number or a `LossScale`. With a loss scale, a micro-batch whose gradient is not finite is
+            dropped alone and nothing advances. Without one, its whole window is dropped.
+        scheduler: a learning-rate scheduler, or anything else whose `step()` takes no argument.
+        per_micro_batch: any of "clip", "ema" and "scheduler", to run on every micro-batch and not once a window.
+        generator: the key of the noise is drawn from this, once. By default it is drawn from torch's own generator.
+        backend: "triton", "native" or "reference". None chooses for each tensor.
 
     Attributes:
-        max_norm, noise_std: may be changed between calls.
+        model, optimizer, scheduler, ema, loss_scale: as given.
+        max_norm, noise_std: as given. They may be changed between calls.
+
+    Example:
+        >>> model = nn.Linear(3, 2)
+        >>> def loss_fn(model, x, y):
+        ...     return ak.cross_entropy(model(x), y)
+        >>> step = ak.TrainStep(model, ak.AdamW(model.parameters()), loss_fn=loss_fn, accumulate=2, max_norm=1.0)
+        >>> x, y = torch.randn(4, 3), torch.tensor([0, 1, 1, 0])
+        >>> [step(x, y, batch_weight=len(y)).stepped for _ in range(3)]
+        [False, True, False]
+        >>> step.flush().stepped
+        True
     """
 
     def __init__(
@@ -77,24 +112,30 @@ class TrainStep(NoiseOwner):
     ) -> None:
         checks.instance("model", model, nn.Module)
         checks.instance("generator", generator, torch.Generator, optional=True)
-        _check_parts(optimizer, scheduler, loss_fn)
+        _arguments.check_parts(optimizer, scheduler, loss_fn)
         if loss_scale is not None and not isinstance(loss_scale, LossScale):
             loss_scale = checks.number("loss_scale", loss_scale, checks.POSITIVE)
         self.model, self.optimizer, self.scheduler, self.loss_scale = model, optimizer, scheduler, loss_scale
         self.max_norm, self.noise_std, self.ema = max_norm, noise_std, ema
         self._loss_fn, self._generator, self._backend = loss_fn, generator, backend
-        self._per_micro_batch = _checked_stages(per_micro_batch)
+        self._per_micro_batch = _arguments.checked_stages(per_micro_batch)
         self._ddp = _ddp.find(model)
         group = None if self._ddp is None else self._ddp.process_group
         self._window = Window(self._parameters(), checks.integer("accumulate", accumulate, 1), group, backend)
         self._has_run = False
-        self._stabilisers()
+        self._stepper = stepper_for(optimizer, backend)
+        self._stabilisers()  # Bad settings raise now, not at the first call.
         noise_stream_of(self)
 
     def __call__(self, /, *args: Any, batch_weight: Scalar = 1.0, **kwargs: Any) -> StepResult:
-        """Run one micro-batch. With its token count as `batch_weight`, a window equals one large batch."""
-        weight, stabilisers = checked_weight("batch_weight", batch_weight), self._stabilisers()
+        """Run one micro-batch, and end the window if that fills it.
+
+        Args:
+            *args, **kwargs: passed to the model, or to `loss_fn` after the model.
+            batch_weight: the micro-batch's weight in the mean. With token counts, a window equals one large batch.
+        """
         self._follow_optimizer()
+        weight, stabilisers = checked_weight("batch_weight", batch_weight), self._stabilisers()
         self._window.clear_gradients()
         with _ddp.unsynced(self._ddp):
             loss = self._forward(args, kwargs)
@@ -114,19 +155,22 @@ class TrainStep(NoiseOwner):
         return result._replace(loss=loss.detach())
 
     def flush(self) -> StepResult:
-        """End a short window, at the end of an epoch say. Does nothing on an empty one.
+        """End a window that is not full, for example at the end of an epoch. An empty window is left alone.
 
-        Under DDP all ranks call it, and all step if the window of any holds a gradient.
+        Under DDP every rank must call this, and all of them step if the window of any rank holds a gradient.
         """
-        stabilisers = self._stabilisers()
         self._follow_optimizer()
+        stabilisers = self._stabilisers()
         if not self._window.count and self._ddp is None:
             return _NO_STEP
         self._window.clear_gradients()
         return self._end_window(stabilisers, _AFTER_STEP - self._per_micro_batch, known_finite=False)
 
     def state_dict(self) -> dict[str, Any]:
-        """The open window, the loss scale and the noise stream. Model, optimizer, scheduler and EMA save their own."""
+        """A copy of the open window, the loss scale and the noise stream.
+
+        The model, the optimizer, the scheduler and the EMA have state dicts of their own.
+        """
         self._follow_optimizer()
         return {
             "version": _STATE_VERSION,
@@ -136,83 +180,64 @@ class TrainStep(NoiseOwner):
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Load a saved state, or raise with nothing changed."""
+        """Load what `state_dict` returned. A state that does not fit raises, and nothing is changed."""
         checks.state("TrainStep", state, _STATE_VERSION, ("window", "loss_scale", "noise"))
         self._follow_optimizer()
         dynamic = self.loss_scale if isinstance(self.loss_scale, LossScale) else None
         if (dynamic is None) != (state["loss_scale"] is None):
             raise ValueError("loss_scale must be a LossScale exactly if it was one when the state was saved")
         if dynamic is not None:
-            copy.copy(dynamic).load_state_dict(state["loss_scale"])  # raises now, while nothing has changed
+            copy.copy(dynamic).load_state_dict(state["loss_scale"])  # This raises while nothing has changed yet.
         stream = self._stream if state["noise"] is None else NoiseStream.from_state(state["noise"])
         self._window.load_state_dict(state["window"], self._names(), self._window.steps - 1)
         if dynamic is not None:
             dynamic.load_state_dict(state["loss_scale"])
         self._stream = stream
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_stepper"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._stepper = stepper_for(self.optimizer, self._backend)
+
+    # One micro-batch
+
+    def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        output = self.model(*args, **kwargs) if self._loss_fn is None else self._loss_fn(self.model, *args, **kwargs)
+        return _arguments.loss_in(output)
+
+    def _step_unbuffered(self, loss: Tensor, weight: Scalar, stabilisers: Stabilisers) -> StepResult:
+        """A window of one micro-batch needs no buffer, and the norm for the clip also shows an overflow."""
+        unscale = _micro_batch.backward_unbuffered(self._window, loss, weight, self._scale() or 1.0)
+        return self._step([p.grad for p in self._parameters()], unscale, stabilisers, _AFTER_STEP, known_finite=False)
+
+    def _accumulate(self, loss: Tensor, weight: Scalar, stabilisers: Stabilisers) -> StepResult:
+        window, scale, norm = self._window, self._scale(), None
+        max_norm = stabilisers.max_norm if "clip" in self._per_micro_batch else None
+        if scale is None and max_norm is None:
+            window.backward(loss, weight)
+        else:
+            norm, dropped = _micro_batch.backward_measured(window, loss, weight, scale, max_norm, self._backend)
+            if dropped:
+                return StepResult(None, norm, False, True)
+        result = _NO_STEP
+        if window.count == window.steps:
+            result = self._end_window(stabilisers, _AFTER_STEP, known_finite=scale is not None)
+        return result if max_norm is None else result._replace(grad_norm=norm)
+
     def _warn_of_set_up(self) -> None:
-        """After the first backward, which shows what gets a gradient."""
+        """Runs after the first backward pass, which shows which parameters get a gradient."""
         if self.loss_scale is None and self._ddp is None:
             return
         if left := [name for name, p in self.model.named_parameters() if p.grad is not None]:
             checks.warn(f"{left[0]} is not in the optimizer, so its gradient is not unscaled, reduced or cleared")
         half = any(p.requires_grad and p.dtype is torch.float16 for p in self._window.parameters)
-        if half and self.loss_scale is not None and not isinstance(self.optimizer, FusedOptimizer):
+        if half and self.loss_scale is not None and self._stepper.needs_grad_attribute:
             checks.warn(
                 "unscaled gradients are rounded to float16 for this optimizer, which loses the small ones again; "
                 "use agron_kernels.AdamW, or float32 weights under autocast"
             )
-
-    # One micro-batch
-
-    def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-        out = self.model(*args, **kwargs) if self._loss_fn is None else self._loss_fn(self.model, *args, **kwargs)
-        loss = out.get("loss") if isinstance(out, Mapping) else getattr(out, "loss", out)
-        if not isinstance(loss, Tensor):
-            raise TypeError(f"found no loss in a {type(out).__name__}: return a tensor, ['loss'] or .loss")
-        check_loss(loss)
-        return loss
-
-    def _step_unbuffered(self, loss: Tensor, weight: Scalar, stabilisers: Stabilisers) -> StepResult:
-        """A window of one needs no buffer, and its norm is the overflow check."""
-        scale = self._scale()
-        weight = self._window.backward_whole(loss, weight, scale)
-        grads = [p.grad for p in self._parameters()]
-        if checks.is_zero(weight):  # as in the buffer, a weight of 0 hides even a NaN
-            for grad in filter(torch.is_tensor, grads):
-                grad.zero_()
-        unscale = widen(weight > 0) / scale
-        return self._step(grads, unscale, stabilisers, _AFTER_STEP, known_finite=False)
-
-    def _accumulate(self, loss: Tensor, weight: Scalar, stabilisers: Stabilisers) -> StepResult:
-        window, norm = self._window, None
-        max_norm = stabilisers.max_norm if "clip" in self._per_micro_batch else None
-        if self.loss_scale is None and max_norm is None:
-            window.backward(loss, weight)
-        else:  # the whole gradient must be seen before any of it is added
-            window.make_room()
-            scale = self._scale()
-            weight = window.backward_whole(loss, weight, scale)
-            norm = self._norm(Gradients([p.grad for p in window.parameters], self._backend), 1 / scale)
-            if self.loss_scale is not None and not is_finite(bound := self._bound_of_sums(norm, weight)):
-                window.clear_gradients()
-                return StepResult(None, bound, False, True)
-            clip = 1.0 if max_norm is None else _clip_or_nan(norm, max_norm)
-            window.take(weight, _weighted(weight, clip / scale))
-        result = _NO_STEP
-        if window.count == window.steps:
-            result = self._end_window(stabilisers, _AFTER_STEP, known_finite=self.loss_scale is not None)
-        return result if max_norm is None else result._replace(grad_norm=norm)
-
-    def _bound_of_sums(self, norm: Tensor, weight: Scalar) -> Tensor:
-        """No sum of a window of such micro-batches, on all ranks, is larger.
-
-        Where this was finite for each of them the window is too, so its end needs no second host read.
-        """
-        bound = (_weighted(weight, norm) * self._window.steps).to(norm.dtype)
-        if self._ddp is not None:
-            dist.all_reduce(bound, group=self._ddp.process_group)
-        return bound
 
     # The end of a window
 
@@ -222,7 +247,7 @@ class TrainStep(NoiseOwner):
             stabilisers = stabilisers._replace(max_norm=None)
         if self._ddp is not None:
             _ddp.sync_buffers(self._ddp)
-        if not isinstance(self.optimizer, FusedOptimizer):
+        if self._stepper.needs_grad_attribute:
             window.flush()
             return self._step([p.grad for p in parameters], 1.0, stabilisers, stages, known_finite)
         try:
@@ -237,110 +262,43 @@ class TrainStep(NoiseOwner):
         """Step on `scale` times these gradients, unless their norm is not finite, and then run `stages`."""
         if all(grad is None for grad in grads):
             return _NO_STEP
-        ema = stabilisers.ema if "ema" in stages else None
-        if isinstance(self.optimizer, FusedOptimizer):
-            beside = ema is not None and is_beside_model(ema)
-            fused_ema, ema = (ema, None) if beside else (None, ema)
-            norm = self._step_fused(self.optimizer, grads, scale, stabilisers._replace(ema=fused_ema))
-            stepped = known_finite or bool(is_finite(norm))
-        else:
-            stream = self._shared_stream(self)
-            gradients = Gradients(grads, self._backend, write=True, noisy=stream is not None)
-            norm = gradients.norm(2.0, scale)
-            if stepped := known_finite or bool(is_finite(norm)):
-                noise = None if stream is None else gradients.noise(stabilisers.noise_std, stream)
-                gradients.adjust_(Adjustment(norm, stabilisers.limit, scale, noise=noise))
-                if stream is not None:
-                    stream.advance()
-                self.optimizer.step()
+        if "ema" not in stages:
+            stabilisers = stabilisers._replace(ema=None)
+        stream = noise_stream_of(self) or self._stepper.noise_stream()
+        if stream is not None:
+            stream.agree(self._window.group)
+        outcome = self._stepper.step(StepInput(grads, scale, stabilisers, stream), known_finite)
         self._window.clear_gradients()
-        if stepped:
-            torch.clear_autocast_cache()  # an autocast block around the whole loop would keep the first weights
-            self._advance(stages, ema)
-        return StepResult(None, norm, stepped, not stepped)
-
-    def _step_fused(self, optimizer: FusedOptimizer, grads: Column, scale: Scalar, stabilisers: Stabilisers) -> Tensor:
-        """Goes through the public `step()`, which hooks and schedulers wrap."""
-        stream = self._shared_stream(self) or self._shared_stream(optimizer)
-        step_on(optimizer, StepInput(grads, scale, stabilisers, stream))
-        return optimizer.grad_norm
+        if outcome.stepped:
+            torch.clear_autocast_cache()  # An autocast block around the whole loop would keep using the old weights.
+            self._advance(stages, None if outcome.updated_ema else stabilisers.ema)
+        return StepResult(None, outcome.norm, outcome.stepped, not outcome.stepped)
 
     def _advance(self, stages: frozenset[str], ema: EMA | None) -> None:
         if self.scheduler is not None and "scheduler" in stages:
-            # A scheduler warns if it runs before the optimizer has, which per_micro_batch asks for.
+            # A scheduler warns if it runs before the optimizer has, but `per_micro_batch` asks for exactly that.
             torch_compat.silence_scheduler_order_warning(self.optimizer)
             self.scheduler.step()
         if ema is not None and "ema" in stages:
             ema.update()
 
-    # What is in force now
+    # The current settings, which the user may change between calls
 
     def _stabilisers(self) -> Stabilisers:
-        """The options of this step, and those of a fused optimizer."""
-        own = Stabilisers.of(self)
-        if not isinstance(self.optimizer, FusedOptimizer):
-            return own
-        theirs = {name: value for name, value in Stabilisers.of(self.optimizer)._asdict().items() if _is_on(value)}
-        if twice := [name for name in theirs if _is_on(getattr(own, name))]:
-            raise ValueError(f"{twice[0]} is set on both the optimizer and the step; set it on one of them")
-        return own._replace(**theirs)
+        return self._stepper.stabilisers(Stabilisers.of(self))
 
-    def _scale(self) -> float:
-        return self.loss_scale.value if isinstance(self.loss_scale, LossScale) else self.loss_scale or 1.0
-
-    def _shared_stream(self, owner: NoiseOwner) -> NoiseStream | None:
-        stream = noise_stream_of(owner)
-        if stream is not None:
-            stream.agree(self._window.group)
-        return stream
-
-    def _norm(self, gradients: Gradients, scale: float) -> Tensor:
-        if gradients.device is None:
-            return torch.zeros((), dtype=torch.float32, device=self._window.parameters[0].device)
-        return gradients.norm(2.0, scale)
+    def _scale(self) -> float | None:
+        return self.loss_scale.value if isinstance(self.loss_scale, LossScale) else self.loss_scale
 
     def _parameters(self) -> list[Tensor]:
-        return [p for group in self.optimizer.param_groups for p in group["params"]]
+        return list(itertools.chain.from_iterable(group["params"] for group in self.optimizer.param_groups))
 
     def _names(self) -> list[str]:
         names = modules.names(self.model)
         return [names.get(id(p), f"parameters[{i}]") for i, p in enumerate(self._window.parameters)]
 
     def _follow_optimizer(self) -> None:
-        """Take in the groups that `add_param_group` has added."""
-        window, parameters = self._window, self._parameters()
-        if list(dict.fromkeys(map(id, parameters))) != list(map(id, window.parameters)):
-            self._window = window.over(parameters)
-
-
-def _check_parts(optimizer: Any, scheduler: Any, loss_fn: Any) -> None:
-    checks.instance("optimizer", optimizer, torch.optim.Optimizer)
-    if isinstance(optimizer, torch.optim.LBFGS):
-        raise TypeError("optimizer must step without a closure, which LBFGS does not")
-    checks.scheduler(scheduler)
-    if loss_fn is not None and not callable(loss_fn):
-        raise TypeError(f"loss_fn must be callable, got {type(loss_fn).__name__}")
-
-
-def _checked_stages(stages: Any) -> frozenset[str]:
-    if isinstance(stages, str) or not isinstance(stages, Iterable):
-        stages = [stages]
-    return frozenset(checks.choice("per_micro_batch", stage, ("clip", "ema", "scheduler")) for stage in stages)
-
-
-def _is_on(option: Any) -> bool:
-    return option is not None and not checks.is_zero(option)
-
-
-def _clip_or_nan(norm: Tensor, max_norm: Scalar) -> Tensor:
-    """An infinite norm would give a coefficient of 0, and vanish from the window that it should spoil."""
-    return clip_coefficient(norm, max_norm) + 0 * norm
-
-
-def _weighted(weight: Scalar, value: Any) -> Any:
-    """`weight * value`, where a weight of 0 hides even a NaN."""
-    if not isinstance(value, Tensor):
-        return weight * value
-    if isinstance(weight, Tensor):
-        return torch.where(weight == 0, 0, weight * value)
-    return weight * value if weight else torch.zeros_like(value)
+        """Notice a new parameter group, or another optimizer that was assigned to the attribute."""
+        if self._stepper.optimizer is not self.optimizer:
+            self._stepper = stepper_for(self.optimizer, self._backend)
+        self._window = self._window.over(self._parameters())
