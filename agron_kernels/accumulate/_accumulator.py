@@ -84,7 +84,7 @@ class GradAccumulator:
                     f"weight differs between ranks ({weights}), but their gradients are averaged already; "
                     "use backward(loss, weight), which weights the loss"
                 )
-        window.take(weight, weight)
+        window.take(weight)
         return self.count == self.steps
 
     def backward(self, loss: Tensor, weight: Scalar = 1.0) -> bool:

@@ -17,10 +17,11 @@ from .._core.tensor_lists import Plan, Signature
 
 _ADD = Signature(("the sum of gradient {}", "gradient {}"), (True, False))
 _DRAIN = Signature(("gradient {}", "the sum of gradient {}"), (True, False))
+_FLOAT32 = torch.finfo(torch.float32)
 
 
 class _PlainLayout:
-    """The bookkeeping of the extension's `AccumulationBuffer`, for an install without the extension."""
+    """The bookkeeping of the extension's `AccumulationBuffer`, for the back ends that do not use the extension."""
 
     def __init__(self, numels: Sequence[int]) -> None:
         *self.offsets, self.size = itertools.accumulate((-(-n // 16) * 16 for n in numels), initial=0)
@@ -50,20 +51,26 @@ class FlatBuffer:
     """
 
     def __init__(self, parameters: Sequence[Tensor], spare: int, backend: str | None) -> None:
+        like = torch.empty(0, dtype=compute_dtype(parameters[0].dtype), device=parameters[0].device)
+        self._choose_kernel(like, backend)
         # These have no gaps, and the same order of dimensions in memory as their parameters.
         models = [torch.empty_like(p, device="meta") for p in parameters]
-        if extension.module is None:
-            self._layout: Any = _PlainLayout([m.numel() for m in models])
-        else:
-            self._layout = extension.module.AccumulationBuffer([m.shape for m in models], [m.stride() for m in models])
-        size, first = self._layout.size, parameters[0]
-        flat = torch.empty(size + spare, dtype=compute_dtype(first.dtype), device=first.device)
+        self._layout: Any = (
+            extension.module.AccumulationBuffer([m.shape for m in models], [m.stride() for m in models])
+            if self._native
+            else _PlainLayout([m.numel() for m in models])
+        )
+        size = self._layout.size
+        flat = like.new_empty(size + spare)
         self.flat, self.tail = extension.prefer_huge_pages(flat), flat[size:]
         self.slots = [
             flat.as_strided(m.shape, m.stride(), at) for m, at in zip(models, self._layout.offsets, strict=True)
         ]
         if spare:  # An all-reduce also reads the padding between the slots.
             flat.zero_()
+
+    def _choose_kernel(self, flat: Tensor, backend: str | None) -> None:
+        """Decide how gradients are added to a buffer of this tensor's dtype and device."""
         self._backend = dispatch.requested(backend)
         self._launcher = 0
         if flat.dtype is torch.float32 and self._backend in (None, "native"):
@@ -84,22 +91,31 @@ class FlatBuffer:
     def reset(self) -> None:
         self._layout.reset()
 
+    def converted(self, weight: Scalar) -> Scalar:
+        """A micro-batch's weight on this buffer's device, and in the dtype that its fastest kernel reads."""
+        weight = place(weight, self.flat.device)
+        return weight.float() if self._launcher and isinstance(weight, Tensor) else weight
+
     def add(self, slots: Sequence[int], grads: Sequence[Tensor], weight: Scalar) -> None:
-        if self._native and self._add_natively(slots, grads, place(weight, self.flat.device)):
+        """Add `weight` times each gradient to its slot. The slots must be in ascending order."""
+        weight = place(weight, self.flat.device)
+        if self._native and self._add_natively(slots, grads, weight):
             return
         filled, plans = self.filled, {}
         for mode, again in ((Blend.SCALE, False), (Blend.ADD, True)):
-            sums = [self.slots[slot] if filled[slot] == again else None for slot in slots]
-            plans[mode] = tensor_lists.plan([sums, grads], _ADD, self._backend)
+            if any(filled[slot] == again for slot in slots):
+                sums = [self.slots[slot] if filled[slot] == again else None for slot in slots]
+                plans[mode] = tensor_lists.plan([sums, grads], _ADD, self._backend)
         for mode, plan in plans.items():
             blend(plan, mode, weight)
         self.mark(slots)
 
     def _add_natively(self, slots: Sequence[int], grads: Sequence[Tensor], weight: Scalar) -> bool:
-        """Returns False, with nothing written, if the strides of some gradient differ from those of its slot."""
+        """Returns False, with nothing written, if the extension cannot take this weight or some gradient's strides."""
+        if self._launcher and not _fits_float32(weight):
+            return False
         try:
             if self._launcher:
-                weight = weight.float() if isinstance(weight, Tensor) else weight
                 with torch.cuda.device_of(self.flat):
                     stream = torch_compat.current_cuda_stream(self.flat.device) if self.flat.is_cuda else 0
                     self._layout.add_cuda(self.flat, slots, tuple(grads), weight, self._launcher, stream)
@@ -115,3 +131,14 @@ class FlatBuffer:
         outs = [extension.prefer_huge_pages(torch.empty_like(s, dtype=d)) for s, d in zip(sums, dtypes, strict=True)]
         blend(tensor_lists.plan([outs, sums], _DRAIN, self._backend), Blend.SCALE, scale)
         return outs
+
+
+def _fits_float32(weight: Scalar) -> bool:
+    """Whether the CUDA kernel, whose weight is a float32, would keep all of this weight's precision.
+
+    A weight that was divided by a large loss scale can be too small for that. A tensor cannot be read here, so one
+    that `converted` has not narrowed is left to `blend_`.
+    """
+    if isinstance(weight, Tensor):
+        return weight.dtype is torch.float32
+    return weight == 0 or _FLOAT32.tiny <= weight <= _FLOAT32.max

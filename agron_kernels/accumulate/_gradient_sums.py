@@ -18,6 +18,19 @@ from ._flat_buffer import FlatBuffer
 _NOTES = 3  # how many numbers `_notes` returns
 
 
+class Weight:
+    """A micro-batch's weight, which is converted for each buffer only once, however many gradients it multiplies."""
+
+    def __init__(self, value: Scalar) -> None:
+        self.value = value
+        self._converted: dict[FlatBuffer, Scalar] = {}
+
+    def converted_for(self, buffer: FlatBuffer) -> Scalar:
+        if buffer not in self._converted:
+            self._converted[buffer] = buffer.converted(self.value)
+        return self._converted[buffer]
+
+
 class GradientSums:
     """One sum for each position in the parameter list.
 
@@ -65,7 +78,16 @@ class GradientSums:
         self._places = {i: (buffer, slot) for buffer, positions in buffers for slot, i in enumerate(positions)}
         self._store(held)
 
-    def add(self, grads: Mapping[int, Tensor], weight: Scalar) -> None:
+    def add_one(self, i: int, grad: Tensor, weight: Weight) -> None:
+        """`add` for a single gradient. It runs once for each parameter in a backward pass, so it is kept short."""
+        if i in self._places and not self._sparse and not grad.is_sparse:
+            buffer, slot = self._places[i]
+            buffer.add((slot,), (grad,), weight.converted_for(buffer))
+        else:
+            self.add({i: grad}, weight)
+
+    def add(self, grads: Mapping[int, Tensor], weight: Weight | Scalar) -> None:
+        """Add `weight` times each gradient to the sum at its position. A plain scalar keeps its full range."""
         if not grads.keys() <= self._places.keys():
             self.lay_out(list(grads))
         dense: dict[FlatBuffer, tuple[list[int], list[Tensor]]] = defaultdict(lambda: ([], []))
@@ -79,9 +101,10 @@ class GradientSums:
                 slots.append(slot)
                 tensors.append(grad)
         for buffer, (slots, tensors) in dense.items():
-            buffer.add(slots, tensors, weight)
+            buffer.add(slots, tensors, weight.converted_for(buffer) if isinstance(weight, Weight) else weight)
         for i, grad in sparse.items():
-            term = _scaled(grad.detach().to(compute_dtype(grad.dtype)).coalesce(), weight)
+            term = grad.detach().to(compute_dtype(grad.dtype)).coalesce()
+            term = _scaled(term, weight.value if isinstance(weight, Weight) else weight)
             self._sparse[i] = (self._sparse[i] + term).coalesce() if i in self._sparse else term
 
     def held(self) -> dict[int, Tensor]:

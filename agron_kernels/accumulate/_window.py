@@ -7,13 +7,14 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._backends.protocol import Scalar
-from .._core import checks, dispatch, distributed
+from .._backends.protocol import Column, Scalar
+from .._core import checks, dispatch, distributed, modules
 from .._core.scalars import reciprocal_or_zero, widen
-from ._gradient_sums import GradientSums
+from ._gradient_sums import GradientSums, Weight
 
 _STATE_VERSION = 1
 
@@ -33,6 +34,16 @@ def check_loss(loss: Any) -> None:
         raise ValueError(f"loss must be one number, got shape {tuple(loss.shape)}")
     if not loss.requires_grad:
         raise ValueError("loss does not require grad; is it detached, or was it made under no_grad?")
+
+
+def _backward_scaled(loss: Tensor, scale: float) -> None:
+    """`(loss * scale).backward()`. Starting the backward pass from `scale` saves two kernel launches."""
+    if scale == 1:
+        loss.backward()
+    elif type(loss) is Tensor and loss.is_floating_point() and scale <= torch.finfo(loss.dtype).max:
+        loss.backward(torch.full_like(loss, scale))
+    else:
+        (loss * scale).backward()
 
 
 def _without_repeats(parameters: Sequence[Tensor]) -> list[Tensor]:
@@ -93,13 +104,17 @@ class Window:
         if self.count == 0:
             self._sums.lay_out()
 
-    def take(self, weight: Scalar, factor: Scalar) -> None:
-        """Count a micro-batch of this weight, and move `factor` times whatever is in `.grad` into the sums."""
+    def take(self, weight: Scalar, factor: Scalar | None = None) -> None:
+        """Count a micro-batch of this weight, and move whatever is in `.grad` into the sums.
+
+        The gradients are multiplied by `factor`, which by default is the weight.
+        """
         grads: list[Any] = [p.grad for p in self.parameters]
         if self.mesh is not None:
             grads = [distributed.local(g) for g in distributed.aligned(grads, self.parameters)]
-        self._sums.add({i: g for i, g in enumerate(grads) if g is not None}, factor)
-        self.clear_gradients()
+        if present := {i: g for i, g in enumerate(grads) if g is not None}:
+            self._sums.add(present, Weight(weight) if factor is None else factor)
+            self.clear_gradients()
         self.count += 1
         self._weight = self._weight + weight
 
@@ -113,13 +128,13 @@ class Window:
         if self.may_be_reduced_unseen:
             loss.backward()
         else:
-            self._backward_into_sums(loss, weight)
-        self.take(weight, weight)
+            self._backward_into_sums(loss, Weight(weight))
+        self.take(weight)
 
-    def _backward_into_sums(self, loss: Tensor, weight: Scalar) -> None:
+    def _backward_into_sums(self, loss: Tensor, weight: Weight) -> None:
         def move(i: int, p: Tensor) -> None:
-            if p.grad is not None:
-                self._sums.add({i: p.grad}, weight)
+            if (grad := p.grad) is not None:
+                self._sums.add_one(i, grad, weight)
                 p.grad = None
 
         trained = [(i, p) for i, p in enumerate(self.parameters) if p.requires_grad]
@@ -141,7 +156,7 @@ class Window:
         float16.
         """
         if self.mesh is None:
-            (loss if scale == 1 else loss * scale).backward()
+            _backward_scaled(loss, scale)
             return weight
         mean = self._mean_over_mesh(weight)
         (loss * (scale * weight * reciprocal_or_zero(mean))).backward()
@@ -169,10 +184,12 @@ class Window:
             weight = self._mean_over_mesh(weight)
         return reciprocal_or_zero(weight)
 
-    def sums(self) -> dict[int, Tensor]:
-        """The sums themselves, by the id of their parameter and distributed as it is."""
-        pairs = [(self.parameters[i], value) for i, value in self._sums.held().items()]
-        return {id(p): distributed.like(p, value) for p, value in pairs}
+    def sums(self, parameters: Sequence[Tensor]) -> Column:
+        """The sum of each of these parameters, or None. They are not copies, and are distributed as the parameter."""
+        held = self._sums.held()
+        if self.mesh is not None:
+            held = {i: distributed.like(self.parameters[i], value) for i, value in held.items()}
+        return modules.look_up(parameters, self.parameters, map(held.get, range(len(self.parameters))), None)
 
     def flush(self) -> None:
         """Close the window, put its mean into `.grad` and start a new one."""

@@ -101,7 +101,7 @@ class _Accumulator:
         window.clear_gradients()
         if loss is None:
             window.make_room()
-            window.take(weight, weight)
+            window.take(weight)
         else:
             window.backward(loss, weight)
         if window.count == window.steps:

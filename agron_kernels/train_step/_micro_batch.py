@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from .._backends.reference.lists import clip_coefficient
 from .._core import checks
 from .._core.scalars import widen
 from ..accumulate._window import Window
-from ..clip._gradients import Gradients, is_finite
+from ..clip._gradients import Gradients
 
 
 class Measured(NamedTuple):
@@ -28,7 +29,8 @@ def backward_unbuffered(window: Window, loss: Tensor, weight: Scalar, loss_scale
         for p in window.parameters:
             if p.grad is not None:
                 p.grad.zero_()
-    return widen(weight > 0) / loss_scale
+    counts = widen(weight > 0)
+    return counts if loss_scale == 1 else counts / loss_scale
 
 
 def backward_measured(
@@ -42,12 +44,17 @@ def backward_measured(
     window.make_room()
     weight = window.backward_whole(loss, weight, scale)
     norm = _norm(window, 1 / scale, backend)
-    if loss_scale is not None and not is_finite(bound := _bound_of_sums(window, norm, weight)):
+    if loss_scale is not None and not is_finite_on_host(bound := _bound_of_sums(window, norm, weight)):
         window.clear_gradients()
         return Measured(bound, dropped=True)
     clip = 1.0 if max_norm is None else _clip_or_nan(norm, max_norm)
     window.take(weight, _weighted(weight, clip / scale))
     return Measured(norm, dropped=False)
+
+
+def is_finite_on_host(norm: Tensor) -> bool:
+    """This is a host sync, but it launches no kernel."""
+    return math.isfinite(norm.item())
 
 
 def _norm(window: Window, unscale: float, backend: str | None) -> Tensor:
@@ -62,7 +69,7 @@ def _bound_of_sums(window: Window, norm: Tensor, weight: Scalar) -> Tensor:
 
     If it was finite for every micro-batch, then the window's sums are finite, and its end needs no second host sync.
     """
-    bound = (_weighted(weight, norm) * window.steps).to(norm.dtype)
+    bound = _weighted(weight * window.steps, norm).to(norm.dtype)
     if window.group is not None:
         dist.all_reduce(bound, group=window.group)
     return bound

@@ -251,8 +251,8 @@ class TrainStep(NoiseOwner):
             window.flush()
             return self._step([p.grad for p in parameters], 1.0, stabilisers, stages, known_finite)
         try:
-            to_mean, sums = window.close(), window.sums()
-            return self._step([sums.get(id(p)) for p in parameters], to_mean, stabilisers, stages, known_finite)
+            to_mean = window.close()
+            return self._step(window.sums(parameters), to_mean, stabilisers, stages, known_finite)
         finally:
             window.reset()
 

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from .._backends.protocol import Adjustment
 from .._core import checks
-from ..clip._gradients import Gradients, is_finite
+from ..clip._gradients import Gradients
 from ..clip._noise import NoiseStream
 from ..ema._ema import is_beside_model
 from ..optim._frame import FusedOptimizer
 from ..optim._handover import StepInput, step_on
 from ..optim._stabilisers import Stabilisers, noise_stream_of
+from ._micro_batch import is_finite_on_host
 
 
 class Outcome(NamedTuple):
@@ -66,7 +67,7 @@ class StockStepper:
         assert grads is not None
         gradients = Gradients(grads, self._backend, write=True, noisy=stream is not None)
         norm = gradients.norm(2.0, scale)
-        if stepped := known_finite or bool(is_finite(norm)):
+        if stepped := known_finite or is_finite_on_host(norm):
             noise = None if stream is None else gradients.noise(stabilisers.noise_std, stream)
             gradients.adjust_(Adjustment(norm, stabilisers.limit, scale, noise=noise))
             if stream is not None:
@@ -98,7 +99,7 @@ class FusedStepper:
             given = given._replace(stabilisers=given.stabilisers._replace(ema=None))
         step_on(self.optimizer, given)
         norm = self.optimizer.grad_norm
-        return Outcome(norm, known_finite or bool(is_finite(norm)), updated_ema=given.stabilisers.ema is not None)
+        return Outcome(norm, known_finite or is_finite_on_host(norm), updated_ema=given.stabilisers.ema is not None)
 
 
 def _is_on(option: Any) -> bool:
