@@ -42,14 +42,14 @@ SpanTable AccumulationBuffer::pair_up(const TensorView& flat, const Slots& slots
     const TensorView grad(grads[i]);
     require(is_floating(grad.dtype) && !(grad.device != flat.device), "a gradient has the wrong dtype or device");
     require(grad.matches(geometry(slot)), "a gradient differs from its slot in shape or strides");
-    table.rows.push_back({static_cast<int64_t>(slot), grad.size});
+    table.entries.push_back({static_cast<int64_t>(slot), grad.size});
     table.cells.push_back({flat.data + offsets_[slot] * sizeof(float), Dtype::Float32});
     table.cells.push_back(grad);
   }
   return table;
 }
 
-void AccumulationBuffer::add(py::handle flat, const Slots& slots, const py::tuple& grads, float weight, int threads) {
+void AccumulationBuffer::add(py::handle flat, const Slots& slots, const py::tuple& grads, double weight, int threads) {
   const TensorView sums(flat);
   require(sums.is_cpu(), "expected CPU tensors");
   const SpanTable table = pair_up(sums, slots, grads);
@@ -79,10 +79,10 @@ void AccumulationBuffer::add_cuda(py::handle flat, const Slots& slots, const py:
     if (error) throw std::runtime_error(std::string("the accumulation kernel did not launch: ") + error);
     launch.count = blocks = 0;
   };
-  for (size_t row = 0; row < table.rows.size(); ++row) {
-    const auto [slot, size] = table.rows[row];
+  for (size_t entry = 0; entry < table.entries.size(); ++entry) {
+    const auto [slot, size] = table.entries[entry];
     if (size == 0) continue;
-    const Span &sum = table.cell(row, 0), &grad = table.cell(row, 1);
+    const Span &sum = table.cell(entry, 0), &grad = table.cell(entry, 1);
     launch.segments[launch.count++] = {
         reinterpret_cast<float*>(sum.data), grad.data, size, blocks, grad.dtype, !filled_[slot]};
     blocks += (size + cuda::kBlockElements - 1) / cuda::kBlockElements;

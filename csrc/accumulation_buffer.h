@@ -23,7 +23,7 @@ class AccumulationBuffer {
   void reset();
 
   // slot += weight * gradient, for each pair. Throws Irregular unless each gradient is laid out as its slot.
-  void add(py::handle flat, const Slots& slots, const py::tuple& grads, float weight, int threads);
+  void add(py::handle flat, const Slots& slots, const py::tuple& grads, double weight, int threads);
 
   // The same through `launcher`, the address of a cuda::Launcher. The weight may be a 0-d float32 on the device.
   void add_cuda(py::handle flat, const Slots& slots, const py::tuple& grads, py::handle weight, uintptr_t launcher,

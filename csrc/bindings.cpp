@@ -2,6 +2,7 @@
 #include <pybind11/stl.h>
 
 #include "accumulation_buffer.h"
+#include "containers.h"
 #include "cpu/dispatch.h"
 #include "list_ops.h"
 #include "row_ops.h"
@@ -34,13 +35,16 @@ PYBIND11_MODULE(_C, m) {
   m.def("plain_loss_grad", &plain_loss_grad);
 
   py::class_<TensorTable>(m, "TensorTable")
-      .def(py::init<const py::sequence&, bool>())
-      .def_property_readonly("complete", &TensorTable::complete)
-      .def_property_readonly("first_row", &TensorTable::first_row)
-      .def("is_disjoint", &TensorTable::is_disjoint)
-      .def("holds_scalars_for", &TensorTable::holds_scalars_for)
+      .def(py::init<const py::sequence&, bool, const py::object&>(), "lists"_a, "row_major"_a, "scalars"_a = py::none())
+      .def_static("scan", &TensorTable::scan, "lists"_a, "row_major"_a, "scalars"_a = py::none(), "only"_a = py::none())
+      .def_readonly("odd", &TensorTable::odd)
+      .def_readonly("elsewhere", &TensorTable::elsewhere)
+      .def_property_readonly("has_none", &TensorTable::has_none)
+      .def_property_readonly("first_position", &TensorTable::first_position)
+      .def_property_readonly("positions", &TensorTable::positions)
+      .def("__len__", [](const TensorTable& table) { return table.entries.size(); })
+      .def("leave_out_overlaps", &TensorTable::leave_out_overlaps)
       .def("kinds", &TensorTable::kinds)
-      .def("part", &TensorTable::part)
       .def("bump_versions", &TensorTable::bump_versions)
       .def("layout", &TensorTable::layout);
 
@@ -49,17 +53,29 @@ PYBIND11_MODULE(_C, m) {
            "clip_value"_a, "noise_std"_a = 0.0, "key"_a = 0, "count"_a = 0, "first_position"_a = 0,
            "starts"_a = py::tuple());
 
-  m.def("norm", &agron::norm);
-  m.def("scale_noise", &scale_noise);
-  m.def("blend", [](const TensorTable& table, int mode, float weight, int threads) {
-    table.require_cpu(2, 2);
+  py::class_<Step>(m, "Step").def(py::init<std::string, std::string, std::string, float, std::vector<py::object>>(),
+                                  py::kw_only(), "rule"_a, "hyperparameters"_a, "group_of"_a, "ema_weight"_a,
+                                  "counters"_a);
+
+  m.def("norm", &agron::norm, "table"_a, "p"_a, "threads"_a);
+  m.def("scale_noise", &scale_noise, "table"_a, "adjustment"_a, "threads"_a);
+  m.def("step", &agron::step, "table"_a, "adjustment"_a, "step"_a, "threads"_a);
+  const auto blend_all = [](const TensorTable& table, int mode, double weight, int threads) {
+    table.require_cpu(2);
     require(mode >= 0 && mode <= static_cast<int>(cpu::Blend::Lerp), "no such mode");
-    blend(table, std::vector(table.rows.size(), static_cast<cpu::Blend>(mode)), weight, threads);
-  });
-  m.def("adamw", [](const TensorTable& table, const TensorTable& steps, const Adjustment& adjustment, double lr,
-                    double beta1, double beta2, double eps, double weight_decay, double ema_weight, int threads) {
-    adamw(table, steps, adjustment, {lr, beta1, beta2, eps, weight_decay, ema_weight}, threads);
-  });
+    blend(table, std::vector(table.entries.size(), static_cast<cpu::Blend>(mode)), weight, threads);
+  };
+  m.def("blend", blend_all, "table"_a, "mode"_a, "weight"_a, "threads"_a);
+
+  py::class_<Snapshot>(m, "Snapshot").def(py::init<const py::list&>()).def("holds", &Snapshot::holds);
+  py::class_<NumberField>(m, "NumberField")
+      .def(py::init<py::str, int, int, double, double>(), "key"_a, "index"_a, "length"_a, "low"_a, "high"_a);
+  py::class_<GroupReader>(m, "GroupReader")
+      .def(py::init<std::vector<NumberField>, const py::dict&>(), "fields"_a, "switches"_a)
+      .def("read", &GroupReader::read);
+  m.def("same_objects", &same_objects);
+  m.def("gather_state", &gather_state);
+  m.def("digest", &digest);
 
   using Buffer = AccumulationBuffer;
   py::class_<Buffer>(m, "AccumulationBuffer")

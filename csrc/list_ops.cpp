@@ -7,20 +7,21 @@
 namespace agron {
 namespace {
 
-// The cuts depend only on the sizes, so sums over pieces give the same bits on any number of threads.
+// A table cut into pieces of work. Where the cuts fall depends only on the sizes of the tensors, so a sum over the
+// pieces has the same bits on any number of threads.
 class Pieces {
  public:
   struct Piece {
-    size_t row;
+    size_t entry;
     int64_t begin, size;
   };
 
   explicit Pieces(const SpanTable& table) : table_(table) {
     int64_t pending = 0;  // small tensors share a task
-    for (size_t row = 0; row < table.rows.size(); ++row) {
-      for (int64_t begin = 0, size = table.rows[row].size; begin < size; begin += kTaskElements) {
+    for (size_t entry = 0; entry < table.entries.size(); ++entry) {
+      for (int64_t begin = 0, size = table.entries[entry].size; begin < size; begin += kTaskElements) {
         if (pending == 0) tasks_.push_back(pieces_.size());
-        pieces_.push_back({row, begin, std::min(kTaskElements, size - begin)});
+        pieces_.push_back({entry, begin, std::min(kTaskElements, size - begin)});
         pending += pieces_.back().size;
         if (pending >= kTaskElements) pending = 0;
       }
@@ -31,7 +32,7 @@ class Pieces {
   size_t count() const { return pieces_.size(); }
 
   Span span(const Piece& piece, size_t column) const {
-    const Span& whole = table_.cell(piece.row, column);
+    const Span& whole = table_.cell(piece.entry, column);
     return {whole.data ? whole.data + piece.begin * size_of(whole.dtype) : nullptr, whole.dtype};
   }
 
@@ -42,7 +43,7 @@ class Pieces {
     parallel_for(tasks_.size() - 1, threads, [&](size_t task) { run(task, body); });
   }
 
-  // The same with denormals flushed, and from the end: what a norm has just read last is still in the cache.
+  // The same with denormal numbers flushed to zero. It starts at the end, which the norm's pass has left in the cache.
   template <class Body>
   void write(int threads, const Body& body) const {
     const py::gil_scoped_release unlocked;
@@ -60,31 +61,84 @@ class Pieces {
 
   const SpanTable& table_;
   std::vector<Piece> pieces_;
-  std::vector<size_t> tasks_;  // the first piece of each, and the end
+  std::vector<size_t> tasks_;  // the first piece of each task, and then the number of pieces
 };
 
 void require_starts(const SpanTable& table, const Adjustment& a) {
-  const bool covered = table.rows.empty() || table.rows.back().number < static_cast<int64_t>(a.starts.size());
+  const bool covered = table.entries.empty() || table.entries.back().position < static_cast<int64_t>(a.starts.size());
   require(a.starts.empty() || covered, "a tensor has no start in the noise stream");
 }
 
+// A small factor is split in two, because as one float32 it would be flushed to zero.
+double first_factor(double factor) { return std::abs(factor) < 0x1p-100 ? 0x1p-64 : 1; }
+
 cpu::Adjust adjust_for(const SpanTable& table, const Pieces::Piece& piece, const Adjustment& a) {
-  const int64_t number = table.rows[piece.row].number;
-  const double first = a.coefficient < 0x1p-100 ? 0x1p-64 : 1;
-  const uint64_t start = a.starts.empty() ? 0 : a.starts[number];
+  const int64_t position = table.entries[piece.entry].position;
+  const double first = first_factor(a.coefficient);
+  const uint64_t start = a.starts.empty() ? 0 : a.starts[position];
   return {static_cast<float>(first),
           static_cast<float>(a.coefficient / first),
           static_cast<float>(a.clip_value),
           {static_cast<float>(a.noise_std), static_cast<uint64_t>(a.key), static_cast<uint32_t>(a.count),
-           static_cast<uint32_t>(a.first_position + number), start + piece.begin}};
+           static_cast<uint32_t>(a.first_position + position), start + piece.begin}};
 }
 
 float* floats(const Span& span) { return reinterpret_cast<float*>(span.data); }
 
+template <class T>
+std::vector<T> unpacked(const std::string& bytes) {
+  std::vector<T> values(bytes.size() / sizeof(T));
+  std::copy_n(bytes.data(), values.size() * sizeof(T), reinterpret_cast<char*>(values.data()));
+  return values;
+}
+
+const cpu::RuleKernels& find_rule(const std::string& name) {
+  const cpu::RuleKernels* rule = cpu::kernels().rules;
+  while (rule->name && rule->name != name) ++rule;
+  require(rule->name, "there is no such rule");
+  return *rule;
+}
+
+// The columns of a step are the gradient, the parameter, the rule's slots, the residual and the average.
+void require_step_columns(const TensorTable& table, size_t slots) {
+  table.require_cpu(2 + slots);
+  require(table.columns == 4 + slots, "the table has the wrong number of lists");
+  for (size_t entry = 0; entry < table.entries.size(); ++entry) {
+    const auto is = [&](size_t column, Dtype dtype) { return table.cell(entry, column).dtype == dtype; };
+    for (size_t k = 0; k < slots; ++k) require(is(2 + k, Dtype::Float32), "the state must be float32");
+    require(is(2 + slots, is(1, Dtype::Float32) ? Dtype::None : Dtype::Float32), "only a 16-bit weight has a residual");
+    require(is(3 + slots, Dtype::None) || is(3 + slots, Dtype::Float32), "an average must be float32");
+    require(table.scalar(entry), "a parameter has no step count");
+  }
+}
+
+// The step count that each entry will have, and the factors that follow from it.
+std::vector<std::pair<float, cpu::RuleFactors>> prepare(const TensorTable& table, const cpu::RuleKernels& rule,
+                                                        const Step& step) {
+  const auto settings = unpacked<double>(step.hyperparameters);
+  const auto group_of = unpacked<uint64_t>(step.group_of);
+  std::vector<std::pair<float, cpu::RuleFactors>> prepared(table.entries.size());
+  const double* last = nullptr;
+  for (size_t entry = 0; entry < prepared.size(); ++entry) {
+    const size_t position = table.entries[entry].position;
+    require(position < group_of.size() && group_of[position] < settings.size() / rule.hyperparameters,
+            "a parameter has no group");
+    const double* own = &settings[group_of[position] * rule.hyperparameters];
+    const float t = *table.scalar(entry) + 1;
+    if (own == last && t == prepared[entry - 1].first) {  // as usual, and two powers cost more than a small tensor
+      prepared[entry] = prepared[entry - 1];
+    } else {
+      prepared[entry].first = t, last = own;
+      rule.prepare(own, t, &prepared[entry].second);
+    }
+  }
+  return prepared;
+}
+
 }  // namespace
 
 double norm(const TensorTable& table, double p, int threads) {
-  table.require_cpu(1, 1);
+  table.require_cpu(1);
   require(p > 0, "the order of a norm must be positive");
   const Pieces pieces(table);
   std::vector<cpu::PowerSum> partials(pieces.count());
@@ -102,7 +156,7 @@ double norm(const TensorTable& table, double p, int threads) {
 }
 
 void scale_noise(const TensorTable& table, const Adjustment& adjustment, int threads) {
-  table.require_cpu(1, 1);
+  table.require_cpu(1);
   require_starts(table, adjustment);
   if (adjustment.coefficient == 1 && std::isinf(adjustment.clip_value) && adjustment.noise_std == 0) return;
   const Pieces pieces(table);
@@ -112,50 +166,39 @@ void scale_noise(const TensorTable& table, const Adjustment& adjustment, int thr
   });
 }
 
-void blend(const SpanTable& table, const std::vector<cpu::Blend>& modes, float weight, int threads) {
+void blend(const SpanTable& table, const std::vector<cpu::Blend>& modes, double weight, int threads) {
   const Pieces pieces(table);
   const auto kernel = cpu::kernels().blend;
   pieces.write(threads, [&](size_t, auto& piece) {
-    kernel(pieces.span(piece, 0), pieces.span(piece, 1), piece.size, modes[piece.row], weight);
+    const cpu::Blend mode = modes[piece.entry];
+    const double first = mode == cpu::Blend::Lerp ? 1 : first_factor(weight);
+    kernel(pieces.span(piece, 0), pieces.span(piece, 1), piece.size, mode, weight / first, first);
   });
 }
 
-void adamw(const TensorTable& table, const TensorTable& steps, const Adjustment& adjustment,
-           const AdamWSettings& settings, int threads) {
-  table.require_cpu(6, 4);
-  steps.require_cpu(1, 1);
+void step(const TensorTable& table, const Adjustment& adjustment, const Step& step, int threads) {
+  const cpu::RuleKernels& rule = find_rule(step.rule);
+  const size_t slots = rule.slots;
+  require_step_columns(table, slots);
   require_starts(table, adjustment);
-  require(steps.holds_scalars_for(table), "expected one float32 step count a parameter");
-  for (size_t row = 0; row < table.rows.size(); ++row) {
-    const auto is = [&](size_t column, Dtype dtype) { return table.cell(row, column).dtype == dtype; };
-    require(is(2, Dtype::Float32) && is(3, Dtype::Float32), "the moments must be float32");
-    require(is(4, is(1, Dtype::Float32) ? Dtype::None : Dtype::Float32), "just 16-bit weights have a float32 residual");
-    require(is(5, Dtype::None) || is(5, Dtype::Float32), "an average must be float32");
+  std::vector<int64_t*> counters;
+  for (const py::object& counter : step.counters) {
+    const TensorView t(counter);
+    require(t.is_cpu() && t.dtype == Dtype::Int64 && t.size == 1, "a counter must be one int64");
+    counters.push_back(reinterpret_cast<int64_t*>(t.data));
   }
-
-  const auto& [lr, beta1, beta2, eps, weight_decay, ema_weight] = settings;
-  cpu::AdamWStep step{};
-  step.one_minus_beta1 = 1 - beta1, step.beta2 = beta2, step.one_minus_beta2 = 1 - beta2;
-  step.eps = eps, step.decay = lr * weight_decay, step.ema_weight = ema_weight;
-  std::vector<cpu::AdamWStep> per_row(table.rows.size());
-  float corrected_for = -1;  // most counts are equal, and two calls of pow cost more than a small tensor
-  for (size_t row = 0; row < table.rows.size(); ++row) {
-    const float t = ++*floats(steps.cell(row, 0));
-    if (t != corrected_for) {
-      step.step_size = lr / (1 - std::pow(beta1, t));
-      step.inverse_correction = 1 / std::sqrt(1 - std::pow(beta2, t));
-      corrected_for = t;
-    }
-    per_row[row] = step;
-  }
-
+  const auto prepared = prepare(table, rule, step);
   const Pieces pieces(table);
-  const auto kernel = cpu::kernels().adamw;
+
+  // Nothing can fail from here on, and Python cannot interrupt it.
   pieces.write(threads, [&](size_t, auto& piece) {
     const auto at = [&](size_t column) { return pieces.span(piece, column); };
-    const cpu::AdamWSpans spans{at(0), at(1), floats(at(2)), floats(at(3)), floats(at(4)), floats(at(5))};
-    kernel(spans, piece.size, adjust_for(table, piece, adjustment), per_row[piece.row]);
+    cpu::StepSpans spans{at(0), at(1), {}, floats(at(2 + slots)), floats(at(3 + slots))};
+    for (size_t k = 0; k < slots; ++k) spans.slots[k] = floats(at(2 + k));
+    rule.step(spans, piece.size, adjust_for(table, piece, adjustment), prepared[piece.entry].second, step.ema_weight);
   });
+  for (size_t entry = 0; entry < prepared.size(); ++entry) *table.scalar(entry) = prepared[entry].first;
+  for (int64_t* counter : counters) ++*counter;
 }
 
 }  // namespace agron

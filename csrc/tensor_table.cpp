@@ -1,6 +1,7 @@
 #include "tensor_table.h"
 
 #include <algorithm>
+#include <cstring>
 #include <numeric>
 
 #include "torch_api.h"
@@ -8,163 +9,214 @@
 namespace agron {
 namespace {
 
-constexpr size_t kRowsAhead = 4;  // of the scan, for its prefetches
+constexpr size_t kPrefetchDistance = 4;  // in entries
 
+// The memory of one tensor, and the entry that it belongs to.
 struct Extent {
   uintptr_t begin, end;
+  size_t entry;
 };
 
-// A radix sort on the bits that differ. On a long list, a comparison sort's mispredictions cost as much as the scan.
-void sort_by_address(std::vector<Extent>& extents) {
-  constexpr int kBits = 10, kDigits = 1 << kBits;
+// The indices of the extents, in the order of their addresses. This is a radix sort on the bits that differ, because on
+// a long list the mispredicted branches of a comparison sort cost as much as the whole scan.
+std::vector<uint32_t> sort_by_address(const std::vector<Extent>& extents) {
+  constexpr int kBits = 8, kDigits = 1 << kBits;
+  std::vector<uint32_t> order(extents.size());
+  std::iota(order.begin(), order.end(), 0);
   if (extents.size() < kDigits / 4) {
-    return std::sort(extents.begin(), extents.end(), [](auto& a, auto& b) { return a.begin < b.begin; });
+    std::sort(order.begin(), order.end(), [&](uint32_t a, uint32_t b) { return extents[a].begin < extents[b].begin; });
+    return order;
   }
   uintptr_t unsorted = 0;
   for (const Extent& extent : extents) unsorted |= extent.begin ^ extents[0].begin;
-  std::vector<Extent> sorted(extents.size());
+  std::vector<uint32_t> sorted(order.size());
   while (unsorted) {
     const int shift = __builtin_ctzll(unsorted);
-    const auto digit = [=](const Extent& extent) { return extent.begin >> shift & (kDigits - 1); };
-    size_t next[kDigits + 1] = {};
-    for (const Extent& extent : extents) ++next[digit(extent) + 1];
+    const auto digit = [&](uint32_t i) { return extents[i].begin >> shift & (kDigits - 1); };
+    uint32_t next[kDigits + 1] = {};
+    for (uint32_t i = 0; i < extents.size(); ++i) ++next[digit(i) + 1];
     std::partial_sum(next, next + kDigits, next);
-    for (const Extent& extent : extents) sorted[next[digit(extent)]++] = extent;
-    extents.swap(sorted);
+    for (uint32_t i : order) sorted[next[digit(i)]++] = i;
+    order.swap(sorted);
     unsorted &= ~(uintptr_t{kDigits - 1} << shift);
   }
+  return order;
+}
+
+template <class Fill>
+py::bytes words(size_t count, Fill fill) {
+  py::bytes result(nullptr, count * sizeof(int64_t));
+  char* next = PyBytes_AS_STRING(result.ptr());
+  fill([&](int64_t word) { std::memcpy(std::exchange(next, next + sizeof(word)), &word, sizeof(word)); });
+  return result;
 }
 
 }  // namespace
 
-TensorTable::TensorTable(const py::sequence& lists, bool row_major) {
+TensorTable::TensorTable(const py::sequence& lists, const py::object& scalars) {
   for (py::handle list : lists) lists_.emplace_back(py::reinterpret_borrow<py::object>(list));
   columns = lists_.size();
   require(columns > 0, "expected at least one list");
-  const size_t length = lists_[0].size();
-  for (const py::tuple& list : lists_) require(list.size() == length, "the lists differ in length");
-  rows.reserve(length);
-  cells.reserve(length * columns);
+  if (!scalars.is_none()) lists_.emplace_back(scalars);
+  for (const py::tuple& list : lists_) require(list.size() == length(), "the lists differ in length");
+  entries.reserve(length());
+  cells.reserve(length() * columns);
+}
 
-  for (size_t i = 0; i < length; ++i) {
-    const auto entry = [&](size_t column) { return py::handle(PyTuple_GET_ITEM(lists_[column].ptr(), i)); };
-    if (i + kRowsAhead < length) {
-      for (const py::tuple& list : lists_) torch_api::prefetch(PyTuple_GET_ITEM(list.ptr(), i + kRowsAhead));
-    }
-    if (entry(0).is_none()) {
-      complete_ = false;
+TensorTable::TensorTable(const py::sequence& lists, bool row_major, const py::object& scalars)
+    : TensorTable(lists, scalars) {
+  for (size_t i = 0; i < length(); ++i) require(add(i, row_major), "the tensors are on different devices");
+}
+
+TensorTable TensorTable::scan(const py::sequence& lists, bool row_major, const py::object& scalars,
+                              const std::optional<Positions>& only) {
+  TensorTable table(lists, scalars);
+  const size_t length = table.length();
+  for (size_t i = 0, count = only ? only->size() : length; i < count; ++i) {
+    const size_t position = only ? (*only)[i] : i;
+    require(position < length, "a position is outside the lists");
+    const py::handle first = table.tensor(position, 0);
+    if (!first.is_none() && !torch_api::is_plain(first.ptr())) {  // saves a throw for each of a model's DTensors
+      table.odd.push_back(position);
       continue;
     }
-    const TensorView first(entry(0));
-    require(row_major ? first.is_row_major() : first.is_dense(), "a tensor has gaps, repeats or the wrong order");
-    if (rows.empty()) device_ = first.device;
-    rows.push_back({static_cast<int64_t>(i), first.size});
-    for (size_t column = 0; column < columns; ++column) {
-      if (entry(column).is_none()) {
-        complete_ = false;
-        cells.emplace_back();
-        continue;
-      }
-      const TensorView t = column == 0 ? first : TensorView(entry(column));
-      require(is_floating(t.dtype), "expected float32, bfloat16 or float16");
-      require(!(t.device != device_), "the tensors are on different devices");
-      require(t.matches(first), "the tensors of a row differ in shape or strides");
-      cells.push_back(t);
+    try {
+      if (!table.add(position, row_major)) table.elsewhere.push_back(position);
+    } catch (const Irregular&) {
+      table.cells.resize(table.entries.size() * table.columns);
+      table.odd.push_back(position);
     }
   }
+  table.leave_out_overlaps({});
+  return table;
 }
 
-void TensorTable::require_cpu(size_t expected, size_t full) const {
-  require(device_.type == dlpack::kCpu, "expected CPU tensors");
-  require(columns == expected, "the table has the wrong number of lists");
-  for (size_t row = 0; row < rows.size(); ++row) {
-    for (size_t column = 0; column < full; ++column)
-      require(cell(row, column).dtype != Dtype::None, "a tensor is None");
+bool TensorTable::add(int64_t position, bool row_major) {
+  if (position + kPrefetchDistance < length()) {
+    for (const py::tuple& list : lists_)
+      torch_api::prefetch(PyTuple_GET_ITEM(list.ptr(), position + kPrefetchDistance));
   }
+  if (tensor(position, 0).is_none()) return has_none_ = true;
+  const TensorView first(tensor(position, 0));
+  require(is_floating(first.dtype), "expected float32, bfloat16 or float16");
+  require(row_major ? first.is_row_major() : first.is_dense(), "a tensor has gaps, repeats or the wrong order");
+  if (!entries.empty() && first.device != device_) return false;
+  cells.push_back(first);
+  for (size_t column = 1; column < columns; ++column) {
+    if (tensor(position, column).is_none()) {
+      has_none_ = true;
+      cells.emplace_back();
+      continue;
+    }
+    const TensorView t(tensor(position, column));
+    require(is_floating(t.dtype), "expected float32, bfloat16 or float16");
+    require(!(t.device != first.device), "the tensors of an entry are on different devices");
+    require(t.matches(first), "the tensors of an entry differ in shape or strides");
+    cells.push_back(t);
+  }
+  if (lists_.size() > columns) {
+    const TensorView t(tensor(position, columns));
+    require(t.dtype == Dtype::Float32 && t.size == 1 && !(t.device != first.device), "expected one float32 scalar");
+    scalars_.push_back(reinterpret_cast<float*>(t.data));
+  }
+  device_ = first.device;
+  entries.push_back({position, first.size});
+  return true;
 }
 
-bool TensorTable::is_disjoint() const {
+void TensorTable::leave_out_overlaps(const std::vector<Range>& others) {
+  const size_t count = entries.size();
   std::vector<Extent> extents;
-  extents.reserve(cells.size());
-  for (size_t row = 0; row < rows.size(); ++row) {
-    for (size_t column = 0; rows[row].size && column < columns; ++column) {
-      const Span& span = cell(row, column);
+  extents.reserve(cells.size() + others.size());
+  for (size_t entry = 0; entry < count; ++entry) {
+    for (size_t column = 0; entries[entry].size && column < columns; ++column) {
+      const Span& span = cell(entry, column);
       const auto begin = reinterpret_cast<uintptr_t>(span.data);
-      if (begin) extents.push_back({begin, begin + rows[row].size * size_of(span.dtype)});
+      if (begin) extents.push_back({begin, begin + entries[entry].size * size_of(span.dtype), entry});
     }
   }
-  sort_by_address(extents);
-  const auto overlap = [](const Extent& a, const Extent& b) { return b.begin < a.end; };
-  return std::adjacent_find(extents.begin(), extents.end(), overlap) == extents.end();
+  for (const auto& [begin, end] : others) extents.push_back({begin, end, count});
+
+  std::vector<char> overlaps(count + 1);
+  Extent furthest{0, 0, count};  // of those so far, the one that ends last
+  for (uint32_t i : sort_by_address(extents)) {
+    const Extent& extent = extents[i];
+    if (extent.begin < furthest.end) overlaps[extent.entry] = overlaps[furthest.entry] = true;
+    if (extent.end > furthest.end) furthest = extent;
+  }
+
+  size_t kept = std::find(overlaps.begin(), overlaps.end() - 1, true) - overlaps.begin();
+  for (size_t entry = kept; entry < count; ++entry) {
+    if (overlaps[entry]) {
+      odd.push_back(entries[entry].position);
+      continue;
+    }
+    std::copy_n(&cells[entry * columns], columns, &cells[kept * columns]);
+    if (!scalars_.empty()) scalars_[kept] = scalars_[entry];
+    entries[kept++] = entries[entry];
+  }
+  entries.resize(kept);
+  cells.resize(kept * columns);
 }
 
-std::optional<int64_t> TensorTable::first_row() const {
-  return rows.empty() ? std::nullopt : std::optional(rows[0].number);
+void TensorTable::require_cpu(size_t full) const {
+  require(device_.type == dlpack::kCpu, "expected CPU tensors");
+  require(columns >= full, "the table has too few lists");
+  for (size_t entry = 0; has_none_ && entry < entries.size(); ++entry) {
+    for (size_t column = 0; column < full; ++column)
+      require(cell(entry, column).dtype != Dtype::None, "a tensor is None");
+  }
+}
+
+std::optional<int64_t> TensorTable::first_position() const {
+  return entries.empty() ? std::nullopt : std::optional(entries[0].position);
+}
+
+TensorTable::Positions TensorTable::positions() const {
+  Positions found;
+  for (const Entry& entry : entries) found.push_back(entry.position);
+  return found;
 }
 
 std::vector<std::vector<int>> TensorTable::kinds() const {
   std::vector<std::vector<int>> found;
-  std::vector<int> kind(columns);
-  for (size_t row = 0; row < rows.size(); ++row) {
-    for (size_t column = 0; column < columns; ++column) kind[column] = static_cast<int>(cell(row, column).dtype);
+  const auto same_dtype = [](const Span& a, const Span& b) { return a.dtype == b.dtype; };
+  for (const Span *own = cells.data(), *end = own + cells.size(); own != end; own += columns) {
+    if (!found.empty() && std::equal(own, own + columns, own - columns, same_dtype)) continue;
+    std::vector<int> kind(columns);
+    std::transform(own, own + columns, kind.begin(), [](const Span& span) { return static_cast<int>(span.dtype); });
     if (std::find(found.begin(), found.end(), kind) == found.end()) found.push_back(kind);
   }
   return found;
 }
 
-bool TensorTable::holds_scalars_for(const TensorTable& other) const {
-  if (rows.size() != other.rows.size() || device_ != other.device_) return false;
-  for (size_t row = 0; row < rows.size(); ++row) {
-    if (rows[row].number != other.rows[row].number) return false;
-    if (rows[row].size != 1 || cell(row, 0).dtype != Dtype::Float32) return false;
-  }
-  return true;
-}
-
-TensorTable TensorTable::part(int64_t begin, int64_t end, size_t width) const {
-  require(width > 0 && width <= columns, "no such list");
-  TensorTable table;
-  table.columns = width, table.lists_ = lists_, table.begin_ = begin_ + begin;
-  table.device_ = device_, table.complete_ = complete_;
-  const auto first_from = [&](int64_t number) {
-    return std::partition_point(rows.begin(), rows.end(), [=](Row row) { return row.number < number; }) - rows.begin();
-  };
-  const size_t first = first_from(begin), last = first_from(std::max(begin, end));
-  table.rows.reserve(last - first);
-  table.cells.reserve((last - first) * width);
-  for (size_t row = first; row < last; ++row) {
-    table.rows.push_back({rows[row].number - begin, rows[row].size});
-    for (size_t column = 0; column < width; ++column) table.cells.push_back(cell(row, column));
-  }
-  return table;
-}
-
-PyObject* TensorTable::tensor(size_t row, size_t column) const {
-  return PyTuple_GET_ITEM(lists_[column].ptr(), begin_ + rows[row].number);
-}
-
-void TensorTable::bump_versions(size_t column) const {
-  require(column < columns, "no such list");
-  std::vector<PyObject*> present;
-  present.reserve(rows.size());
-  for (size_t row = 0; row < rows.size(); ++row) {
-    if (cell(row, column).dtype != Dtype::None) present.push_back(tensor(row, column));
-  }
-  torch_api::bump_versions(present);
-}
-
-py::bytes TensorTable::layout() const {
-  std::vector<int64_t> words;
-  words.reserve(2 * (rows.size() + cells.size()));
-  for (size_t row = 0; row < rows.size(); ++row) {
-    words.push_back(rows[row].number);
-    words.push_back(rows[row].size);
-    for (size_t column = 0; column < columns; ++column) {
-      words.push_back(reinterpret_cast<int64_t>(cell(row, column).data));
-      words.push_back(static_cast<int64_t>(cell(row, column).dtype));
+void TensorTable::bump_versions(const std::vector<bool>& written) const {
+  require(written.size() == columns, "expected a flag for each list");
+  std::vector<PyObject*> changed;
+  changed.reserve(cells.size());
+  for (size_t column = 0; column < columns; ++column) {
+    for (size_t entry = 0; written[column] && entry < entries.size(); ++entry) {
+      if (cell(entry, column).dtype != Dtype::None) changed.push_back(tensor(entries[entry].position, column).ptr());
     }
   }
-  return {reinterpret_cast<const char*>(words.data()), words.size() * sizeof(int64_t)};
+  torch_api::bump_versions(changed);
+}
+
+std::pair<py::bytes, py::bytes> TensorTable::layout() const {
+  const py::bytes sizes = words(entries.size(), [&](auto append) {
+    for (size_t entry = 0; entry < entries.size(); ++entry) {
+      const auto code = [&](size_t column) { return static_cast<int>(cell(entry, column).dtype) & 3; };
+      append(entries[entry].size << 4 | code(0) << 2 | code(columns > 1));
+    }
+  });
+  const py::bytes records = words(entries.size() * (2 + lists_.size()), [&](auto append) {
+    for (size_t entry = 0; entry < entries.size(); ++entry) {
+      append(entries[entry].position), append(entries[entry].size);
+      for (size_t column = 0; column < columns; ++column) append(reinterpret_cast<int64_t>(cell(entry, column).data));
+      if (lists_.size() > columns) append(reinterpret_cast<int64_t>(scalars_[entry]));
+    }
+  });
+  return {sizes, records};
 }
 
 }  // namespace agron

@@ -1,61 +1,83 @@
 // Parallel lists of tensors, checked and reduced to pointers.
+//
+// Each list is a column. The tensors at one position of all columns form an entry, such as a gradient and its
+// parameter.
 #pragma once
 
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "tensor.h"
 
 namespace agron {
 
-// What the list ops run over: rows of equally long spans.
+// What the list ops run over. The spans of an entry are equally long.
 struct SpanTable {
-  struct Row {
-    int64_t number;  // the position in the caller's list
+  struct Entry {
+    int64_t position;  // in the caller's lists
     int64_t size;
   };
 
   size_t columns = 0;
-  std::vector<Row> rows;
-  std::vector<Span> cells;  // row by row
+  std::vector<Entry> entries;
+  std::vector<Span> cells;  // entry by entry
 
-  const Span& cell(size_t row, size_t column) const { return cells[row * columns + column]; }
+  const Span& cell(size_t entry, size_t column) const { return cells[entry * columns + column]; }
 };
 
-// The table of a `Batch` (see protocol.py), good for one call. A row whose first entry is None is left out.
+// The table of a `Batch` (see protocol.py), good for one call. An entry whose first tensor is None is absent.
+//
+// An entry is regular if it has dense floating-point tensors of one shape and memory order, on the table's device.
+// If there is a list of `scalars`, it must also have one float32 there.
 class TensorTable : public SpanTable {
  public:
-  // Throws Irregular unless each row has dense floating-point tensors of one geometry, all on one device.
-  TensorTable(const py::sequence& lists, bool row_major);
+  using Positions = std::vector<int64_t>;
+  using Range = std::pair<uintptr_t, uintptr_t>;  // the addresses from the first up to the second
 
-  // Throws unless the table is on the CPU with this many columns, of which the first `full` have no None.
-  void require_cpu(size_t expected, size_t full) const;
+  // Throws Irregular unless every entry is regular.
+  TensorTable(const py::sequence& lists, bool row_major, const py::object& scalars);
 
-  bool complete() const { return complete_; }
-  bool is_disjoint() const;
-  std::optional<int64_t> first_row() const;
-  py::bytes layout() const;
+  // The table of those entries, among all or among `only`, that are regular and share no memory with each other.
+  static TensorTable scan(const py::sequence& lists, bool row_major, const py::object& scalars,
+                          const std::optional<Positions>& only);
 
-  // The distinct rows of dtype codes.
+  // What `scan` has left out: entries that need Python's attention, and regular ones on another device.
+  Positions odd, elsewhere;
+
+  // Moves the entries that overlap each other, or any of these ranges, to `odd`.
+  void leave_out_overlaps(const std::vector<Range>& others);
+
+  // Throws unless the table is on the CPU, and has at least `full` columns that hold no None.
+  void require_cpu(size_t full) const;
+
+  bool has_none() const { return has_none_; }
+  std::optional<int64_t> first_position() const;
+  Positions positions() const;
+  float* scalar(size_t entry) const { return scalars_.empty() ? nullptr : scalars_[entry]; }
+
+  // The `Layout` of protocol.py.
+  std::pair<py::bytes, py::bytes> layout() const;
+
+  // The distinct combinations of dtype codes that the entries have.
   std::vector<std::vector<int>> kinds() const;
 
-  // Whether column 0 has one float32 for each row of `other`, on its device.
-  bool holds_scalars_for(const TensorTable& other) const;
-
-  // The table of `[list[begin:end] for list in lists[:width]]`, without a second scan.
-  TensorTable part(int64_t begin, int64_t end, size_t width) const;
-
-  void bump_versions(size_t column) const;
+  // Tells autograd that the tensors of these columns are about to change.
+  void bump_versions(const std::vector<bool>& written) const;
 
  private:
-  TensorTable() = default;
+  TensorTable(const py::sequence& lists, const py::object& scalars);
 
-  PyObject* tensor(size_t row, size_t column) const;
+  size_t length() const { return lists_[0].size(); }
+  py::handle tensor(int64_t position, size_t column) const { return PyTuple_GET_ITEM(lists_[column].ptr(), position); }
 
-  std::vector<py::tuple> lists_;  // keeps the tensors alive while the GIL is released
-  int64_t begin_ = 0;             // where row number 0 is in those lists
+  // Appends the entry at this position. Returns false if it is on another device, and throws if it is irregular.
+  bool add(int64_t position, bool row_major);
+
+  std::vector<py::tuple> lists_;  // the columns and then the scalars, kept alive while the GIL is released
+  std::vector<float*> scalars_;
   dlpack::Device device_{dlpack::kCpu, 0};
-  bool complete_ = true;
+  bool has_none_ = false;
 };
 
 }  // namespace agron

@@ -87,23 +87,36 @@ bool find_libtorch() {
          find(libtorch.storage_size, "aoti_torch_get_storage_size");
 }
 
-// Whether a tensor's object is laid out as assumed, and both ways then describe it alike.
+// The self-test. It calls every function that was found in libtorch, and holds the answers against the Python bindings.
 bool libtorch_agrees(const py::module_& torch) {
   const auto fields = [](const Description& d) {
     return std::tie(d.data, d.byte_offset, d.device.type, d.ndim, d.code, d.bits, d.shape, d.strides, d.negated,
                     d.storage_offset, d.storage_bytes);
   };
+  // The import may itself be running in inference mode, so the mode is set both ways.
+  const auto made_in_mode = [&](bool inference) {
+    const py::object mode = torch.attr("inference_mode")(inference);
+    mode.attr("__enter__")();
+    const py::object tensor = torch.attr("empty")(7, py::arg("device") = "cpu");
+    mode.attr("__exit__")(py::none(), py::none(), py::none());
+    return tensor;
+  };
   try {
-    const py::object view = torch.attr("empty")(7, py::arg("device") = "cpu").attr("narrow")(0, 3, 2);
-    for (const py::object& t : {view, torch.attr("_neg_view")(view)}) {
+    const py::object whole = made_in_mode(false), view = whole.attr("narrow")(0, 3, 2);
+    for (const py::object& t : {view, torch.attr("_neg_view")(view), made_in_mode(true)}) {
       Description a, b;
       if (!is_plain(t.ptr()) || t.attr("_cdata").cast<uintptr_t>() != uintptr_t(*handle_of(t.ptr()))) return false;
       if (!describe_directly(t.ptr(), a) || !describe_through_python(t.ptr(), b)) return false;
       if (fields(a) != fields(b)) return false;
+      if (libtorch.is_inference(handle_of(t.ptr())) != t.attr("is_inference")().cast<bool>()) return false;
     }
-    return true;
+    const int version = whole.attr("_version").cast<int>();
+    libtorch.bump_version(handle_of(whole.ptr()));
+    return whole.attr("_version").cast<int>() == version + 1;
   } catch (py::error_already_set& error) {
     return error.matches(PyExc_Exception) ? false : throw;
+  } catch (const std::exception&) {
+    return false;
   }
 }
 

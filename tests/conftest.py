@@ -35,8 +35,9 @@ def pytest_report_header():
 def _repeatable():
     torch.manual_seed(0)
     checks._warned.clear()
-    if table := sys.modules.get("agron_kernels._backends.triton.table"):
-        table._cache = table._Cache(16 << 20)  # at each launch, ptxsim goes through all tensors that are alive
+    if uploads := sys.modules.get("agron_kernels._backends.triton.uploads"):
+        uploads.table_cache.clear()  # at each launch, ptxsim goes through all tensors that are alive
+        uploads.settings_cache.clear()
 
 
 def _use(variant):

@@ -106,7 +106,7 @@ def with_another_key(original):
 
 
 def without_the_clip(original):
-    return lambda batch, steps, how, step: original(batch, steps, how._replace(max_norm=math.inf), step)
+    return lambda batch, how, step: original(batch, how._replace(max_norm=math.inf), step)
 
 
 def raising(original):
@@ -123,7 +123,7 @@ def raising(original):
         ("grad_norm", "norm", with_nan, "norm is wrong"),
         ("ema", "blend_", dropping_a_tail, "averages is wrong in 1 of"),
         ("noise", "scale_noise_", with_another_key, "gradients is wrong"),
-        ("adamw", "adamw_", without_the_clip, "weights is wrong"),
+        ("adamw", "step_", without_the_clip, "weights is wrong"),
         ("clip", "norm", raising, "RuntimeError: no kernel"),
     ],
 )

@@ -15,7 +15,7 @@ import agron_kernels as ak
 from agron_kernels._backends import extension
 from agron_kernels._core import dispatch
 
-PRIMITIVES = ["row_stats", "row_grad", "norm", "scale_noise_", "blend_", "adamw_"]
+PRIMITIVES = ["row_stats", "row_grad", "norm", "scale_noise_", "blend_", "step_"]
 needs_extension = pytest.mark.skipif(not extension.module, reason="the extension is not built")
 
 

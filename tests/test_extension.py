@@ -13,6 +13,7 @@ from torch._subclasses import FakeTensorMode
 
 import agron_kernels as ak
 from agron_kernels._backends import extension
+from agron_kernels._backends.protocol import Batch
 
 C = extension.module
 pytestmark = [
@@ -131,27 +132,49 @@ def test_one_overlap_is_found_among_many_tensors(count):
     apart = [*pool.split(3)[: count // 2], *(torch.empty(rng.choice([2, 70_000])) for _ in range(count - count // 2))]
     for _ in range(20):
         rng.shuffle(apart)
-        assert C.TensorTable([apart], False).is_disjoint()
-        victim = rng.choice(apart[1:])
-        assert not C.TensorTable([[rng.choice([victim[-1:], victim[:1]]), *apart[1:]]], False).is_disjoint()
+        assert not C.TensorTable.scan([apart], False).odd
+        victim = rng.randrange(1, count)
+        inside = rng.choice([apart[victim][-1:], apart[victim][:1]])
+        assert C.TensorTable.scan([[inside, *apart[1:]]], False).odd == [0, victim]
 
 
-def test_a_part_of_a_table_is_the_table_of_that_part():
-    columns = [[None if i in (1, 4) else torch.ones(i) for i in range(6)] for _ in range(2)]
-    table = C.TensorTable(columns, False)
-    for (begin, end), width in itertools.product(itertools.combinations_with_replacement(range(7), 2), (1, 2)):
-        expected = C.TensorTable([column[begin:end] for column in columns[:width]], False)
-        assert table.part(begin, end, width).layout() == expected.layout()
-    table.part(1, 6, 2).part(1, 4, 2).bump_versions(1)
-    assert [t._version for t in columns[1] if t is not None] == [0, 1, 1, 0]
+@bad_tensors
+def test_a_scan_leaves_out_just_the_odd_entry(make):
+    columns, scalars = [[torch.ones(3, 4) for _ in range(3)] for _ in range(2)], list(torch.zeros(3))
+    columns[1][1] = make((3, 4))
+    table = C.TensorTable.scan(columns, False, scalars)
+    assert (table.odd, table.positions) == ([1], [0, 2])
+    assert table.layout() == C.TensorTable([[a, None, c] for a, _, c in columns], False, scalars).layout()
+    table.bump_versions([False, True])
+    assert [column[i]._version for column in columns for i in (0, 2)] == [0, 0, 1, 1]
+
+
+def test_the_layout_is_the_same_without_the_extension():
+    columns = [[torch.ones(2).half(), None, torch.ones(0), torch.ones(5)] for _ in range(3)]
+    columns[1][3], columns[2][0] = torch.ones(5).bfloat16(), None
+    for width, scalars in itertools.product((1, 2, 3), (None, list(torch.zeros(4)))):
+        table = C.TensorTable(columns[:width], False, scalars)
+        assert table.layout() == Batch(columns[:width], torch.device("cpu"), None, scalars).layout()
 
 
 def test_arguments_that_do_not_belong_together():
-    def table(*row):
-        return C.TensorTable([[t] for t in row], False)
+    def table(*entry, scalars=None):
+        return C.TensorTable([[t] for t in entry], False, scalars)
 
-    x, adjustment, settings = torch.ones(4), C.Adjustment(1.0, 1.0), (0.1, 0.9, 0.9, 1e-8, 0.0, 0.0, 2)
-    buffer, step = C.AccumulationBuffer([(4,)], [(1,)]), table(torch.ones(()))
+    count = [torch.ones(())]
+
+    def step(*entry, scalars=count, **changes):
+        settings = {
+            "rule": "adamw",
+            "hyperparameters": bytes(40),
+            "group_of": bytes(8),
+            "ema_weight": 0,
+            "counters": [],
+        }
+        C.step(table(*entry, scalars=scalars), C.Adjustment(1.0, 1.0), C.Step(**settings | changes), 2)
+
+    x, buffer = torch.ones(4), C.AccumulationBuffer([(4,)], [(1,)])
+    step(*torch.ones(4, 4), None, None)
     calls = [
         lambda: C.TensorTable([[x], []], False),
         lambda: C.TensorTable([[torch.ones(2, 3).T]], True),
@@ -160,10 +183,17 @@ def test_arguments_that_do_not_belong_together():
         lambda: C.blend(table(x, x), 7, 1.0, 2),
         lambda: C.norm(table(x), -1.0, 2),
         lambda: C.scale_noise(C.TensorTable([[x, x]], False), C.Adjustment(1.0, 1.0, starts=[0]), 2),
-        lambda: C.adamw(table(x, x, x.half(), x, None, None), step, adjustment, *settings),
-        lambda: C.adamw(table(x, x.half(), x, x, None, None), step, adjustment, *settings),
-        lambda: C.adamw(table(x, x, x, x, None, None), table(None), adjustment, *settings),
-        lambda: C.adamw(table(x, x, x, x, None, None), table(torch.ones(0)), adjustment, *settings),
+        lambda: C.TensorTable.scan([[x]], False, only=[1]),
+        lambda: step(x, x, x.half(), x, None, None),
+        lambda: step(x, x.half(), x, x, None, None),
+        lambda: step(x, x, x, x, None),
+        lambda: step(x, x, x, x, None, None, scalars=None),
+        lambda: step(x, x, x, x, None, None, scalars=[None]),
+        lambda: step(x, x, x, x, None, None, scalars=[torch.ones(0)]),
+        lambda: step(x, x, x, x, None, None, rule="sgd?"),
+        lambda: step(x, x, x, x, None, None, hyperparameters=bytes(32)),
+        lambda: step(x, x, x, x, None, None, group_of=b""),
+        lambda: step(x, x, x, x, None, None, counters=[x[0]]),
         lambda: C.AccumulationBuffer([(4,)], [(2,)]),
         lambda: buffer.add(torch.ones(16), [1], (x,), 1.0, 2),
         lambda: buffer.add(torch.ones(16), [0, 0], (x, x), 1.0, 2),

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import extension
-from .protocol import CLIP_EPSILON, AdamWStep, Adjustment, Batch, Blend, Rows, Scalar
+from .protocol import CLIP_EPSILON, Adjustment, Batch, Blend, Rows, Scalar, Step
 
 # A new Python thread does not inherit torch's OpenMP setting, so every call passes it.
 _threads = torch.get_num_threads
@@ -29,13 +29,13 @@ def row_grad(rows: Rows, stats: Tensor, a: Tensor, b: Tensor | None, c: Tensor |
     extension.module.row_grad(*_rows(rows), stats, a, b, c, out, _threads())
 
 
-def norm(batch: Batch, p: float) -> Tensor:
-    value = extension.module.norm(batch.table, p, _threads())
-    return torch.scalar_tensor(value, dtype=torch.float64, device=batch.device)
+def norm(batch: Batch, p: float, scale: Scalar = 1.0, dtype: torch.dtype = torch.float64) -> Tensor:
+    value = extension.module.norm(batch.table, p, _threads()) * float(scale)
+    return torch.scalar_tensor(value, dtype=torch.float64, device=batch.device).to(dtype)
 
 
 def _resolve(adjustment: Adjustment) -> Any:
-    """The extension's `Adjustment`, or None where the norm forbids writing."""
+    """The extension's `Adjustment`, or None if the norm is not finite and nothing may be written."""
     norm, max_norm, scale, clip_value, noise = adjustment
     coefficient = float(scale)
     if norm is not None:
@@ -44,9 +44,16 @@ def _resolve(adjustment: Adjustment) -> Any:
             return None
         coefficient *= min(1.0, float(max_norm) / (value + CLIP_EPSILON))
     if noise is None:
-        return extension.module.Adjustment(coefficient, float(clip_value))
-    stream = int(noise.key), int(noise.step), noise.first_position, noise.starts or ()
-    return extension.module.Adjustment(coefficient, float(clip_value), float(noise.std), *stream)
+        return extension.module.Adjustment(coefficient=coefficient, clip_value=float(clip_value))
+    return extension.module.Adjustment(
+        coefficient=coefficient,
+        clip_value=float(clip_value),
+        noise_std=float(noise.std),
+        key=int(noise.key),
+        count=int(noise.step),
+        first_position=noise.first_position,
+        starts=noise.starts or (),
+    )
 
 
 def scale_noise_(batch: Batch, adjustment: Adjustment) -> None:
@@ -58,6 +65,17 @@ def blend_(batch: Batch, mode: Blend, weight: Scalar) -> None:
     extension.module.blend(batch.table, int(mode), float(weight), _threads())
 
 
-def adamw_(batch: Batch, steps: Batch, adjustment: Adjustment, step: AdamWStep) -> None:
-    if (resolved := _resolve(adjustment)) is not None:
-        extension.module.adamw(batch.table, steps.table, resolved, *map(float, step), _threads())
+def step_(batch: Batch, adjustment: Adjustment, step: Step) -> None:
+    if (resolved := _resolve(adjustment)) is None:
+        return
+    settings = step.settings
+    if settings.tensors:
+        settings = settings.with_numbers({index: float(tensor) for index, tensor in settings.tensors.items()})
+    work = extension.module.Step(
+        rule=step.rule,
+        hyperparameters=settings.values,
+        group_of=settings.group_of,
+        ema_weight=float(step.ema_weight),
+        counters=step.counters,
+    )
+    extension.module.step(batch.table, resolved, work, _threads())

@@ -6,10 +6,11 @@ bfloat16 and float16, compute in float32 or better, round once on store, and rep
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -49,44 +50,44 @@ class Stat(enum.IntEnum):
     NLL_SUM = 4  # sum(class_weight * ((max - x) + log_sum))
 
 
-class Batch(NamedTuple):
-    """Parallel lists of tensors on one device. Row i is `column[i]` of each column.
+class Layout(NamedTuple):
+    """Where the tensors of a batch lie, as int64 words. Equal bytes mean equal work, so uploads of them can be kept."""
 
-    A row whose first entry is None is absent, so a row's number is always its position in the caller's list.
-    The tensors of a row have one shape, which may be empty. For a tuned back end they are also dense with equal
-    strides, so each is `numel` consecutive elements; and row-major if noise is drawn. They may be aligned to just one
-    element, and their dtypes may differ from row to row.
+    sizes: bytes  # for each entry: numel << 4 | (dtype code of column 0) << 2 | (that of column 1, or of 0 if alone)
+    records: bytes  # for each entry: its position, numel, and the address of each tensor and of its scalar; None is 0
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Batch:
+    """Parallel lists of tensors on one device. Each list is a column, and the tensors at one position are an entry.
+
+    An entry whose first tensor is None is absent, so positions are always those of the caller's lists.
+    The tensors of an entry have one shape, which may be empty. For a tuned back end they are also dense with equal
+    strides, so each is `numel` consecutive elements; and they are row-major if noise is drawn. They may be aligned to
+    just one element, and their dtypes may differ from entry to entry. A batch is good for one call of a public op.
     """
 
     columns: Sequence[Column]
     device: torch.device
-    table: Any = None  # the extension's `TensorTable` of these columns, where the extension is there
+    table: Any = None  # the extension's `TensorTable`, if there is one. It alone says which entries a kernel gets
+    scalars: Column | None = None  # one float32 number for each entry, as a tensor
+    kept: Any = None  # whatever the back end wants to keep from one primitive to the next
 
-    def rows(self) -> list[tuple[int, tuple[Any, ...]]]:
-        """The number and the tensors of each row that is present."""
-        return [(i, row) for i, row in enumerate(zip(*self.columns, strict=True)) if row[0] is not None]
+    def entries(self) -> list[tuple[int, tuple[Any, ...]]]:
+        """The position and the tensors of each entry that is present."""
+        return [(i, entry) for i, entry in enumerate(zip(*self.columns, strict=True)) if entry[0] is not None]
 
-    def part(self, begin: int, end: int, width: int | None = None) -> Batch:
-        """Rows `begin` to `end` of the first `width` columns, numbered from 0."""
-        width = width or len(self.columns)
-        if begin == 0 and end == len(self.columns[0]) and width == len(self.columns):
-            return self
-        columns = [column[begin:end] for column in self.columns[:width]]
-        return Batch(columns, self.device, self.table and self.table.part(begin, end, width))
-
-    def layout(self) -> bytes:
-        """int64 records, one a present row: its number, numel, then (address, dtype code) of each column.
-
-        None is (0, -1). Equal bytes mean equal work, so they can key a cache of uploaded tables.
-        """
+    def layout(self) -> tuple[bytes, bytes]:
+        """The two fields of a `Layout`."""
         if self.table is not None:
             return self.table.layout()
-        words = array("q")
-        for i, row in self.rows():
-            words.extend((i, row[0].numel()))
-            for t in row:
-                words.extend((0, -1) if t is None else (t.data_ptr(), TUNED_DTYPES.index(t.dtype)))
-        return words.tobytes()
+        sizes, records = array("q"), array("q")
+        for i, entry in self.entries():
+            first, second = (TUNED_DTYPES.index(t.dtype) for t in (entry * 2)[:2])
+            sizes.append(entry[0].numel() << 4 | first << 2 | second)
+            tensors = entry if self.scalars is None else (*entry, self.scalars[i])
+            records.extend((i, entry[0].numel(), *(0 if t is None else t.data_ptr() for t in tensors)))
+        return Layout(sizes.tobytes(), records.tobytes())
 
 
 class Noise(NamedTuple):
@@ -95,8 +96,8 @@ class Noise(NamedTuple):
     std: Scalar
     key: int | Tensor  # int64, of either sign
     step: int | Tensor = 0  # int64; the low 32 bits are used
-    first_position: int = 0  # row i draws from the stream of position first_position + i
-    starts: Sequence[int] | None = None  # by row number: the stream index of the row's first element; None is 0
+    first_position: int = 0  # the entry at position i draws from the stream of position first_position + i
+    starts: Sequence[int] | None = None  # by position: where in its stream the entry's first element is; None is 0
 
 
 class Adjustment(NamedTuple):
@@ -121,13 +122,35 @@ class Blend(enum.IntEnum):
     LERP = 2  # out += weight * (source - out); see `reference.lists.lerp` for the edges
 
 
-class AdamWStep(NamedTuple):
-    lr: Scalar
-    beta1: float
-    beta2: float
-    eps: float
-    weight_decay: float
+class GroupSettings(NamedTuple):
+    """The hyperparameters of all parameter groups. They are packed, so that more groups cost no more Python."""
+
+    names: Sequence[str]
+    values: bytes  # the float64 matrix [groups, names]
+    tensors: Mapping[int, Tensor]  # 0-d tensors that take the place of some values, by their flat index in the matrix
+    group_of: bytes  # for each position, the number of its group as an int64
+
+    def at(self, position: int) -> dict[str, Scalar]:
+        """The hyperparameters of the parameter at this position."""
+        first, values = memoryview(self.group_of).cast("q")[position] * len(self.names), memoryview(self.values)
+        return {name: self.tensors.get(i, values.cast("d")[i]) for i, name in enumerate(self.names, first)}
+
+    def with_numbers(self, numbers: Mapping[int, float]) -> GroupSettings:
+        """These settings with numbers at these flat indices, in place of the values or tensors that were there."""
+        values = array("d", self.values)
+        for index, number in numbers.items():
+            values[index] = number
+        tensors = {index: tensor for index, tensor in self.tensors.items() if index not in numbers}
+        return self._replace(values=values.tobytes(), tensors=tensors)
+
+
+class Step(NamedTuple):
+    """What an optimizer step does, besides adjusting the gradients."""
+
+    rule: str  # the name under which each back end has its arithmetic
+    settings: GroupSettings
     ema_weight: Scalar = 0.0
+    counters: Sequence[Tensor] = ()  # up to two 0-d int64 tensors, which each grow by 1 if the step is taken
 
 
 class Backend(Protocol):
@@ -145,10 +168,11 @@ class Backend(Protocol):
         classes at stride 1, and may be the logits themselves.
         """
 
-    def norm(self, batch: Batch, p: float) -> Tensor:
-        """The p-norm (0 < p <= inf) of all of column 0, as a 0-d float64. The batch may hold no element.
+    def norm(self, batch: Batch, p: float, scale: Scalar = 1.0, dtype: torch.dtype = torch.float64) -> Tensor:
+        """`scale` times the p-norm (0 < p <= inf) of all of column 0, as a 0-d tensor. The batch may hold no element.
 
-        It is finite exactly when all elements are, and no power overflows or underflows on the way.
+        The norm is computed in float64. It is finite exactly when all elements are, and no power overflows or
+        underflows on the way.
         """
 
     def scale_noise_(self, batch: Batch, adjustment: Adjustment) -> None:
@@ -157,14 +181,14 @@ class Backend(Protocol):
     def blend_(self, batch: Batch, mode: Blend, weight: Scalar) -> None:
         """Blend column 1 into column 0."""
 
-    def adamw_(self, batch: Batch, steps: Batch, adjustment: Adjustment, step: AdamWStep) -> None:
-        """One AdamW step on the columns (gradient, parameter, exp_avg, exp_avg_sq, residual, average).
+    def step_(self, batch: Batch, adjustment: Adjustment, step: Step) -> None:
+        """One optimizer step on the columns (gradient, parameter, each slot of the rule's state, residual, average).
 
-        The gradient is only read, and its adjustment has a norm and no clip value. The last four columns are float32.
-        A 16-bit parameter has a residual, the part of its value that rounding lost; a float32 one has None.
-        A residual that would round to another value is stale, since somebody overwrote the parameter, and is dropped.
-        The average, if not None, moves towards the stored parameter as by `Blend.LERP` with `ema_weight`.
-        `steps` has the same rows: one 0-d float32 each, the count of steps so far, which this advances.
+        The gradient is only read, and its adjustment has a norm and no clip value. The columns after the parameter are
+        float32. A 16-bit parameter has a residual, which is the part of its value that rounding lost, and a float32 one
+        has None. If parameter plus residual would round to another value, somebody has overwritten the parameter, and
+        the residual is dropped. The average, if not None, moves towards the stored parameter as by `Blend.LERP`.
+        The batch's scalars count each parameter's steps so far, and this advances them. There is at least one entry.
         """
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 from torch import Tensor
@@ -20,14 +20,14 @@ def _axes(t: Tensor) -> list[tuple[int, int]]:
 
 
 def span(t: Tensor) -> int:
-    """How many elements of storage lie from a tensor's first to its last."""
+    """How many elements of storage lie between a tensor's first element and its last, both included."""
     if t.is_contiguous() or not t.numel():
         return t.numel()
     return 1 + sum(stride * (size - 1) for stride, size in _axes(t))
 
 
 def _nests(t: Tensor) -> bool:
-    """Whether each stride steps over all that the smaller ones reach, so that no two indices meet."""
+    """Whether each stride is larger than all that the smaller ones reach, so that no two indices share an element."""
     reach = 0
     for stride, size in sorted(_axes(t)):
         if stride <= reach:
@@ -54,7 +54,7 @@ def surely_overlaps_itself(t: Tensor) -> bool:
 
 
 def check_storage(name: str, t: Tensor) -> None:
-    """A storage can be freed or shrunk under its tensor, as offloading and sharding libraries do."""
+    """Refuse a tensor whose storage was freed or shrunk, as offloading and sharding libraries do."""
     if is_addressable(t) and t.numel():
         try:
             has_memory = t.data_ptr() not in (0, t.storage_offset() * t.element_size())
@@ -73,27 +73,50 @@ def identity(t: Tensor | None) -> Hashable:
 
 
 class Use(NamedTuple):
+    """One tensor of a list op, with the name that an error gives it."""
+
     name: str
-    row: int
+    position: int
     written: bool
     tensor: Tensor
 
 
+def address_range(t: Tensor) -> tuple[int, int]:
+    """The address of a tensor's first element, and the address just past its last."""
+    return t.data_ptr(), t.data_ptr() + span(t) * t.element_size()
+
+
+def _sure_ranges(uses: Iterable[Use]) -> list[tuple[str, int, int, Use]]:
+    """The ranges of addresses that these tensors certainly occupy, in order.
+
+    A dense tensor fills its whole range. Of one with gaps, only the first and the last element are certain.
+    """
+    ranges = []
+    for use in uses:
+        if is_addressable(t := use.tensor) and t.numel():
+            (begin, end), device, size = address_range(t), str(t.device), t.element_size()
+            parts = [(begin, end)] if is_dense(t) else {(begin, begin + size), (end - size, end)}
+            ranges += [(device, *part, use) for part in parts]
+    return sorted(ranges, key=lambda found: found[:2])
+
+
+def overlaps(uses: Iterable[Use]) -> Iterator[tuple[Use, Use]]:
+    """The pairs of tensors that provably share memory while at least one is written. Interleaved views are no pair.
+
+    The second tensor of each pair is then treated as gone, so replacing all of those by copies removes every overlap.
+    """
+    furthest: dict[
+        tuple[str, bool], tuple[int, Use]
+    ] = {}  # of the ranges so far, read and written, the one ending last
+    for device, begin, end, use in _sure_ranges(uses):
+        rivals = [furthest.get((device, written)) for written in ((True, False) if use.written else (True,))]
+        if earlier := next((rival[1] for rival in rivals if rival is not None and rival[0] > begin), None):
+            yield earlier, use
+        elif end > furthest.get((device, use.written), (0,))[0]:
+            furthest[device, use.written] = end, use
+
+
 def check_disjoint(uses: Iterable[Use]) -> None:
-    """Refuse a written tensor that provably shares memory with another. Interleaved slices pass."""
-    extents = [
-        (str(t.device), t.data_ptr(), t.data_ptr() + span(t) * t.element_size(), use)
-        for use in uses
-        if is_addressable(t := use.tensor) and t.numel()
-    ]
-    extents.sort(key=lambda extent: extent[:3])
-    around: list[tuple[str, int, int, Use]] = []
-    for device, begin, end, b in extents:
-        around = [extent for extent in around if extent[0] == device and extent[2] > begin]
-        for _, a_begin, a_end, a in around:
-            in_step = a.row == b.row and a.written != b.written and identity(a.tensor) == identity(b.tensor)
-            if in_step or not (a.written or b.written):
-                continue
-            if a_begin == begin or a_end == end or is_dense(a.tensor) or (a_end < end and is_dense(b.tensor)):
-                raise ValueError(f"{a.name} and {b.name} overlap in memory, so they cannot be updated in place")
-        around.append((device, begin, end, b))
+    """Refuse a written tensor that provably shares memory with another."""
+    for a, b in overlaps(uses):
+        raise ValueError(f"{a.name} and {b.name} overlap in memory, so they cannot be updated in place")

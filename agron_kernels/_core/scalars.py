@@ -11,9 +11,11 @@ from .._backends.protocol import Scalar, widest_dtype
 
 T = TypeVar("T")
 
+_NEVER_MOVED = frozenset({float, int, type(None)})
+
 
 def place(value: T, device: torch.device) -> T:
-    """A scalar, or a named tuple of them, in a form that a kernel on `device` can read without waiting."""
+    """A scalar, or a named tuple of them, in a form that a kernel on `device` can read without a host sync."""
     moved: Any = value
     if isinstance(value, Tensor):
         if value.device != device:
@@ -21,7 +23,7 @@ def place(value: T, device: torch.device) -> T:
                 raise RuntimeError("a CUDA graph would freeze a CPU scalar or a CPU generator's key; use CUDA ones")
             moved = value.item() if value.is_cpu else value.to(device)
     elif isinstance(value, tuple) and hasattr(value, "_make"):
-        moved = value._make([place(field, device) for field in value])
+        moved = value._make([field if type(field) in _NEVER_MOVED else place(field, device) for field in value])
     return moved
 
 
@@ -29,12 +31,10 @@ def widen(value: Scalar) -> Scalar:
     return value.to(widest_dtype(value.device)) if isinstance(value, Tensor) else value
 
 
-def as_tensor(value: Scalar, device: torch.device) -> Tensor:
-    """A wide 0-d tensor on `device`. `torch.as_tensor` would wait for a GPU, to copy a number there."""
-    value = place(value, device)
-    if isinstance(value, Tensor):
-        return value.to(widest_dtype(device))
-    return torch.full((), value, dtype=widest_dtype(device), device=device)
+def as_tensor(value: Scalar, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """A 0-d tensor on `device`, by default float64. `torch.as_tensor` would need a host sync to put a number there."""
+    value, dtype = place(value, device), dtype or widest_dtype(device)
+    return value.to(dtype) if isinstance(value, Tensor) else torch.full((), value, dtype=dtype, device=device)
 
 
 def reciprocal_or_zero(value: Scalar) -> Scalar:

@@ -1,6 +1,6 @@
 """Notices when any of many dictionaries and lists has changed, far faster than reading them again.
 
-A step needs thousands of tensors that live in a model's and an optimizer's dictionaries. With a snapshot, the lists
+An update needs thousands of tensors that live in a model's dictionaries. With a snapshot, the lists
 of those tensors can be kept from step to step. Only which objects they are is kept: their memory is checked every time.
 """
 
@@ -11,6 +11,8 @@ import operator
 from collections.abc import Iterable
 from typing import Any, Protocol
 
+from .._backends import extension
+
 
 class Snapshot(Protocol):
     def holds(self) -> bool:
@@ -19,7 +21,10 @@ class Snapshot(Protocol):
 
 def take(containers: Iterable[Any]) -> Snapshot:
     """A snapshot of dictionaries and lists. It keeps their contents alive, and cannot be pickled or copied."""
-    return _PythonSnapshot(list(containers))
+    held = list(containers)
+    if extension.module is not None and all(isinstance(container, dict | list) for container in held):
+        return extension.module.Snapshot(held)
+    return _PythonSnapshot(held)
 
 
 class _PythonSnapshot:

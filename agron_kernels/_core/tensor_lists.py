@@ -1,12 +1,16 @@
-"""Turns parallel lists of any tensors into the regular batches that back ends take.
+"""Turns parallel lists of any tensors into the batches that back ends take.
 
-Nearly every real list is regular already, and the extension proves that in one scan. Any other list takes the
-thorough path, which names a bad tensor, drops repeats, splits by device and back end, and passes tensors with
-odd strides through dense copies.
+Each list is a column, and the tensors at one position are an entry. An entry is regular if its tensors are dense, have
+one shape and memory order, and overlap nothing else. Nearly all are, and the extension proves that in one scan.
+Only the odd entries take the slow path here, which names a bad tensor, drops repeats, chooses a back end for each, and
+passes tensors with unusual strides through dense copies.
+
+No check is remembered between calls, because a tensor's memory can move or be freed without notice.
 """
 
 from __future__ import annotations
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -17,204 +21,226 @@ from torch import Tensor
 from .._backends import extension
 from .._backends.protocol import TUNED_DTYPES, Backend, Batch, Column
 from . import checks, dispatch, memory
+from .staging import Entries, Entry, Staging, fits_kernels
 
-_STAGED_ELEMENTS = 1 << 22  # how much of a list is held in dense copies at once, unless one tensor is larger
-
-Row = tuple[Any, ...]
 T = TypeVar("T")
 
 
 class Signature(NamedTuple):
     """What an op does with its columns."""
 
-    names: tuple[str, ...]  # each with a {} for the row
+    names: tuple[str, ...]  # of each column in error messages, with a {} for the entry's label
     written: tuple[bool, ...]
-    row_major: bool = False  # noise follows the logical index, so memory order must be that order
+    row_major: bool = False  # noise follows the logical index of an element, so memory must be in that order
     complete: bool = False  # None is an error
     fetch: bool = False  # a tensor that is only read may lie on another device
+    label: Callable[[int], object] = str  # of the entry at a position
 
 
-def batch(columns: Sequence[Column], device: torch.device, tuned: bool) -> Batch:
-    """A batch of columns that are known to be regular."""
-    table = extension.module.TensorTable(columns, False) if tuned and extension.module else None
-    return Batch(columns, device, table)
+class Part(NamedTuple):
+    """Entries that one call of a primitive serves."""
 
-
-def scan(columns: Sequence[Column], row_major: bool = False) -> Any:
-    """The extension's table of these columns; None if they are not regular, or without the extension."""
-    if extension.module is None:
-        return None
-    try:
-        return extension.module.TensorTable(columns, row_major)
-    except extension.module.Irregular:
-        return None
+    backend: str
+    device: torch.device
+    batch: Batch | None  # None if the entries first need dense copies
+    odd: Entries  # empty if the extension's table has them
 
 
 class Plan:
-    """Checked work: making a plan writes nothing, and running one raises no error about its input."""
+    """Checked work. Making a plan writes nothing, and running one raises no error about its input."""
 
-    def __init__(self, columns: Sequence[Column], signature: Signature, table: Any = None) -> None:
-        checks.not_jit_traced()
-        self._columns = columns
-        self._signature = signature
-        self._direct: list[tuple[str, Batch]] = []
-        self._staged: list[tuple[str, dict[int, Row]]] = []
-        self.table = table  # the extension's, if the columns are regular
+    def __init__(self, scan: Scan, parts: list[Part], staging: Staging | None) -> None:
+        self.parts, self._scan, self._staging = parts, scan, staging
+
+    @property
+    def is_regular(self) -> bool:
+        return not self._scan.odd
+
+    @property
+    def entries(self) -> int:
+        """How many entries are present, repeats included."""
+        return sum(map(len, self._scan.tables), len(self._scan.odd))
 
     def dtypes(self, column: int) -> set[torch.dtype]:
-        if self.table is not None:
-            return {TUNED_DTYPES[kind[column]] for kind in self.table.kinds() if kind[column] >= 0}
-        return {t.dtype for t in self._tensors(column)}
-
-    def part(self, begin: int, end: int, signature: Signature | None = None) -> Plan:
-        """The plan of some rows, and of the signature's columns. This one must be from `regular`, and have a row."""
-        (name, whole), signature = self._direct[0], signature or self._signature
-        piece = whole.part(begin, end, len(signature.names))
-        result = Plan(piece.columns, signature, piece.table)
-        if piece.table.first_row is not None:
-            result._direct.append((name, piece))
-        return result
+        codes = {kind[column] for table in self._scan.tables for kind in table.kinds()}
+        odd = (entry[column] for part in self.parts for entry in part.odd.values())
+        return {TUNED_DTYPES[code] for code in codes if code >= 0} | {t.dtype for t in odd if t is not None}
 
     def measure(self, primitive: Callable[[Backend, Batch], T]) -> list[T]:
-        with torch.no_grad():
-            return [primitive(dispatch.implementation(name), part) for name, part in self._batches(False)]
+        """The result of a primitive that writes nothing, for each part."""
+        return [self._run(part, primitive, write=False) for part in self.parts]
 
     def update(self, primitive: Callable[[Backend, Batch], None]) -> None:
-        for column, written in enumerate(self._signature.written):
-            if written and self.table is not None:  # kernels write behind autograd's back
-                self.table.bump_versions(column)
-            elif written:
-                torch.autograd.graph.increment_version(self._tensors(column))
+        """Run a primitive that writes on each part."""
+        for part in self.parts:
+            self.update_part(part, primitive)
+
+    def update_part(self, part: Part, primitive: Callable[[Backend, Batch], None]) -> None:
+        # Kernels write through raw pointers, so autograd has to be told.
+        written = self._scan.signature.written
+        if part.odd:
+            tensors = (t for entry in part.odd.values() for t, flag in zip(entry, written, strict=True) if flag)
+            torch.autograd.graph.increment_version([t for t in tensors if t is not None])
+        elif part.batch is not None:
+            part.batch.table.bump_versions(written)
+        self._run(part, primitive, write=True)
+
+    def _run(self, part: Part, primitive: Callable[[Backend, Batch], T], write: bool) -> T:
+        backend = dispatch.implementation(part.backend)
+        if part.batch is not None and part.backend != "reference":
+            return primitive(backend, part.batch)
         with torch.no_grad():
-            for name, part in self._batches(True):
-                primitive(dispatch.implementation(name), part)
+            if part.batch is not None:
+                return primitive(backend, part.batch)
+            assert self._staging is not None
+            copies = self._staging.copy_in(part.odd)
+            result = primitive(backend, self._scan.batch_of(copies, part.backend))
+            if write:
+                self._staging.copy_back(part.odd, copies)
+            return result
 
-    def _tensors(self, column: int) -> list[Tensor]:
-        rows = zip(self._columns[0], self._columns[column], strict=True)
-        return [t for first, t in rows if first is not None and t is not None]
 
-    def _batches(self, write_back: bool) -> Iterator[tuple[str, Batch]]:
-        yield from self._direct
-        for name, rows in self._staged:
-            copies = {i: _densified(row, self._signature) for i, row in rows.items()}
-            yield name, self._gather(name, copies)
-            for i, row in rows.items() if write_back else ():
-                for original, copy, written in zip(row, copies[i], self._signature.written, strict=True):
-                    if written and copy is not original:
-                        original.copy_(copy)
+def scan_tables(columns: Sequence[Column], row_major: bool, scalars: Column | None) -> list[Any]:
+    """The extension's tables of the regular entries, one for each device. Each lists the odd entries that it met."""
+    tables = [extension.module.TensorTable.scan(columns, row_major, scalars)]
+    while elsewhere := tables[-1].elsewhere:
+        tables.append(extension.module.TensorTable.scan(columns, row_major, scalars, only=elsewhere))
+    return tables
 
-    def _gather(self, name: str, rows: dict[int, Row]) -> Batch:
-        absent = (None,) * len(self._columns)
-        columns = [list(column) for column in zip(*(rows.get(i, absent) for i in range(max(rows) + 1)), strict=True)]
-        return batch(columns, next(iter(rows.values()))[0].device, name != "reference")
+
+class Scan:
+    """Lists whose regular entries have been found. A feature may look at the odd ones before it asks for the plan.
+
+    Attributes:
+        tables: the extension's tables, which hold the regular entries.
+        odd: the positions of all other entries, in order. Without the extension, that is all of them.
+    """
+
+    def __init__(self, columns: Sequence[Column], signature: Signature, scalars: Column | None = None) -> None:
+        self.columns, self.signature, self._scalars = columns, signature, scalars
+        self.tables = [] if extension.module is None else scan_tables(columns, signature.row_major, scalars)
+        self.odd: list[int] = []
+        for table in self.tables:
+            self.odd += table.odd
+        if not self.tables or (signature.complete and any(table.has_none for table in self.tables)):
+            self.tables, self.odd = [], [i for i, t in enumerate(columns[0]) if signature.complete or t is not None]
+        elif self.odd:
+            self._leave_out_neighbours()
+
+    def _leave_out_neighbours(self) -> None:
+        """A regular entry that lies in the memory of an odd one becomes odd too, so that the two are compared."""
+        if any(self.tables):
+            ranges = list(_address_ranges(column[i] for i in self.odd for column in self.columns))
+            for table in self.tables:
+                table.leave_out_overlaps(ranges)
+        self.odd = sorted(i for table in self.tables for i in table.odd)
+
+    def plan(self, backend: str | None) -> Plan:
+        """Check the odd entries, choose the back ends, and allocate what the copies need."""
+        checks.not_jit_traced()
+        requested, signature = dispatch.requested(backend), self.signature
+        parts, staging = self._odd_parts(requested) if self.odd else ([], None)
+        for table in self.tables:
+            if (i := table.first_position) is not None:
+                first: Any = self.columns[0][i]
+                name = dispatch.choose(requested, first, signature.names[0].format(signature.label(i)))
+                batch = Batch(self.columns, first.device, table, self._scalars)
+                if name == "reference" and (self.odd or len(self.tables) > 1):  # it reads the columns, not the table
+                    batch = self.batch_of({i: self._entry(i) for i in table.positions}, name)
+                    batch.table = table
+                parts.append(Part(name, batch.device, batch, {}))
+        return Plan(self, parts, staging)
+
+    def batch_of(self, entries: Entries, backend: str) -> Batch:
+        """A batch of just these entries, which are known to suit the back end."""
+        columns: list[list[Any]] = [[None] * len(column) for column in self.columns]
+        for i, entry in entries.items():
+            for column, t in zip(columns, entry, strict=True):
+                column[i] = t
+        has_table = extension.module is not None and backend != "reference"
+        table = extension.module.TensorTable(columns, False, self._scalars) if has_table else None
+        return Batch(columns, next(iter(entries.values()))[0].device, table, self._scalars)
+
+    def _entry(self, position: int) -> Entry:
+        return tuple(column[position] for column in self.columns)
+
+    def _odd_parts(self, requested: str | None) -> tuple[list[Part], Staging | None]:
+        signature = self.signature
+        groups: dict[tuple[str, torch.device, bool], Entries] = defaultdict(dict)
+        seen, all_uses = set(), []
+        for i in self.odd:
+            entry = self._entry(i)
+            uses = _checked_uses(i, entry, signature)
+            identities = tuple(map(memory.identity, entry))
+            if identities in seen:
+                continue
+            seen.add(identities)
+            # A kernel may read the very tensor that it writes, since it treats each element on its own.
+            outputs = {key for key, written in zip(identities, signature.written, strict=True) if written}
+            all_uses += [use for use in uses if use.written or memory.identity(use.tensor) not in outputs]
+
+            device = entry[0].device
+            names = {dispatch.choose(requested, use.tensor, use.name) for use in uses if use.tensor.device == device}
+            is_tuned = len(names) == 1 and all(use.tensor.dtype in TUNED_DTYPES for use in uses)
+            name = names.pop() if is_tuned else "reference"
+            if name == "reference":
+                is_direct = all(use.tensor.device == device for use in uses)
+            else:
+                is_direct = fits_kernels(entry, signature.written, signature.row_major)
+            groups[name, device, is_direct][i] = entry
+        memory.check_disjoint(all_uses)
+
+        parts, staging = [], Staging(signature.written, signature.row_major)
+        for (name, device, is_direct), entries in groups.items():
+            if is_direct:
+                parts.append(Part(name, device, self.batch_of(entries, name), entries))
+            else:
+                parts += [Part(name, device, None, piece) for piece in staging.divide(entries)]
+        staging.allocate()
+        # The reference back end allocates as it goes. If memory runs out there, the other parts are still untouched.
+        return sorted(parts, key=lambda part: part.backend != "reference"), staging
 
 
 def plan(columns: Sequence[Column], signature: Signature, backend: str | None) -> Plan:
-    return regular(columns, signature, backend) or thorough(columns, signature, backend)
+    return Scan(columns, signature).plan(backend)
 
 
-def regular(columns: Sequence[Column], signature: Signature, backend: str | None) -> Plan | None:
-    """The plan of lists that are one batch as they stand; None for all others."""
-    name = dispatch.requested(backend)
-    table = scan(columns, signature.row_major)
-    if table is None or not table.is_disjoint() or (signature.complete and not table.complete):
-        return None
-    result = Plan(columns, signature, table)
-    if (row := table.first_row) is not None:
-        first = columns[0][row]
-        name = dispatch.choose(name, first, signature.names[0].format(row))
-        result._direct.append((name, Batch(columns, first.device, table)))
-    return result
+def _address_ranges(tensors: Iterator[Any]) -> Iterator[tuple[int, int]]:
+    for t in tensors:
+        if memory.is_addressable(t) and t.layout is torch.strided:
+            with contextlib.suppress(RuntimeError):  # it has no memory, and the checks will say so
+                if t.numel():
+                    yield memory.address_range(t)
 
 
-def thorough(columns: Sequence[Column], signature: Signature, backend: str | None) -> Plan:
-    requested = dispatch.requested(backend)
-    groups: dict[tuple[str, torch.device, bool], dict[int, Row]] = defaultdict(dict)
-    seen, uses = set(), []
-    for i, row in enumerate(zip(*columns, strict=True)):
-        if row[0] is None and not signature.complete:
-            continue
-        present = [
-            memory.Use(name.format(i), i, written, t)
-            for name, written, t in zip(signature.names, signature.written, row, strict=True)
-            if t is not None or signature.complete
-        ]
-        for use in present:
-            _check(use, present[0], signature)
-        if (key := tuple(map(memory.identity, row))) in seen:
-            continue
-        seen.add(key)
-        uses += present
-        names = {dispatch.choose(requested, use.tensor, use.name) for use in present if _beside(use.tensor, row)}
-        tuned = all(use.tensor.dtype in TUNED_DTYPES for use in present)
-        name = names.pop() if len(names) == 1 and tuned else "reference"
-        fit = _beside if name == "reference" else lambda t, row: _fits(t, row, _model(row, signature))
-        groups[name, row[0].device, all(fit(use.tensor, row) for use in present)][i] = row
-    memory.check_disjoint(uses)
-
-    result = Plan(columns, signature)
-    for (name, _, direct), rows in groups.items():
-        if direct:
-            result._direct.append((name, result._gather(name, rows)))
-        else:
-            result._staged += [(name, piece) for piece in _pieces(rows)]
-    return result
-
-
-def _check(use: memory.Use, first: memory.Use, signature: Signature) -> None:
-    name, t = use.name, use.tensor
-    checks.instance(name, t, Tensor)
-    if t.layout is not torch.strided or t.is_nested:
-        raise TypeError(f"{name} must be dense, got a {'nested' if t.is_nested else t.layout} tensor")
-    if not (t.is_floating_point() or t.is_complex()) or t.element_size() == 1:
-        raise TypeError(f"{name} must be a floating-point tensor of 16 bits or more, got {t.dtype}")
-    if t.is_complex() != first.tensor.is_complex():
-        raise TypeError(f"{name} is {t.dtype}, but {first.name} is {first.tensor.dtype}")
-    check_pair(first.name, first.tensor, name, t, signature.fetch)
-    if use.written and memory.surely_overlaps_itself(t):
-        raise ValueError(f"{name} is an expanded view whose elements share memory, so it cannot be updated in place")
-    memory.check_storage(name, t)
+def _checked_uses(position: int, entry: Entry, signature: Signature) -> list[memory.Use]:
+    label = signature.label(position)
+    uses = [
+        memory.Use(name.format(label), position, written, t)
+        for name, written, t in zip(signature.names, signature.written, entry, strict=True)
+        if t is not None or signature.complete
+    ]
+    first = uses[0]
+    for name, _, written, t in uses:
+        checks.instance(name, t, Tensor)
+        if t.layout is not torch.strided or t.is_nested:
+            raise TypeError(f"{name} must be dense, got a {'nested' if t.is_nested else t.layout} tensor")
+        if not (t.is_floating_point() or t.is_complex()) or t.element_size() == 1:
+            raise TypeError(f"{name} must be a floating-point tensor of 16 bits or more, got {t.dtype}")
+        if t.is_complex() != first.tensor.is_complex():
+            raise TypeError(f"{name} is {t.dtype}, but {first.name} is {first.tensor.dtype}")
+        check_pair(first.name, first.tensor, name, t, signature.fetch)
+        if written and memory.surely_overlaps_itself(t):
+            raise ValueError(
+                f"{name} is an expanded view whose elements share memory, so it cannot be updated in place"
+            )
+        memory.check_storage(name, t)
+    return uses
 
 
 def check_pair(first_name: str, first: Tensor, name: str, t: Tensor, any_device: bool) -> None:
+    """Refuse two tensors of an entry that differ in shape or, unless `any_device`, in their device."""
     if t.shape != first.shape:
         raise ValueError(f"{name} has shape {tuple(t.shape)}, but {first_name} has {tuple(first.shape)}")
     if t.device != first.device and not any_device:
         raise ValueError(f"{name} is on {t.device}, but {first_name} is on {first.device}")
-
-
-def _beside(t: Tensor, row: Row) -> bool:
-    return t.device == row[0].device
-
-
-def _model(row: Row, signature: Signature) -> Tensor | None:
-    """The tensor whose memory order the row takes; None for row-major."""
-    t = row[signature.written.index(True) if any(signature.written) else 0]
-    return t if not signature.row_major and memory.is_dense(t) else None
-
-
-def _fits(t: Tensor, row: Row, model: Tensor | None) -> bool:
-    in_order = t.is_contiguous() if model is None else memory.same_order(t, model)
-    return in_order and _beside(t, row) and not t.is_neg()
-
-
-def _densified(row: Row, signature: Signature) -> Row:
-    model = _model(row, signature)
-
-    def copy(t: Tensor) -> Tensor:
-        blank = row[0].new_empty(t.shape, dtype=t.dtype) if model is None else torch.empty_like(model, dtype=t.dtype)
-        return blank.copy_(t)
-
-    return tuple(t if t is None or _fits(t, row, model) else copy(t) for t in row)
-
-
-def _pieces(rows: dict[int, Row]) -> Iterator[dict[int, Row]]:
-    piece: dict[int, Row] = {}
-    elements = 0
-    for i, row in rows.items():
-        if piece and elements + row[0].numel() > _STAGED_ELEMENTS:
-            yield piece
-            piece, elements = {}, 0
-        piece[i] = row
-        elements += row[0].numel()
-    yield piece

@@ -118,6 +118,20 @@ DDP_OVER_TENSOR_PARALLEL_MARK = "_st_info"
 """These attributes are left on a shard that otherwise looks like a whole tensor."""
 
 
+def group_of_constructing_zero_optimizer() -> Any:
+    """The process group of the `ZeroRedundancyOptimizer` that is constructing the caller, or None.
+
+    That class hands each rank's optimizer a share of the parameters and tells it nothing, so only the stack shows it.
+    """
+    api = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
+    frame = None if api is None else sys._getframe(1)
+    while api is not None and frame is not None:
+        if frame.f_globals is vars(api) and isinstance(frame.f_locals.get("self"), api.ZeroRedundancyOptimizer):
+            return frame.f_locals["self"].process_group
+        frame = frame.f_back
+    return None
+
+
 def is_composable_replica(module: nn.Module) -> bool:
     """Whether the composable `replicate()` was applied to this module."""
     api = sys.modules.get("torch.distributed._composable.replicate")

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import typing
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -12,7 +14,7 @@ from .._backends.protocol import Adjustment, Column, Noise, Scalar, compute_dtyp
 from .._backends.reference.lists import p_norm
 from .._core import checks, distributed, memory, tensor_lists, torch_compat
 from .._core.scalars import place
-from .._core.tensor_lists import Plan, Signature
+from .._core.tensor_lists import Plan, Scan, Signature
 from ._noise import NoiseStream
 
 _NAMES = ("parameters[{}].grad",)
@@ -22,119 +24,136 @@ _READ = Signature(_NAMES, (False,))
 class Gradients:
     """Checked gradients, with None for a parameter that has none.
 
-    Sparse and `Partial` gradients store terms of a sum, so the kernels work on a summed copy of them.
-    `leading` is a regular plan whose first column they are, which saves scanning them again.
+    A sparse gradient and a DTensor that is `Partial` store the terms of a sum, so the kernels work on a summed copy.
+
+    Args:
+        write: whether `adjust_` will be called.
+        noisy: whether that call adds noise.
+        plan: a regular plan whose first column is these gradients, which saves scanning them again. It is only read.
+
+    Attributes:
+        device: that of the first gradient. None if there is no gradient.
     """
 
     def __init__(
-        self,
-        grads: Column,
-        backend: str | None,
-        *,
-        write: bool = False,
-        noisy: bool = False,
-        leading: Plan | None = None,
+        self, grads: Column, backend: str | None, *, write: bool = False, noisy: bool = False, plan: Plan | None = None
     ) -> None:
-        signature = Signature(_NAMES, (write,), row_major=noisy)
         self._given, self._backend = grads, backend
-        self._summed: list[Any] = []
-        self._values: list[Any] = []  # the dense local tensor of each
-        self.meshes: list[Any] = []
-        self.starts: list[int] | None = None
-        plan = leading.part(0, len(grads), signature) if leading else tensor_lists.regular([grads], signature, backend)
-        self._plan = plan or self._unwrap(signature)
+        self._summed: dict[int, Any] = {}  # the sparse and sharded gradients by position, each with its terms added up
+        self._values = grads  # the dense local tensor of each gradient
+        self._meshes: list[Any] = []
+        self._starts: list[int] | None = None
+        self._plan = plan or self._scan(Signature(_NAMES, (write,), noisy)).plan(backend)
         self.device = next((g.device for g in grads if g is not None), None)
 
-    def _unwrap(self, signature: Signature) -> Plan:
-        first_rows = {id(g): i for i, g in reversed(list(enumerate(self._given)))}
-        grads = [g if first_rows[id(g)] == i else None for i, g in enumerate(self._given)]
-        for i, g in enumerate(grads):
-            if g is not None and g.is_sparse:
-                if signature.row_major:
-                    raise ValueError(f"{_NAMES[0].format(i)} is sparse, and noise would make it dense")
-                grads[i] = g.detach().to(compute_dtype(g.dtype), copy=True).coalesce()
-        self._summed = distributed.summed(grads)
-        self.meshes = distributed.meshes(grads)
-        if self.meshes:
-            self.starts = [distributed.stream_start(g) for g in self._summed]
-        self._values = [_values(g) for g in self._summed]
-        for i in borrowers(self._values):
+    def _scan(self, signature: Signature) -> Scan:
+        scan = Scan([self._given], signature)
+        if not scan.odd:
+            return scan
+        values = self._values = list(self._given)
+        if self._unwrap(values, scan.odd, noisy=signature.row_major):
+            scan = Scan([values], signature)
+        shared = borrowers(values, scan.odd)
+        copies: dict[int, Any] = {i: typing.cast(Tensor, values[i]).detach().clone() for i in shared}
+        for i, copy in copies.items():
             if signature.written[0]:
-                self._values[i].data = self._values[i].detach().clone()
+                typing.cast(Tensor, values[i]).data = copy
             else:
-                self._values[i] = self._values[i].detach().clone()
-        return tensor_lists.plan([self._values], signature, self._backend)
+                values[i] = copy
+        return Scan([values], signature) if shared else scan
+
+    def _unwrap(self, values: list[Any], odd: list[int], noisy: bool) -> bool:
+        """Drop the repeats in `values`, and replace sparse and sharded gradients. Returns whether any was changed."""
+        seen, changed = set(), False
+        for i in odd:
+            g = values[i]
+            if id(g) in seen:
+                values[i], changed = None, True
+            elif g.is_sparse:
+                if noisy:
+                    raise ValueError(f"{_NAMES[0].format(i)} is sparse, and noise would make it dense")
+                self._summed[i] = g.detach().to(compute_dtype(g.dtype), copy=True).coalesce()
+            seen.add(id(g))
+        if distributed.any_dtensor(values[i] for i in odd):
+            summed = distributed.summed(values)
+            self._summed |= {i: summed[i] for i in odd if distributed.is_dtensor(summed[i])}
+            self._meshes, self._starts = distributed.meshes(values), list(map(distributed.stream_start, summed))
+        for i, g in self._summed.items():
+            values[i] = torch_compat.sparse_values(g) if g.is_sparse else distributed.local(g)
+        return changed or bool(self._summed)
 
     def norm(self, p: float, scale: Scalar = 1.0) -> Tensor:
-        """The norm of the gradients times `scale`: the same plain tensor on all ranks. There is a gradient."""
+        """`scale` times the norm of the gradients, as the same plain tensor on all ranks. There must be a gradient."""
         assert self.device is not None
-        total = self._sharded_norm(p) if self.meshes else _join(self._norms(self._plan, p), p)
-        if isinstance(scale, Tensor) or scale != 1:
-            total = total * place(scale, self.device)
-        wide = torch.float64 in map(real_dtype, self._plan.dtypes(0))
-        return total.to(torch.float64 if wide else torch.float32)
+        plan, scale = self._plan, place(scale, self.device)
+        is_wide = not plan.is_regular and torch.float64 in map(real_dtype, plan.dtypes(0))
+        dtype = torch.float64 if is_wide else torch.float32
+        if len(plan.parts) == 1 and not self._meshes:
+            return plan.measure(lambda backend, batch: backend.norm(batch, p, scale, dtype))[0]
+        total = self._sharded_norm(p) if self._meshes else _join(self._norms(plan, p), p)
+        return (total * scale if isinstance(scale, Tensor) or scale != 1 else total).to(dtype)
 
     def _norms(self, plan: Plan, p: float) -> list[Tensor]:
         return [norm.to(self.device) for norm in plan.measure(lambda backend, batch: backend.norm(batch, p))]
 
     def _sharded_norm(self, p: float) -> Tensor:
-        """One all-reduce a mesh. A replica adds 0 times its norm: nothing, unless it overflowed here alone."""
+        """The norm over all ranks, in one all-reduce for each mesh.
+
+        Elements that several ranks hold count on the first of them. The others add 0 times their norm, which is nothing
+        unless their own copy is not finite. Then all ranks get NaN, and skip the step together.
+        """
+        grads = [self._summed.get(i, g) for i, g in enumerate(self._values)]
         norms: list[Tensor] = []
-        for mesh in self.meshes:
-            mine = [g is not None and getattr(g, "device_mesh", self.meshes[-1]) == mesh for g in self._summed]
+        for mesh in self._meshes:
+            mine = [g is not None and getattr(g, "device_mesh", self._meshes[-1]) == mesh for g in grads]
             parts = [0 * norm for norm in norms]
             for counted in (True, False):
                 column = [
                     values if member and distributed.counts_here(g, mesh) == counted else None
-                    for g, values, member in zip(self._summed, self._values, mine, strict=True)
+                    for g, values, member in zip(grads, self._values, mine, strict=True)
                 ]
                 parts += [norm * counted for norm in self._norms(tensor_lists.plan([column], _READ, self._backend), p)]
             norms.append(p_norm(distributed.gather_over(mesh, _join(parts, p)), p).to(self.device))
         return _join(norms, p)
 
     def noise(self, std: Scalar, source: Tensor | NoiseStream) -> Noise:
-        """The noise of a stream's next step, or of a fresh key, which replicas of a DTensor must share."""
+        """The noise of a stream's next step, or of a fresh key. All ranks of a mesh get the first one's key."""
         assert self.device is not None
         if isinstance(source, NoiseStream):
-            return source.noise(std, self.device)._replace(starts=self.starts)
-        for mesh in self.meshes:
+            return source.noise(std, self.device, self._starts)
+        for mesh in self._meshes:
             source = distributed.broadcast_over(mesh, source)
-        return Noise(std, source, starts=self.starts)
+        return Noise(std, source, starts=self._starts)
 
     def adjust_(self, adjustment: Adjustment) -> None:
-        self._plan.update(lambda backend, batch: backend.scale_noise_(batch, place(adjustment, batch.device)))
+        """Scale, clamp and add noise, in place."""
+        placed = {part.device: place(adjustment, part.device) for part in self._plan.parts}
+        self._plan.update(lambda backend, batch: backend.scale_noise_(batch, placed[batch.device]))
         if self._summed:
             self._write_back()
 
     @torch.no_grad()
     def _write_back(self) -> None:
         distributed.mark_written(self._given)
-        for given, summed in zip(self._given, self._summed, strict=True):
-            if given is None or summed is None:
-                continue
+        for i, summed in self._summed.items():
+            given: Any = self._given[i]
             if given.is_sparse:
                 given.copy_(summed.to(given.dtype))
             elif distributed.is_partial(given):
-                distributed.store_partial(given, _values(summed))
+                distributed.store_partial(given, distributed.local(summed))
 
 
-def _values(g: Any) -> Any:
-    return torch_compat.sparse_values(g) if g is not None and g.is_sparse else distributed.local(g)
-
-
-def borrowers(grads: Column) -> list[int]:
-    """The gradients that fill the very memory of an earlier one, and so need a copy to count and change apart.
+def borrowers(grads: Column, positions: Iterable[int]) -> list[int]:
+    """Those of these gradients that share memory with another, and so need a copy to be counted and changed apart.
 
     Autograd makes them: after `(a[None] + b[None]).backward(g)`, the gradients of a and b are both views of g.
     """
-    owners: dict[Any, int] = {}
-    found = []
-    for i, g in enumerate(grads):
-        if g is not None and g.layout is torch.strided and memory.is_addressable(g) and g.numel():
-            memory.check_storage(_NAMES[0].format(i), g)
-            if memory.is_dense(g) and owners.setdefault((g.device, g.data_ptr(), g.nbytes), i) != i:
-                found.append(i)
-    return found
+    uses = []
+    for i in positions:
+        if (g := grads[i]) is not None and g.layout is torch.strided and not g.is_nested:
+            memory.check_storage(name := _NAMES[0].format(i), g)
+            uses.append(memory.Use(name, i, True, g))
+    return sorted({later.position for _, later in memory.overlaps(uses)})
 
 
 def _join(norms: list[Tensor], p: float) -> Tensor:
@@ -142,7 +161,7 @@ def _join(norms: list[Tensor], p: float) -> Tensor:
 
 
 def is_finite(norm: Tensor) -> Tensor:
-    return norm < math.inf  # one kernel, where Tensor.isfinite takes four
+    return norm < math.inf  # a norm is never negative, and this is one kernel where `isfinite` takes four
 
 
 def _nothing_to_do() -> Tensor:

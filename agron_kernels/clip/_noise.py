@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from .._backends.protocol import Noise, Scalar
 from .._core import checks, distributed
+from .._core.scalars import as_tensor
 
 
 def fresh_key(generator: torch.Generator | None, device: torch.device) -> Tensor:
@@ -38,11 +40,12 @@ class NoiseStream:
             dist.broadcast_object_list(box, group=group, group_src=0)
             self._key, self._agreed = box[0], True
 
-    def noise(self, std: Scalar, device: torch.device) -> Noise:
-        """This step's noise."""
+    def noise(self, std: Scalar, device: torch.device, starts: Sequence[int] | None = None) -> Noise:
+        """This step's noise. Its `step` is the stream's own count, which a kernel may advance in place of `advance`."""
         self.agree()
-        self._count = self._count.to(device)
-        return Noise(std, self._key, self._count)
+        if self._count.device != device:
+            self._count = as_tensor(self._count, device, torch.int64)
+        return Noise(std, self._key, self._count, 0, starts)
 
     def advance(self, stepped: Tensor | None = None) -> None:
         self._count += 1 if stepped is None else stepped

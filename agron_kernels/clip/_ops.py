@@ -11,7 +11,10 @@ from torch import Tensor
 from .._backends.protocol import Column, Scalar, real_dtype
 from .._core import library
 from .._core.scalars import boxed
+from .._core.tensor_lists import Scan, Signature
 from . import _gradients
+
+_ANY_ORDER = Signature(("parameters[{}].grad",), (True,))
 
 
 def _fake_norm(grads: Sequence[Tensor], *_: Any) -> Tensor:
@@ -43,7 +46,9 @@ def clip_(
 def _clip_at(grads: Sequence[Tensor], positions: Sequence[int], *rest: Any) -> Tensor:
     placed = dict(zip(positions, grads, strict=True))
     column = [placed.get(i) for i in range(max(positions) + 1)]
-    if shared := _gradients.borrowers(column):  # a graph's input cannot be given new memory
+    if shared := _gradients.borrowers(
+        column, Scan([column], _ANY_ORDER).odd
+    ):  # a graph's input cannot be given new memory
         raise ValueError(f"parameters[{shared[0]}].grad shares its memory with another gradient; clone it first")
     return _gradients.clip_(column, *rest)
 

@@ -11,9 +11,10 @@ from torch import Tensor
 from .._backends.protocol import Blend, Scalar
 from .._core import checks, distributed, memory, tensor_lists
 from .._core.scalars import place, widen
-from .._core.tensor_lists import Plan, Signature
+from .._core.tensor_lists import Scan, Signature
 
 _SIGNATURE = Signature(("averages[{}]", "tensors[{}]"), (True, False), complete=True)
+_LARGEST_STALLING_WEIGHT = 4 * torch.finfo(torch.bfloat16).eps
 
 
 def is_averaged(t: Tensor) -> bool:
@@ -21,39 +22,42 @@ def is_averaged(t: Tensor) -> bool:
 
 
 class Averaging:
-    """Checked pairs. With `fetch`, a tensor may lie on another device than its average."""
+    """Checked pairs of averages and tensors. With `fetch`, a tensor may lie on another device than its average."""
 
     def __init__(
         self, averages: Sequence[Tensor], tensors: Sequence[Tensor], backend: str | None, *, fetch: bool = False
     ) -> None:
         if len(averages) != len(tensors):
             raise ValueError(f"averages has {len(averages)} entries, but tensors has {len(tensors)}")
-        self._copied: list[tuple[Tensor, Tensor]] = []
+        self._copied: list[tuple[Tensor, Tensor]] = []  # the pairs of integers and booleans
         self._sharded: list[Tensor] = []
-        plan = tensor_lists.regular([averages, tensors], _SIGNATURE, backend)
-        self.plan = plan or self._unwrap(averages, tensors, backend, fetch)
+        scan = Scan([averages, tensors], _SIGNATURE)
+        if scan.odd:
+            columns: list[list[Any]] = [list(averages), list(tensors)]
+            for i in scan.odd:
+                columns[0][i], columns[1][i] = self._unwrapped(i, averages[i], tensors[i], fetch)
+            scan = Scan(columns, _SIGNATURE._replace(complete=False, fetch=fetch))
+        self.plan = scan.plan(backend)
 
-    def _unwrap(self, averages: Sequence[Tensor], tensors: Sequence[Tensor], backend: str | None, fetch: bool) -> Plan:
-        checks.tensors("averages", averages)
-        checks.tensors("tensors", tensors)
-        columns: list[list[Any]] = [[None] * len(averages), [None] * len(tensors)]
-        for i, (average, tensor) in enumerate(zip(averages, tensors, strict=True)):
-            first, second = (name.format(i) for name in _SIGNATURE.names)
-            if distributed.spread(average) != distributed.spread(tensor) or distributed.is_partial(tensor):
-                raise ValueError(f"{first} and {second} must have the same mesh and placements, none of them Partial")
-            if distributed.is_dtensor(average):
-                self._sharded.append(average)
-                average, tensor = distributed.local(average), distributed.local(tensor)
-            if is_averaged(tensor):
-                columns[0][i], columns[1][i] = average, tensor
-                continue
-            tensor_lists.check_pair(first, average, second, tensor, fetch)
-            memory.check_storage(first, average)
-            memory.check_storage(second, tensor)
-            if memory.surely_overlaps_itself(average):
-                raise ValueError(f"{first} is an expanded view whose elements share memory")
-            self._copied.append((average, tensor))
-        return tensor_lists.plan(columns, _SIGNATURE._replace(complete=False, fetch=fetch), backend)
+    def _unwrapped(self, i: int, average: Tensor, tensor: Tensor, fetch: bool) -> tuple[Tensor | None, Tensor | None]:
+        """What the kernels get of one pair: the shards of DTensors, and nothing of a pair that is only copied."""
+        first, second = (name.format(i) for name in _SIGNATURE.names)
+        checks.instance(first, average, Tensor)
+        checks.instance(second, tensor, Tensor)
+        if distributed.spread(average) != distributed.spread(tensor) or distributed.is_partial(tensor):
+            raise ValueError(f"{first} and {second} must have the same mesh and placements, none of them Partial")
+        if distributed.is_dtensor(average):
+            self._sharded.append(average)
+            average, tensor = distributed.local(average), distributed.local(tensor)
+        if is_averaged(tensor):
+            return average, tensor
+        tensor_lists.check_pair(first, average, second, tensor, fetch)
+        memory.check_storage(first, average)
+        memory.check_storage(second, tensor)
+        if memory.surely_overlaps_itself(average):
+            raise ValueError(f"{first} is an expanded view whose elements share memory")
+        self._copied.append((average, tensor))
+        return None, None
 
     def apply(self, weight: Scalar, when: Tensor | None = None) -> None:
         """`average += weight * (tensor - average)`, unless the 0-d boolean `when` is false."""
@@ -74,9 +78,9 @@ class Averaging:
 def update_(averages: Sequence[Tensor], tensors: Sequence[Tensor], decay: Scalar, backend: str | None) -> None:
     averaging = Averaging(averages, tensors, backend)
     weight = 1 - widen(decay)
-    if not isinstance(weight, Tensor) or weight.is_cpu:
+    if (not isinstance(weight, Tensor) or weight.is_cpu) and 0 < weight < _LARGEST_STALLING_WEIGHT:
         for dtype in averaging.plan.dtypes(0):
-            # Below 4 eps, a gap of up to an eighth of the value no longer moves the average.
-            if dtype.itemsize == 2 and 0 < weight < 4 * torch.finfo(dtype).eps:
+            # With a weight below 4 eps, an average stops moving while it is still an eighth away from its tensor.
+            if dtype.itemsize == 2 and weight < 4 * torch.finfo(dtype).eps:
                 checks.warn_once(f"a {dtype} average stalls at this decay, as its updates round away; use float32")
     averaging.apply(weight)

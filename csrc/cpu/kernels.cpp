@@ -6,9 +6,10 @@
 
 #include "list_kernels.h"
 #include "row_kernels.h"
+#include "step_kernel.h"
 
 namespace agron::cpu::AGRON_ISA {
 
-extern const Kernels table = {power_sum, scale_noise, blend, adamw, softmax_sums, softmax_grad};
+extern const Kernels table = {power_sum, scale_noise, blend, KernelsOf<Rules>::rules, softmax_sums, softmax_grad};
 
 }  // namespace agron::cpu::AGRON_ISA

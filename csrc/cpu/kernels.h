@@ -17,7 +17,7 @@ struct Noise {
   uint64_t start;  // the index of the run's first element in the stream
 };
 
-// g becomes clamp(g * first * second) + noise. Two factors reach below the range of one float32.
+// g becomes clamp(g * first * second) + noise. Two factors can express a product too small for one float32.
 struct Adjust {
   float first, second, clip_value;
   Noise noise;
@@ -25,15 +25,26 @@ struct Adjust {
 
 enum class Blend : int8_t { Scale, Add, Lerp };
 
-struct AdamWSpans {
+// The same run of elements in each tensor of an optimizer step.
+struct StepSpans {
+  static constexpr int kMostSlots = 4;
+
   Span grad, param;
-  float *exp_avg, *exp_avg_sq, *residual, *average;  // the last two may be null
+  float* slots[kMostSlots];
+  float *residual, *average;  // either may be null
 };
 
-struct AdamWStep {
-  float one_minus_beta1, beta2, one_minus_beta2, eps, decay, ema_weight;
-  float step_size;           // lr / (1 - beta1^t)
-  float inverse_correction;  // 1 / sqrt(1 - beta2^t)
+// Room for the `Factors` of any rule in rules.h.
+struct RuleFactors {
+  float values[12];
+};
+
+struct RuleKernels {
+  const char* name;
+  int slots, hyperparameters;
+  void (*prepare)(const double* hyperparameters, double t, RuleFactors* factors);
+  void (*step)(const StepSpans& spans, int64_t size, const Adjust& adjust, const RuleFactors& factors,
+               float ema_weight);
 };
 
 // The same run of classes in each of a few rows of logits. Narrow rows come many at a time, so that one need not wait
@@ -67,8 +78,8 @@ struct SoftmaxGrad {
 struct Kernels {
   PowerSum (*power_sum)(Span x, int64_t size, double p);
   void (*scale_noise)(Span grad, int64_t size, const Adjust& adjust);
-  void (*blend)(Span out, Span source, int64_t size, Blend mode, float weight);
-  void (*adamw)(const AdamWSpans& spans, int64_t size, const Adjust& adjust, const AdamWStep& step);
+  void (*blend)(Span out, Span source, int64_t size, Blend mode, float weight, float prescale);
+  const RuleKernels* rules;  // ends with one whose name is null
   void (*softmax_sums)(const Segments& segments, bool with_gaps, SoftmaxSums* sums);
   void (*softmax_grad)(const Segments& segments, const SoftmaxGrad* terms);
 };

@@ -1,4 +1,4 @@
-// The kernels of the list primitives.
+// The kernels of the norm, the clip and the blend.
 #pragma once
 
 #include "functions.h"
@@ -19,7 +19,7 @@ AGRON_INLINE double wide_sum(const T* x, int64_t size, Prepare prepare, Add add)
   return sum_of_lanes(((low[0] + high[0]) + (low[1] + high[1])) + ((low[2] + high[2]) + (low[3] + high[3])));
 }
 
-// Compares the bits, by which a NaN is the largest of all.
+// Compares the bits as integers, so that a NaN counts as the largest value and is not lost.
 template <class T>
 float largest_magnitude(const T* x, int64_t size) {
   const auto larger = [](I32 a, I32 b) { return a > b ? a : b; };
@@ -30,7 +30,7 @@ float largest_magnitude(const T* x, int64_t size) {
 }
 
 AGRON_INLINE Log log_of_magnitude(F32 x) {
-  const I32 bits = (I32)abs(x), denormal = bits < 0x800000;  // whose bits, as an integer, are its value times 2^149
+  const I32 bits = (I32)abs(x), denormal = bits < 0x800000;  // a denormal's bits are its value times 2^149
   const Log log = split_log(denormal ? to_float(bits) : (F32)bits);
   return {denormal ? log.exponent - 149 : log.exponent, log.rest};
 }
@@ -69,14 +69,16 @@ inline void scale_noise(Span span, int64_t size, const Adjust& adjust) {
   });
 }
 
-// For 0 < weight < 1. Equal values keep their bits, and the two-product form keeps infinities.
+// average + weight * (value - average), for 0 < weight < 1. Equal values keep their bits. Where the difference is not
+// finite, the form (1 - weight) * average + weight * value keeps an infinity from turning into NaN.
 AGRON_INLINE F32 lerp(F32 average, F32 value, float weight) {
   const F32 gap = value - average, w = splat(weight);
   const F32 mixed = abs(gap) < kInfinity ? fma(w, gap, average) : fma(w, value, (1 - w) * average);
   return gap == 0 ? average : mixed;
 }
 
-inline void blend(Span to, Span from, int64_t size, Blend mode, float weight) {
+// Scale and Add multiply the source by `prescale` and then by `weight`.
+inline void blend(Span to, Span from, int64_t size, Blend mode, float weight, float prescale) {
   if (weight == 0) {
     if (mode == Blend::Scale) __builtin_memset(to.data, 0, size * size_of(to.dtype));
     return;
@@ -88,60 +90,11 @@ inline void blend(Span to, Span from, int64_t size, Blend mode, float weight) {
           return combine(load(out + i, extent), load(source + i, extent));
         });
       };
-      if (mode == Blend::Add) return apply([=](F32 old, F32 x) { return fma(splat(weight), x, old); });
-      if (weight == 1) return apply([](F32, F32 x) { return x; });
-      if (mode == Blend::Scale) return apply([=](F32, F32 x) { return weight * x; });
+      if (mode == Blend::Add) return apply([=](F32 old, F32 x) { return fma(splat(weight), x * prescale, old); });
+      if (weight == 1 && prescale == 1) return apply([](F32, F32 x) { return x; });
+      if (mode == Blend::Scale) return apply([=](F32, F32 x) { return weight * (x * prescale); });
       apply([=](F32 old, F32 x) { return lerp(old, x, weight); });
     });
-  });
-}
-
-template <class G, class P>
-void adamw_typed(const G* grad, P* param, const AdamWSpans& spans, int64_t size, const Adjust& adjust, AdamWStep step) {
-  constexpr bool kCompensated = sizeof(P) == 2;
-  float *exp_avg = spans.exp_avg, *exp_avg_sq = spans.exp_avg_sq, *residual = spans.residual;
-  float* average = step.ema_weight == 0 ? nullptr : spans.average;
-  const F32 first = splat(adjust.first), second = splat(adjust.second), std = splat(adjust.noise.std);
-  const auto update_at = [=](int64_t i, auto extent, F32 normal) AGRON_LAMBDA {
-    // All loads come first. Large tensors share their offset in a page, and a load waits for a store that looks alike.
-    F32 m = load(exp_avg + i, extent), v = load(exp_avg_sq + i, extent), p = load(param + i, extent);
-    const F32 old_average = average ? load(average + i, extent) : F32{};
-    if (kCompensated) {
-      const F32 exact = p + load(residual + i, extent);
-      p = rounded(param, exact) == p ? exact : p;
-    }
-    const F32 g = fma(normal, std, load(grad + i, extent) * first * second);
-
-    m = fma(splat(step.one_minus_beta1), g - m, m);
-    v = fma(step.one_minus_beta2 * g, g, step.beta2 * v);
-    const F32 update = step.step_size * m / fma(sqrt(v), splat(step.inverse_correction), splat(step.eps));
-    p -= fma(splat(step.decay), p, update);
-
-    const F32 stored = rounded(param, p);
-    store(exp_avg + i, extent, m), store(exp_avg_sq + i, extent, v), store(param + i, extent, p);
-    if (kCompensated) store(residual + i, extent, p - stored);
-    if (average) store(average + i, extent, step.ema_weight == 1 ? stored : lerp(old_average, stored, step.ema_weight));
-  };
-
-  // The tensors are streams enough, and the arithmetic is long enough not to unroll.
-  const auto update_run = [=](int64_t begin, int64_t count, auto walk, auto normal_at) AGRON_LAMBDA {
-    const auto one = [=](int64_t i, auto extent) AGRON_LAMBDA { update_at(begin + i, extent, normal_at(i, extent)); };
-    walk(count, [=](int64_t i) AGRON_LAMBDA {
-#pragma GCC unroll 1
-      for (int k = 0; k < kUnroll; ++k) one(i + k * kLanes, Whole{});
-    });
-    for_each_leftover(count, one);
-  };
-  if (adjust.noise.std == 0) return update_run(0, size, in_order(), [](int64_t, auto) { return F32{}; });
-  const auto update_tile = [=](int64_t begin, int tile, const float* normals, auto walk) AGRON_LAMBDA {
-    update_run(begin, tile, walk, [=](int64_t i, auto extent) AGRON_LAMBDA { return load(normals + i, extent); });
-  };
-  for_each_noisy_tile(size, adjust.noise, update_tile, grad, param, exp_avg, exp_avg_sq, average ? average : exp_avg);
-}
-
-inline void adamw(const AdamWSpans& spans, int64_t size, const Adjust& adjust, const AdamWStep& step) {
-  typed(spans.grad, [&](auto* grad) {
-    typed(spans.param, [&](auto* param) { adamw_typed(grad, param, spans, size, adjust, step); });
   });
 }
 

@@ -155,8 +155,6 @@ def freed():
     ("match", "make"),
     [
         (r"parameters\[1\].grad is an expanded view", lambda good: torch.ones(1).expand(3)),
-        (r"parameters\[0\].grad and parameters\[1\].grad overlap", lambda good: good[2:]),
-        (r"parameters\[0\].grad and parameters\[1\].grad overlap", lambda good: good[1::2]),
         (r"storage of parameters\[1\].grad", lambda good: freed()),
     ],
 )
@@ -197,3 +195,35 @@ def test_two_parameters_whose_gradients_autograd_put_in_one_memory(any_backend, 
 
 def test_the_epsilon_is_torchs(backend):
     check_clip([torch.tensor([3e-6, 4e-6])], backend, max_norm=1e-6)
+
+
+@pytest.mark.parametrize("part", [slice(2, None), slice(None, 4), slice(1, None, 2)], ids=["end", "start", "gaps"])
+def test_gradients_that_overlap_are_clipped_as_independent_copies(any_backend, part):
+    whole = torch.arange(1.0, 7.0)
+    parameters, before = with_grads(whole, whole[part]), [whole.clone(), whole[part].clone()]
+    assert_close(ak.grad_norm(parameters, backend=any_backend), oracle.norm(before))
+    assert_close(ak.clip_grad_norm_(parameters, 1.0, backend=any_backend), oracle.norm(before))
+    for p, expected in zip(parameters, oracle.clipped(before, 1.0), strict=True):
+        assert_close(p.grad, expected)
+
+
+@pytest.mark.parametrize("way", ["clip", "SGD", "AdamW"])
+def test_the_overlapping_views_that_autograd_leaves(any_backend, way):
+    model, x = torch.nn.ParameterList(map(torch.zeros, [(1, 2), (1, 3), (5,)])), torch.arange(1.0, 6.0)
+    grads = oracle.clipped([x[None, :2], x[None, 2:], x], 1.0)
+
+    def loss_fn(model):
+        return ((torch.cat([model[0], model[1]], 1) + model[2][None]) * x).sum()
+
+    if way == "clip":
+        loss_fn(model).backward()
+        assert model[0].grad.data_ptr() == model[2].grad.data_ptr()
+        ak.clip_grad_norm_(model.parameters(), 1.0, backend=any_backend)
+        found = [p.grad for p in model]
+    else:
+        fused = ak.AdamW(model.parameters(), betas=(0.0, 0.5), backend=any_backend)
+        optimizer = fused if way == "AdamW" else torch.optim.SGD(model.parameters(), 1.0)
+        ak.TrainStep(model, optimizer, loss_fn=loss_fn, max_norm=1.0, backend=any_backend)()
+        found = [fused.state[p]["exp_avg"] if way == "AdamW" else -p for p in model]
+    for value, expected in zip(found, grads, strict=True):
+        assert_close(value, expected)

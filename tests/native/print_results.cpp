@@ -24,12 +24,12 @@ struct Buffer {
   Buffer(Dtype dtype, float frequency, float offset = 0) : span{reinterpret_cast<char*>(storage.data()), dtype} {
     std::vector<float> wave(kSize);
     for (int i = 0; i < kSize; ++i) wave[i] = offset + std::round(3000 * std::sin(double{frequency} * i)) / 1000;
-    run.blend(span, {reinterpret_cast<char*>(wave.data()), Dtype::Float32}, kSize, Blend::Scale, 1);
+    run.blend(span, {reinterpret_cast<char*>(wave.data()), Dtype::Float32}, kSize, Blend::Scale, 1, 1);
   }
 
   void print() const {
     std::vector<float> wide(kSize);
-    run.blend({reinterpret_cast<char*>(wide.data()), Dtype::Float32}, span, kSize, Blend::Scale, 1);
+    run.blend({reinterpret_cast<char*>(wide.data()), Dtype::Float32}, span, kSize, Blend::Scale, 1, 1);
     std::printf("%d", static_cast<int>(span.dtype));
     for (float x : wide) std::printf(" %.9g", x);
     std::printf("\n");
@@ -53,14 +53,20 @@ int main() {
 
     for (Blend mode : {Blend::Scale, Blend::Add, Blend::Lerp}) {
       const Buffer out(dtype, 2.1f);
-      run.blend(out.span, x.span, kSize, mode, 0.25f);
+      run.blend(out.span, x.span, kSize, mode, 0.25f, 1);
       out.print();
     }
 
     Buffer param(dtype, 0.3f), m(Dtype::Float32, 0.4f), v(Dtype::Float32, 0.5f, 4), residual(Dtype::Float32, 0);
     Buffer average(Dtype::Float32, 0.6f);
-    run.adamw({x.span, param.span, m.storage.data(), v.storage.data(), residual.storage.data(), average.storage.data()},
-              kSize, adjust, {0.1f, 0.99f, 0.01f, 1e-8f, 0.01f, 0.001f, 0.5f, 2});
+    const StepSpans spans{
+        x.span, param.span, {m.storage.data(), v.storage.data()}, residual.storage.data(), average.storage.data()};
+    for (double eps : {1e-8, 0.0}) {
+      const double settings[] = {0.05, 0.9, 0.99, eps, 0.2};
+      RuleFactors factors;
+      run.rules[0].prepare(settings, 30, &factors);
+      run.rules[0].step(spans, kSize, adjust, factors, 0.001f);
+    }
     param.print(), m.print(), v.print(), average.print();
 
     for (float softcap : {0.0f, 2.0f}) {

@@ -9,10 +9,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from adamw_settings import adamw
 from triton_support import DEVICE, batch, kernels, needs_ptxsim, randn, tensor
 
 import agron_kernels as ak
-from agron_kernels._backends.protocol import AdamWStep, Adjustment, Blend, Noise, Rows
+from agron_kernels._backends.protocol import Adjustment, Blend, Noise, Rows
 
 triton = pytest.importorskip("triton")
 
@@ -38,8 +39,8 @@ def launch_every_kernel() -> None:
     kernels.norm(batch(column), 2)
     kernels.scale_noise_(batch(column), Adjustment(noise=Noise(1.0, tensor(1), tensor(0))))
     kernels.blend_(batch([randn(8, dtype=torch.float16)], column), Blend.LERP, 0.5)
-    columns = batch(column, column, column, column, [None], column)
-    kernels.adamw_(columns, batch([one]), Adjustment(one), AdamWStep(0.1, 0.9, 0.999, 1e-8, 0.1))
+    columns = batch(column, column, column, column, [None], column, scalars=[one])
+    kernels.step_(columns, Adjustment(one), adamw(0.1, 0.9, 0.999, 1e-8, 0.1))
 
 
 class CompileOnly:

@@ -6,21 +6,23 @@ import math
 
 import pytest
 import torch
+from adamw_settings import adamw
 from triton_support import DEVICE, assert_close, assert_same, batch, kernels, needs_ptxsim, randn, tensor
 
-from agron_kernels._backends.protocol import AdamWStep, Adjustment, Blend, Noise
+from agron_kernels._backends.protocol import Adjustment, Blend, Noise
 from agron_kernels._backends.reference.noise import standard_normal
-from agron_kernels._backends.triton import adjust, table
+from agron_kernels._backends.triton import table
+from agron_kernels._backends.triton.shapes import SHAPES
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
-EDGES = [n + k for n in (8, 512, 1024, 2048, table.MIN_CHUNK, 2 * table.MIN_CHUNK) for k in (-1, 0, 1)]
+EDGES = [n + k for n in (8, 512, 1024, 2048, SHAPES.chunk, 2 * SHAPES.chunk) for k in (-1, 0, 1)]
 SIZES = [0, 1, *EDGES, 0]
 
 
 def tensors(dtype=F32, seed=0):
     """Every size aligned, an absent row, and a few sizes that are aligned to one element only."""
     aligned = [randn(n, dtype=dtype, seed=seed) for n in SIZES]
-    return [*aligned, None, *(randn(n, dtype=dtype, shift=1, seed=seed) for n in (3, 513, table.MIN_CHUNK + 9))]
+    return [*aligned, None, *(randn(n, dtype=dtype, shift=1, seed=seed) for n in (3, 513, SHAPES.chunk + 9))]
 
 
 def flat(column):
@@ -126,9 +128,9 @@ def test_elements_beyond_32_bits():
     grad = torch.empty(2**31 + 2**20 + 100, dtype=BF16, device=DEVICE)
     tail = grad[-64:].zero_()
     noise = Noise(1.0, key=2**40 + 1, step=3)
-    plan, arguments = adjust.table_and_arguments(batch([grad]), Adjustment(noise=noise))
-    last = plan.groups[0]._replace(first=plan.chunks - 1, chunks=1)
-    plan._replace(groups=(last,)).launch(adjust.scale_noise_kernel, *arguments, math.inf)
+    plan = table.table_of(whole := batch([grad]))
+    whole.kept = plan._replace(groups=(plan.groups[0]._replace(first=plan.chunks - 1, chunks=1),))
+    kernels.scale_noise_(whole, Adjustment(noise=noise))
     assert_close(tail, noise_of(noise._replace(starts=[len(grad) - 64]), [tail]), atol=1e-3)
 
 
@@ -176,7 +178,7 @@ def adamw_state(dtype):
 
 def adamw_step(dtype, columns, steps, step, norm=4.0) -> Noise | None:
     noise = None if dtype == F32 else Noise(0.01, tensor(9), tensor(2))
-    kernels.adamw_(batch(*columns), batch(steps), Adjustment(tensor(norm), 3.0, 0.5, noise=noise), step)
+    kernels.step_(batch(*columns, scalars=steps), Adjustment(tensor(norm), 3.0, 0.5, noise=noise), step)
     return noise
 
 
@@ -186,10 +188,10 @@ def adamw_step(dtype, columns, steps, step, norm=4.0) -> Noise | None:
 def test_adamw(dtype, beta1, beta2, ema_weight, approximate, monkeypatch):
     monkeypatch.setenv("PTXSIM_APPROX", approximate)
     (columns, steps), (before, steps_before) = adamw_state(dtype), adamw_state(dtype)
-    noise = adamw_step(dtype, columns, steps, AdamWStep(0.1, beta1, beta2, 1e-8, 0.2, ema_weight))
+    noise = adamw_step(dtype, columns, steps, adamw(0.1, beta1, beta2, 1e-8, 0.2, ema_weight))
     slack = 1e-6 if noise is None else 1e-5
 
-    for i, (grad, param, exp_avg, exp_avg_sq, residual, average) in batch(*columns).rows():
+    for i, (grad, param, exp_avg, exp_avg_sq, residual, average) in batch(*columns).entries():
         g, p, m, v, r, a = (0 if column[i] is None else column[i].double() for column in before)
         t = steps_before[i].item() + 1
         assert steps[i] == t
@@ -211,7 +213,7 @@ def test_first_adamw_step_is_the_learning_rate(betas):
     params, exp_avgs, exp_avg_sqs = (torch.zeros(count, 1, device=DEVICE) for _ in range(3))
     steps = torch.zeros(count, device=DEVICE)
     columns = [list(params + 1), list(params), list(exp_avgs), list(exp_avg_sqs), [None] * count, [None] * count]
-    adamw_step(F32, columns, list(steps), AdamWStep(0.1, *betas, 0, 0))
+    adamw_step(F32, columns, list(steps), adamw(0.1, *betas, 0, 0))
     assert_close(params, torch.full_like(params, -0.1), atol=0, rtol=5e-7)
     assert (steps == 1).all()
 
@@ -219,7 +221,7 @@ def test_first_adamw_step_is_the_learning_rate(betas):
 @pytest.mark.parametrize("norm", [math.inf, math.nan])
 def test_adamw_writes_nothing_under_a_bad_norm(norm):
     state = adamw_state(BF16)
-    adamw_step(BF16, *state, AdamWStep(0.1, 0.9, 0.999, 1e-8, 0.1, 0.1), norm)
+    adamw_step(BF16, *state, adamw(0.1, 0.9, 0.999, 1e-8, 0.1, 0.1), norm)
     assert_same(state, adamw_state(BF16))
 
 
@@ -232,6 +234,6 @@ def test_same_bits_in_any_order_of_threads(monkeypatch):
         norms = [kernels.norm(batch(grads), p) for p in (2, 3)]
         kernels.scale_noise_(batch(grads), Adjustment(noise=Noise(1.0, tensor(1), tensor(0))))
         kernels.blend_(batch(averages, tensors(BF16, 1)), Blend.LERP, 0.1)
-        adamw_step(BF16, *state, AdamWStep(0.1, 0.9, 0.999, 1e-8, 0.1, 0.1))
+        adamw_step(BF16, *state, adamw(0.1, 0.9, 0.999, 1e-8, 0.1, 0.1))
         results.append((norms, grads, averages, state))
     assert_same(results[1:], results[:1] * 2)

@@ -80,11 +80,11 @@ CASES = (
     Case("z-loss, bf16, 50,257 wide", partial(_loss, 50257, False), 6, 4, 20, 12),
     Case("cross-entropy + z-loss, bf16, 32,000 wide", partial(_loss, 32000, True), 6, 4, 22, 12),
     Case("cross-entropy + z-loss, bf16, 50,257 wide", partial(_loss, 50257, True), 6, 4, 22, 12),
-    Case("clip, fp32", partial(_clip, 1.0), 12, 3, 20, 4),
-    Case("clip with nothing to clip, fp32", partial(_clip, 1e9), 4, 3, 12, 4),
-    Case("clip + noise, fp32", partial(_clip, 1.0, 1e-3), 12, 3, 60, 4),
-    Case("EMA, bf16 into fp32", _ema, 10, 1, 15, 4),
-    Case("clip + AdamW + EMA, fp32", _adamw, 40, 5, 70, 4),
+    Case("clip, fp32", partial(_clip, 1.0), 12, 3, 20, 0),
+    Case("clip with nothing to clip, fp32", partial(_clip, 1e9), 4, 3, 12, 0),
+    Case("clip + noise, fp32", partial(_clip, 1.0, 1e-3), 12, 3, 60, 1),
+    Case("EMA, bf16 into fp32", _ema, 10, 1, 15, 0),
+    Case("clip + AdamW + EMA, fp32", _adamw, 40, 4, 70, 0),
 )
 
 

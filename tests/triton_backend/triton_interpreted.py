@@ -6,10 +6,11 @@ import math
 import warnings
 
 import torch
+from adamw_settings import adamw
 
 from agron_kernels._backends import reference
 from agron_kernels._backends import triton as kernels
-from agron_kernels._backends.protocol import AdamWStep, Adjustment, Batch, Blend, Noise, Rows
+from agron_kernels._backends.protocol import Adjustment, Batch, Blend, Noise, Rows
 
 CPU, BF16 = torch.device("cpu"), torch.bfloat16
 
@@ -36,8 +37,10 @@ def results(backend) -> list[object]:
     backend.scale_noise_(Batch([grads], CPU), adjustment._replace(clip_value=0.25))
     state = [grads, column(BF16), column(), column(), [t / 1000 for t in column()], [*column()[:2], None]]
     steps = [torch.tensor(float(i)) for i in range(3)]
-    backend.adamw_(Batch(state, CPU), Batch([steps], CPU), adjustment, AdamWStep(0.1, 0.9, 0.999, 1e-8, 0.1, 0.1))
-    return [*found, state, steps]
+    step = adamw(0.1, 0.9, 0.999, 1e-8, 0.1, 0.1)._replace(counters=[torch.tensor(7)])
+    step = step._replace(settings=step.settings._replace(tensors={0: torch.tensor(0.2)}))
+    backend.step_(Batch(state, CPU, scalars=steps), adjustment, step)
+    return [*found, state, steps, step.counters]
 
 
 def check_bfloat16_conversions() -> None:

@@ -33,8 +33,8 @@ def tensor(values, dtype: torch.dtype | None = None) -> Tensor:
     return torch.tensor(values, dtype=dtype, device=DEVICE)
 
 
-def batch(*columns) -> Batch:
-    return Batch(columns, DEVICE)
+def batch(*columns, scalars=None) -> Batch:
+    return Batch(columns, DEVICE, scalars=scalars)
 
 
 def assert_close(actual: Tensor, truth: Tensor, atol: float = 1e-6, rtol: float = 2e-6) -> None:

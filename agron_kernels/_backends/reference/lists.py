@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..protocol import CLIP_EPSILON, AdamWStep, Adjustment, Batch, Blend, Scalar, compute_dtype, widest_dtype
+from ..protocol import CLIP_EPSILON, Adjustment, Batch, Blend, Scalar, Step, compute_dtype, widest_dtype
 from .noise import standard_normal
+from .rules import RULES
 
 
 def _wide(value: Scalar, device: torch.device) -> Tensor:
@@ -30,6 +32,11 @@ def _store(out: Tensor, value: Tensor, when: Tensor | None = None) -> None:
     out.copy_(value if when is None else torch.where(when, value, out))
 
 
+def _scaled(x: Tensor, factor: Scalar) -> Tensor:
+    """The product is taken in float64, because the factor may be too small for float32."""
+    return (x.to(widest_dtype(x.device)) * factor).to(x)
+
+
 def p_norm(x: Tensor, p: float) -> Tensor:
     """Powers are taken of x / max|x|, so none overflows, and none that matters underflows."""
     x = x.abs().to(widest_dtype(x.device))
@@ -40,32 +47,32 @@ def p_norm(x: Tensor, p: float) -> Tensor:
     return unit * (x / unit).pow(p).sum().pow(1 / p)
 
 
-def norm(batch: Batch, p: float) -> Tensor:
-    norms = [p_norm(row[0], p) for _, row in batch.rows() if row[0].numel()]
-    return p_norm(torch.stack(norms), p) if norms else _wide(0.0, batch.device)
+def norm(batch: Batch, p: float, scale: Scalar = 1.0, dtype: torch.dtype | None = None) -> Tensor:
+    norms = [p_norm(entry[0], p) for _, entry in batch.entries() if entry[0].numel()]
+    total = (p_norm(torch.stack(norms), p) if norms else _wide(0.0, batch.device)) * scale
+    return total if dtype is None else total.to(dtype)
 
 
 def clip_coefficient(norm: Tensor, max_norm: Scalar) -> Tensor:
     return (max_norm / (_wide(norm, norm.device) + CLIP_EPSILON)).clamp(max=1)
 
 
-def _adjusted(grad: Tensor, row: int, adjustment: Adjustment) -> Tensor:
+def _adjusted(grad: Tensor, position: int, adjustment: Adjustment) -> Tensor:
     norm, max_norm, scale, clip_value, noise = adjustment
-    g = _load(grad)
-    g = (g.to(widest_dtype(g.device)) * (scale if norm is None else scale * clip_coefficient(norm, max_norm))).to(g)
+    g = _scaled(_load(grad), scale if norm is None else scale * clip_coefficient(norm, max_norm))
     limit = _wide(clip_value, g.device).to(g.dtype)
     g = g.clamp(-limit, limit)
-    return g if noise is None else g + noise.std * standard_normal(noise, row, g)
+    return g if noise is None else g + noise.std * standard_normal(noise, position, g)
 
 
 def scale_noise_(batch: Batch, adjustment: Adjustment) -> None:
     finite = None if adjustment.norm is None else adjustment.norm.isfinite()
-    for i, (grad,) in batch.rows():
+    for i, (grad,) in batch.entries():
         _store(grad, _adjusted(grad, i, adjustment), finite)
 
 
 def lerp(average: Tensor, value: Tensor, weight: Tensor) -> Tensor:
-    """Weights 0 and 1 are exact. Where the difference is not finite the two-product form keeps infinities."""
+    """`average + weight * (value - average)`. Weights 0 and 1 are exact, and an infinity does not turn into NaN."""
     gap = value - average
     mixed = torch.where(gap.isfinite(), average + weight * gap, (1 - weight) * average + weight * value)
     return torch.where(weight == 0, average, torch.where(weight == 1, value, mixed))
@@ -73,34 +80,34 @@ def lerp(average: Tensor, value: Tensor, weight: Tensor) -> Tensor:
 
 def blend_(batch: Batch, mode: Blend, weight: Scalar) -> None:
     w = _wide(weight, batch.device)
-    for _, (out, source) in batch.rows():
+    for _, (out, source) in batch.entries():
         x = _load(source.to(torch.promote_types(out.dtype, source.dtype)))
         if mode is Blend.LERP:
             _store(out, lerp(_load(out), x, w))
         else:
-            term = torch.where(w == 0, 0, w * x)
+            term = torch.where(w == 0, 0, _scaled(x, w))
             _store(out, term if mode is Blend.SCALE else _load(out) + term)
 
 
-def adamw_(batch: Batch, steps: Batch, adjustment: Adjustment, step: AdamWStep) -> None:
-    assert adjustment.norm is not None
-    finite = adjustment.norm.isfinite()
-    lr, ema_weight = _wide(step.lr, batch.device), _wide(step.ema_weight, batch.device)
-    counts = dict(steps.rows())
-    for i, (grad, param, exp_avg, exp_avg_sq, residual, average) in batch.rows():
-        (count,) = counts[i]
-        t = _wide(count, batch.device) + 1
-        g = _adjusted(grad, i, adjustment)
-        m = _load(exp_avg) + (1 - step.beta1) * (g - _load(exp_avg))
-        v = step.beta2 * _load(exp_avg_sq) + (1 - step.beta2) * g * g
-        update = lr / (1 - step.beta1**t) * m / (v.sqrt() / (1 - step.beta2**t).sqrt() + step.eps)
+def step_(batch: Batch, adjustment: Adjustment, step: Step) -> None:
+    assert adjustment.norm is not None and batch.scalars is not None
+    finite, ema_weight = adjustment.norm.isfinite(), _wide(step.ema_weight, batch.device)
+    for i, (grad, param, *slots, residual, average) in batch.entries():
+        count: Any = batch.scalars[i]
+        t = _wide(count, batch.device).reshape(()) + 1
         p = _load(param)
         if residual is not None:
             p = torch.where((p + residual).to(param.dtype) == param, p + residual, p)
-        p = p - (lr * step.weight_decay * p + update)
-        for out, value in ((count, t), (exp_avg, m), (exp_avg_sq, v), (param, p)):
+        settings = {
+            name: _wide(x, batch.device) if torch.is_tensor(x) else x for name, x in step.settings.at(i).items()
+        }
+        delta, state = RULES[step.rule](_adjusted(grad, i, adjustment), p, list(map(_load, slots)), t, **settings)
+        p = p - delta
+        for out, value in (*zip(slots, state, strict=True), (param, p), (count, t)):
             _store(out, value, finite)
         if residual is not None:
             _store(residual, p - _load(param), finite)
         if average is not None:
             _store(average, lerp(_load(average), _load(param), ema_weight), finite)
+    for counter in step.counters:
+        counter += finite

@@ -36,15 +36,15 @@ def _box_muller(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     return radius * angle.cos(), radius * angle.sin()
 
 
-def standard_normal(noise: Noise, row: int, like: Tensor) -> Tensor:
-    """The float32 stream of one row of a batch, in the shape of `like`."""
-    start = 0 if noise.starts is None else noise.starts[row]
+def standard_normal(noise: Noise, position: int, like: Tensor) -> Tensor:
+    """The float32 stream of the batch's entry at this position, in the shape of `like`."""
+    start = 0 if noise.starts is None else noise.starts[position]
     out = torch.empty(like.numel(), dtype=torch.float32, device=like.device)
     for piece in out.split(_PIECE):
         end = start + len(piece)
         block = torch.arange(start // 4, (end + 3) // 4, device=like.device)
-        position = torch.full_like(block, noise.first_position + row)
-        w0, w1, w2, w3 = philox((block & _WORD, block >> 32, position, noise.step & _WORD), noise.key)
+        positions = torch.full_like(block, noise.first_position + position)
+        w0, w1, w2, w3 = philox((block & _WORD, block >> 32, positions, noise.step & _WORD), noise.key)
         normals = torch.stack([*_box_muller(w0, w1), *_box_muller(w2, w3)], 1).flatten()
         piece.copy_(normals[start % 4 :][: len(piece)])
         start = end

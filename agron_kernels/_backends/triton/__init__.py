@@ -1,11 +1,11 @@
 """The primitives as Triton kernels. Importing this package imports Triton, but compiles nothing."""
 
-from .adamw import adamw_
 from .adjust import scale_noise_
 from .blend import blend_
 from .gradient import row_grad
 from .norms import norm
 from .runtime import accepts, probe
 from .stats import row_stats
+from .step import step_
 
-__all__ = ["accepts", "adamw_", "blend_", "norm", "probe", "row_grad", "row_stats", "scale_noise_"]
+__all__ = ["accepts", "blend_", "norm", "probe", "row_grad", "row_stats", "scale_noise_", "step_"]

@@ -1,33 +1,39 @@
-"""`scale_noise_`, and the parts of an `Adjustment` that AdamW shares with it."""
+"""`scale_noise_`, and the parts of an `Adjustment` that the optimizer step shares with it."""
 
 from __future__ import annotations
 
+from array import array
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 
-from ..protocol import CLIP_EPSILON, Adjustment, Batch
-from .elements import INF, load, scalar, store
+from ..protocol import CLIP_EPSILON, Adjustment, Batch, Noise
+from .elements import INF, load, scalar, split_factor, store, wide_scalar
 from .noise import open_stream, standard_normal
-from .runtime import kernel, scalar_argument
+from .runtime import Kernel, null, scalar_argument, wide_arguments
+from .shapes import SHAPES
 from .sweep import column, find_chunk, sweep
-from .table import Table, table_of
-
-TILE = tl.constexpr(2048)
+from .table import table_of
+from .uploads import table_cache
 
 _CLIP_EPSILON = tl.constexpr(CLIP_EPSILON)
-_TINY = tl.constexpr(2.0**-100)
 
 
-def table_and_arguments(batch: Batch, adjustment: Adjustment) -> tuple[Table, tuple[Any, ...]]:
-    """The arguments are (norm, max_norm, scale, std, key, count, first_position); without noise, `std` is None."""
-    norm, max_norm, scale, _, noise = adjustment
-    scaling = (norm, scalar_argument(max_norm), scalar_argument(scale))
+def scaling_arguments(adjustment: Adjustment) -> tuple[Any, ...]:
+    """A kernel's `norm, max_norm, scale, scale_tensor`."""
+    return adjustment.norm, scalar_argument(adjustment.max_norm), *wide_arguments(adjustment.scale)
+
+
+def noise_arguments(noise: Noise | None, device: torch.device) -> tuple[Any, ...]:
+    """A kernel's `std, key, first_position, starts`. Without noise, `std` is None and the kernel has no code for it."""
     if noise is None:
-        return table_of(batch), (*scaling, None, None, None, 0)
-    stream = (scalar_argument(noise.std), noise.key, noise.step, noise.first_position)
-    return table_of(batch, noise.starts), (*scaling, *stream)
+        return None, None, 0, None
+    starts = null(torch.int64, device)
+    if noise.starts is not None:
+        starts = table_cache.uploaded(array("q", noise.starts).tobytes(), device)
+    return scalar_argument(noise.std), noise.key, noise.first_position, starts
 
 
 @triton.jit
@@ -36,25 +42,25 @@ def is_finite(norm: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def coefficient(norm: tl.tensor, max_norm: tl.tensor, scale: tl.tensor) -> tl.tuple:
-    """As two float32 factors, since one cannot hold it: a norm of 3e38 clipped to 1e-3 asks for 3e-42."""
-    value = scalar(scale, tl.float64)
+def coefficient(norm: tl.tensor, max_norm: tl.tensor, scale: tl.tensor, scale_tensor: tl.tensor) -> tl.tuple:
+    """What the gradients are multiplied by, as two factors: a norm of 3e38 that is clipped to 1e-3 asks for 3e-42."""
+    value = wide_scalar(scale, scale_tensor)
     if norm is not None:
         ratio = scalar(max_norm, tl.float64) / (scalar(norm, tl.float64) + _CLIP_EPSILON)
         value *= tl.where(ratio > 1, 1.0, ratio)
-    is_tiny = tl.abs(value) < _TINY
-    return tl.where(is_tiny, value * (1 / _TINY), value).to(tl.float32), tl.where(is_tiny, _TINY, 1.0)
+    return split_factor(value)
 
 
 @triton.jit
 def open_noise(
-    record: tl.tensor, offset: tl.tensor, std: tl.tensor, key: tl.tensor, count: tl.tensor, first_position: tl.tensor
-) -> tl.tuple:
-    """The operand of `adjusted`, empty without noise, and the lead that starts each tile on a Philox block."""
+    record: tl.tensor, offset: tl.tensor, std: tl.tensor, key: tl.tensor, step: tl.tensor, first_position: tl.tensor,
+    starts: tl.tensor,
+) -> tl.tuple:  # fmt: skip
+    """The `noise` of `adjusted`, which is empty without noise, and the lead that starts each tile on a Philox block."""
     noise: tl.tuple = ()
     lead = 0
     if std is not None:
-        stream, lead = open_stream(record, offset, key, count, first_position)
+        stream, lead = open_stream(record, offset, key, step, first_position, starts)
         noise = (scalar(std), stream)
     return noise, lead
 
@@ -72,20 +78,22 @@ def adjusted(g: tl.tensor, start: tl.tensor, factors: tl.tuple, limit: tl.tensor
 
 @triton.jit
 def _adjust_tile(
-    pointers: tl.tuple, mask: tl.tensor, start: tl.tensor, operands: tl.tuple, state: tl.tuple, VECTOR: tl.constexpr
-) -> tl.tuple:
+    pointers: tl.tuple, mask: tl.tensor, start: tl.tensor, operands: tl.tuple, carried: tl.tuple,
+    FUNCTION: tl.constexpr, VECTOR: tl.constexpr, THREADS: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
     factors, limit, noise = operands
     store(pointers[0], adjusted(load(pointers[0], mask), start, factors, limit, noise), mask)
-    return state
+    return carried
 
 
-@kernel
+@Kernel
 def scale_noise_kernel(
-    table: tl.tensor, first: tl.int32, chunk: tl.int32, norm: tl.tensor, max_norm: tl.tensor, scale: tl.tensor,
-    std: tl.tensor, key: tl.tensor, count: tl.tensor, first_position: tl.int64, clip_value: tl.tensor,
-    DTYPE: tl.constexpr,
+    items: tl.tensor, records: tl.tensor, first: tl.int32, chunk: tl.int32,
+    norm: tl.tensor, max_norm: tl.tensor, scale: tl.float64, scale_tensor: tl.tensor,
+    std: tl.tensor, key: tl.tensor, first_position: tl.int64, starts: tl.tensor, noise_step: tl.tensor,
+    clip_value: tl.tensor, DTYPE: tl.constexpr, TILE: tl.constexpr, THREADS: tl.constexpr,
 ) -> None:  # fmt: skip
-    factors = coefficient(norm, max_norm, scale)
+    factors = coefficient(norm, max_norm, scale, scale_tensor)
     limit = scalar(clip_value)
     has_work = (factors[0] != 1) | (factors[1] != 1) | (limit != INF)
     if std is not None:
@@ -93,11 +101,16 @@ def scale_noise_kernel(
     if norm is not None:
         has_work &= is_finite(norm)
     if has_work:
-        record, offset, length = find_chunk(table, first, chunk)
-        noise, lead = open_noise(record, offset, std, key, count, first_position)
-        sweep(_adjust_tile, (column(record, 0, DTYPE) + offset,), length, (factors, limit, noise), (), TILE, lead)
+        record, offset, length = find_chunk(items, records, first, chunk)
+        noise, lead = open_noise(record, offset, std, key, noise_step, first_position, starts)
+        grad = column(record, 0, DTYPE) + offset
+        sweep(_adjust_tile, (grad,), length, (factors, limit, noise), (), TILE, THREADS, lead)
 
 
 def scale_noise_(batch: Batch, adjustment: Adjustment) -> None:
-    table, arguments = table_and_arguments(batch, adjustment)
-    table.launch(scale_noise_kernel, *arguments, scalar_argument(adjustment.clip_value))
+    noise = adjustment.noise
+    table_of(batch).launch(
+        scale_noise_kernel, SHAPES.adjust_warps, SHAPES.adjust_tile, 1,
+        *scaling_arguments(adjustment), *noise_arguments(noise, batch.device), None if noise is None else noise.step,
+        scalar_argument(adjustment.clip_value),
+    )  # fmt: skip

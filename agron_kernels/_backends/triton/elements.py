@@ -5,11 +5,14 @@ from __future__ import annotations
 import torch
 import triton
 import triton.language as tl
+from triton.language.target_info import is_cuda
 
 from .runtime import INTERPRETED, THREADS
 
 INF = tl.constexpr(float("inf"))
 FLOAT32_MAX = tl.constexpr(torch.finfo(torch.float32).max)
+FLOAT32_TINY = tl.constexpr(torch.finfo(torch.float32).tiny)
+_SMALL = tl.constexpr(2.0**-100)
 
 VECTOR_BYTES = tl.constexpr(16)  # the widest access that a thread can make
 
@@ -64,6 +67,33 @@ def scalar(value: tl.tensor, dtype: tl.constexpr = tl.float32) -> tl.tensor:
     elif value.dtype.is_ptr():
         value = widen(tl.load(value))
     return value.to(dtype)
+
+
+@triton.jit
+def wide_scalar(number: tl.tensor, tensor: tl.tensor) -> tl.tensor:
+    """The float64 value of the two kernel arguments that `runtime.wide_arguments` makes."""
+    if tensor is None:  # noqa: SIM108
+        value = scalar(number, tl.float64)
+    else:
+        value = scalar(tensor, tl.float64)
+    return value
+
+
+@triton.jit
+def split_factor(value: tl.tensor) -> tl.tuple:
+    """A float64 as the product of two float32, which keeps all its digits where one float32 would be too small."""
+    is_small = tl.abs(value) < _SMALL
+    return tl.where(is_small, value * (1 / _SMALL), value).to(tl.float32), tl.where(is_small, _SMALL, 1.0)
+
+
+@triton.jit
+def exact_sqrt(x: tl.tensor) -> tl.tensor:
+    """The correctly rounded root. On NVIDIA, Triton's own takes an `x` below 1.2e-38 for zero."""
+    if not INTERPRETED and is_cuda():
+        root = tl.inline_asm_elementwise("sqrt.rn.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+    else:
+        root = tl.sqrt_rn(x)
+    return root
 
 
 @triton.jit

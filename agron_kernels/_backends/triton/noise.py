@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 from triton.language.target_info import is_cuda
 
-from .elements import scalar
+from .elements import address, scalar
 from .runtime import INTERPRETED
-from .table import NOISE_START, ROW
+from .table import POSITION
 
 _PI = tl.constexpr(math.pi)
 _LN_2 = tl.constexpr(math.log(2))
@@ -35,11 +35,12 @@ def _box_muller(first: tl.tensor, second: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def open_stream(
-    record: tl.tensor, offset: tl.tensor, key: tl.tensor, count: tl.tensor, first_position: tl.tensor
+    record: tl.tensor, offset: tl.tensor, key: tl.tensor, count: tl.tensor, first_position: tl.tensor, starts: tl.tensor
 ) -> tl.tuple:
     """The stream at the start of a chunk, and how far that start lies into a Philox block."""
-    index = tl.load(record + NOISE_START) + offset
-    position = (first_position + tl.load(record + ROW)).to(tl.uint32)
+    own = tl.load(record + POSITION)
+    index = tl.load(starts + own, address(starts) != 0, 0) + offset
+    position = (first_position + own).to(tl.uint32)
     return (index, position, scalar(count, tl.uint32), scalar(key, tl.uint64)), (index & 3).to(tl.int32)
 
 

@@ -7,13 +7,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..protocol import Batch
-from .elements import INF, by_thread, load, scalar
-from .runtime import THREADS, kernel, launch
+from ..protocol import Batch, Scalar
+from .elements import INF, by_thread, load, scalar, wide_scalar
+from .runtime import Kernel, wide_arguments
+from .shapes import SHAPES
 from .sweep import column, find_chunk, sweep
 from .table import table_of
-
-TILE = tl.constexpr(2048)
 
 # While the largest magnitude is within this factor of 1, no float32 square overflows and none that matters underflows.
 _SAFE_RANGE = tl.constexpr(2.0**40)
@@ -21,12 +20,13 @@ _SAFE_RANGE = tl.constexpr(2.0**40)
 
 @triton.jit
 def _add_tile(
-    pointers: tl.tuple, mask: tl.tensor, start: tl.tensor, operands: tl.tuple, state: tl.tuple, VECTOR: tl.constexpr
-) -> tl.tuple:
+    pointers: tl.tuple, mask: tl.tensor, start: tl.tensor, operands: tl.tuple, carried: tl.tuple,
+    FUNCTION: tl.constexpr, VECTOR: tl.constexpr, THREADS: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
     """Only the sum of a thread's few elements is widened, because most GPUs are slow at float64."""
     (is_one,) = operands
-    top, total = state
-    x = tl.abs(by_thread(load(pointers[0], mask), VECTOR))
+    top, total = carried
+    x = tl.abs(by_thread(load(pointers[0], mask), VECTOR, THREADS))
     powers = tl.where(is_one, tl.sum(x, 1), tl.sum(x * x, 1))
     return tl.maximum(top, tl.max(x, 1)), total + powers.to(tl.float64)
 
@@ -38,7 +38,7 @@ def _power(part: tl.tensor, whole: tl.tensor, p: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _scaled_norm(x: tl.tensor, length: tl.tensor, p: tl.tensor) -> tl.tensor:
+def _scaled_norm(x: tl.tensor, length: tl.tensor, p: tl.tensor, THREADS: tl.constexpr) -> tl.tensor:
     """For any finite p and any magnitudes: powers are taken in float64, of each element over the largest so far."""
     top = tl.zeros((THREADS,), tl.float64)
     total = tl.zeros((THREADS,), tl.float64)
@@ -55,41 +55,46 @@ def _scaled_norm(x: tl.tensor, length: tl.tensor, p: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _norm(x: tl.tensor, length: tl.tensor, p: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    """The usual norms take a plain sum. Its rare failures, and the other norms, take the scaled one."""
+def _norm(x: tl.tensor, length: tl.tensor, p: tl.tensor, TILE: tl.constexpr, THREADS: tl.constexpr) -> tl.tensor:
+    """Orders 1, 2 and inf take a plain sum. Other orders, and values at the ends of the range, take the scaled norm."""
     p = scalar(p, tl.float64)
     result = tl.zeros((), tl.float64)
     is_right = (p == 1) | (p == 2) | (p == INF)
     if is_right:
         zeros = tl.zeros((THREADS,), tl.float64 if x.dtype.element_ty == tl.float64 else tl.float32)
-        tops, totals = sweep(_add_tile, (x,), length, (p == 1,), (zeros, zeros.to(tl.float64)), TILE)
+        tops, totals = sweep(_add_tile, (x,), length, (p == 1,), (zeros, zeros.to(tl.float64)), TILE, THREADS)
         top, total = tl.max(tops, 0), tl.sum(totals, 0)
         result = tl.where(p == 2, tl.sqrt(total), total)
         result = tl.where((p == INF) & (total == total), top, result)  # the max skips a NaN; the sum does not
         in_range = (top > 1 / _SAFE_RANGE) & (top < _SAFE_RANGE)
         is_right = in_range | (top == 0) | (top == INF) | (p == INF)
     if not is_right:
-        result = _scaled_norm(x, length, p)
+        result = _scaled_norm(x, length, p, THREADS)
     return result
 
 
-@kernel
+@Kernel
 def chunk_norm_kernel(
-    table: tl.tensor, first: tl.int32, chunk: tl.int32, norms: tl.tensor, p: tl.float64, DTYPE: tl.constexpr
-) -> None:
-    record, offset, length = find_chunk(table, first, chunk)
-    tl.store(norms + first + tl.program_id(0), _norm(column(record, 0, DTYPE) + offset, length, p, TILE))
+    items: tl.tensor, records: tl.tensor, first: tl.int32, chunk: tl.int32, norms: tl.tensor, p: tl.float64,
+    DTYPE: tl.constexpr, TILE: tl.constexpr, THREADS: tl.constexpr,
+) -> None:  # fmt: skip
+    record, offset, length = find_chunk(items, records, first, chunk)
+    tl.store(norms + first + tl.program_id(0), _norm(column(record, 0, DTYPE) + offset, length, p, TILE, THREADS))
 
 
-@kernel
-def total_norm_kernel(norms: tl.tensor, count: tl.int32, out: tl.tensor, p: tl.float64) -> None:
-    tl.store(out, _norm(norms, count, p, TILE))
+@Kernel
+def total_norm_kernel(
+    norms: tl.tensor, count: tl.int32, out: tl.tensor, p: tl.float64, scale: tl.float64, scale_tensor: tl.tensor,
+    TILE: tl.constexpr, THREADS: tl.constexpr,
+) -> None:  # fmt: skip
+    total = _norm(norms, count, p, TILE, THREADS) * wide_scalar(scale, scale_tensor)
+    tl.store(out, total.to(out.dtype.element_ty))
 
 
-def norm(batch: Batch, p: float) -> Tensor:
-    table = table_of(batch)
-    norms = torch.empty(table.chunks, dtype=torch.float64, device=batch.device)
-    out = norms.new_empty(())
-    table.launch(chunk_norm_kernel, norms, float(p))
-    launch(total_norm_kernel, batch.device, (1,), norms, table.chunks, out, float(p))
+def norm(batch: Batch, p: float, scale: Scalar = 1.0, dtype: torch.dtype = torch.float64) -> Tensor:
+    table, device, warps, tile = table_of(batch), batch.device, SHAPES.norm_warps, SHAPES.norm_tile
+    norms = torch.empty(table.chunks, dtype=torch.float64, device=device)
+    out = torch.empty((), dtype=dtype, device=device)
+    table.launch(chunk_norm_kernel, warps, tile, 1, norms, float(p))
+    total_norm_kernel.launch(device, (1, 1), warps, norms, table.chunks, out, float(p), *wide_arguments(scale), tile)
     return out

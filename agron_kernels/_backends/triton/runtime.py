@@ -127,6 +127,11 @@ def scalar_argument(value: Scalar) -> Scalar:
     return value if isinstance(value, Tensor) else float(value)
 
 
+def wide_arguments(value: Scalar) -> tuple[float, Tensor | None]:
+    """A scalar as two arguments, of type `tl.float64` and `tl.tensor`. Triton would round a lone float to float32."""
+    return (0.0, value) if isinstance(value, Tensor) else (float(value), None)
+
+
 @functools.cache
 def null(dtype: torch.dtype, device: torch.device) -> Tensor:
     """A null pointer. Unlike None it is tested at run time, so the kernel is the same with and without the operand."""

@@ -1,0 +1,107 @@
+"""Gets small tables of 64-bit words from the host to the device, without waiting and without repeating an upload."""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import triton
+from torch import Tensor
+
+from .. import extension
+from .runtime import on_device
+
+
+class _Upload(NamedTuple):
+    data: bytes  # what it was made from
+    words: Tensor
+    notes: Any
+
+
+Builder = Callable[..., tuple[np.ndarray, Any]]
+"""Turns some bytes and further arguments into the words to upload, and any notes to keep beside them."""
+
+
+class Cache:
+    """The uploads that were used last. The bound is in bytes, as a step may need one large table or many small ones."""
+
+    ENTRY_BYTES = 1024  # what an upload costs beyond its words: the allocator's rounding, and Python's objects
+
+    def __init__(self, limit: int) -> None:
+        self._limit = self._room = limit
+        self._uploads: OrderedDict[Hashable, _Upload] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return len(self._uploads)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._uploads.clear()
+            self._room = self._limit
+
+    def uploaded(self, data: bytes, device: torch.device) -> Tensor:
+        """These bytes as an int64 tensor, ready for kernels on the current stream of `device`."""
+        return self.built(_as_they_are, data, (), device).words
+
+    def built(self, build: Builder, data: bytes, arguments: tuple[Hashable, ...], device: torch.device) -> _Upload:
+        """The upload of `build(data, *arguments)`, which is called only if no equal one is at hand."""
+        if _is_capturing(device):
+            # The copy becomes a node of the CUDA graph. It has not run yet, so no other launch may use its result. It
+            # runs again on each replay, so its source must stay as it is for good.
+            captured.append(_upload(build, data, arguments, device))
+            return captured[-1][0]
+        # Each stream has uploads of its own, so its order alone puts a kernel after the copy and before any reuse.
+        digest = extension.module.digest(data) if extension.module else hash(data)
+        key = (digest, build, arguments, device, _current_stream(device))
+        with self._lock:
+            found = self._uploads.get(key)
+            if found is not None and found.data == data:
+                self._uploads.move_to_end(key)
+                return found
+            upload, _ = _upload(build, data, arguments, device)
+            self._room += self._cost(self._uploads.pop(key, None)) - self._cost(upload)
+            self._uploads[key] = upload
+            while self._room < 0 and len(self._uploads) > 1:
+                self._room += self._cost(self._uploads.popitem(last=False)[1])
+            return upload
+
+    def _cost(self, upload: _Upload | None) -> int:
+        return 0 if upload is None else upload.words.nbytes + self.ENTRY_BYTES
+
+
+table_cache = Cache(16 << 20)
+settings_cache = Cache(256 << 10)  # apart, because a learning-rate schedule makes a new upload on every step
+captured: list[tuple[_Upload, Tensor]] = []
+
+
+def _as_they_are(data: bytes) -> tuple[np.ndarray, None]:
+    return np.frombuffer(bytearray(data), np.int64), None
+
+
+def _upload(build: Builder, data: bytes, arguments: tuple[Any, ...], device: torch.device) -> tuple[_Upload, Tensor]:
+    """Also returns the source of the copy. It is pinned, so PyTorch will not reuse it while the copy is pending."""
+    words, notes = build(data, *arguments)
+    source = on_card = torch.from_numpy(words)
+    if device.type != "cpu":
+        with on_device(device):
+            source = source.pin_memory()
+            on_card = source.to(device, non_blocking=True)
+    return _Upload(data, on_card, notes), source
+
+
+def _is_capturing(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    if device.index == triton.runtime.driver.active.get_current_device():
+        return torch.cuda.is_current_stream_capturing()
+    with on_device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def _current_stream(device: torch.device) -> int:
+    return 0 if device.index is None else triton.runtime.driver.active.get_current_stream(device.index)

@@ -1,0 +1,88 @@
+"""Reads and checks the hyperparameters of all parameter groups. A scheduler may change them between steps."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._backends import extension
+from .._backends.protocol import GroupSettings, Scalar
+from .._core import checks
+from .._core.scalars import place
+from ._rule import Hyperparameter, Rule
+
+_WHOLE_STEP_OPTIONS = ("max_norm", "noise_std", "ema", "generator", "backend")
+"""The constructor's options that hold for all groups together."""
+
+# A schedule that ends at 0 can overshoot it by a rounding error, as `LinearLR(end_factor=0)` does.
+_ROUNDING_ERROR = 1e-12
+
+
+class Reader:
+    """The extension reads the groups that hold plain numbers in range. Python reads the others, and names the fault."""
+
+    def __init__(self, rule: Rule) -> None:
+        self._rule, self._names = rule, tuple(h.name for h in rule.hyperparameters)
+        self._fast = None
+        if extension.module is not None:
+            switches = {**rule.switches, **dict.fromkeys(_WHOLE_STEP_OPTIONS, object())}
+            self._fast = extension.module.GroupReader(list(map(_field, rule.hyperparameters)), switches)
+
+    def read(self, groups: list[dict[str, Any]], group_of: bytes, options: Mapping[str, Any]) -> GroupSettings:
+        """`options` has the optimizer's own value of each of the `_WHOLE_STEP_OPTIONS`."""
+        width = len(self._names)
+        if self._fast is not None and isinstance(groups, list):
+            values, unread = self._fast.read(groups)
+        else:
+            values, unread = bytes(8 * width * len(groups)), range(len(groups))
+        if not unread:
+            return GroupSettings(self._names, values, {}, group_of)
+        found = {i: x for k in unread for i, x in enumerate(self.checked(groups[k], options), k * width)}
+        tensors = {i: x for i, x in found.items() if isinstance(x, Tensor)}
+        numbers = {i: x for i, x in found.items() if not isinstance(x, Tensor)}
+        return GroupSettings(self._names, values, tensors, group_of).with_numbers(numbers)
+
+    def checked(self, group: Mapping[str, Any], options: Mapping[str, Any]) -> Sequence[Scalar]:
+        """The hyperparameters of one group, in the rule's order."""
+        self._rule.check_switches(group)
+        for key, own in options.items():
+            if key in group and group[key] is not own and (torch.is_tensor(own) or group[key] != own):
+                checks.warn_once(f"{key} has no effect in a parameter group; it is one setting for the whole optimizer")
+        return [_checked(h, group) for h in self._rule.hyperparameters]
+
+
+def placed(settings: GroupSettings, device: torch.device) -> GroupSettings:
+    """The settings with each tensor on `device`, or as a number where it lay on the CPU."""
+    if not settings.tensors:
+        return settings
+    moved: dict[int, Any] = {i: place(tensor, device) for i, tensor in settings.tensors.items()}
+    return settings._replace(tensors=moved).with_numbers({i: x for i, x in moved.items() if not torch.is_tensor(x)})
+
+
+def _field(h: Hyperparameter) -> Any:
+    low, high, brackets = h.interval
+    return extension.module.NumberField(
+        key=h.key,
+        index=-1 if h.pair is None else h.pair[1],
+        length=2,
+        low=low if brackets[0] == "[" else math.nextafter(low, high),
+        high=high if brackets[1] == "]" else math.nextafter(high, low),
+    )
+
+
+def _checked(h: Hyperparameter, group: Mapping[str, Any]) -> Scalar:
+    if h.key not in group:
+        raise ValueError(f"a parameter group lacks {h.key!r}")
+    name, value = h.key, group[h.key]
+    if h.pair is not None:
+        if not isinstance(value, tuple | list) or len(value) != 2:
+            raise TypeError(f"{name} must be two numbers, got {value!r}")
+        name, value = f"{name}[{h.pair[1]}]", value[h.pair[1]]
+    is_readable = isinstance(value, float) or (type(value) is Tensor and value.is_cpu and value.numel() == 1)
+    if is_readable and h.interval.holds(0) and -_ROUNDING_ERROR < value.real < 0:
+        return 0.0
+    return (checks.scalar if h.may_be_tensor else checks.number)(name, value, h.interval)

@@ -1,0 +1,64 @@
+"""The parameters of all of an optimizer's groups as one list, and their state as parallel lists."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from array import array
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from .._backends import extension
+from .._backends.protocol import Column
+from .._core import distributed, modules
+
+_MEMBERS = operator.itemgetter("params")
+
+
+class Parameters:
+    """A parameter's place in this list is its position, which also selects its noise.
+
+    Attributes:
+        tensors: the parameters.
+        group_of: for each position, the number of its group as an int64.
+        is_sharded: whether any is a DTensor.
+    """
+
+    def __init__(self, tensors: tuple[Tensor, ...], sizes: list[int]) -> None:
+        self.tensors, self._sizes = tensors, sizes
+        self._places = [(k, i) for k, size in enumerate(sizes) for i in range(size)]
+        self.group_of = array("q", (k for k, _ in self._places)).tobytes()
+        self.is_sharded = distributed.any_dtensor(tensors)
+
+    @classmethod
+    def of(cls, groups: Sequence[Mapping[str, Any]], last: Parameters | None = None) -> Parameters:
+        """The parameters of these groups. It is `last` itself if that still lists them."""
+        members = list(map(_MEMBERS, groups))
+        tensors = tuple(members[0] if len(members) == 1 else itertools.chain.from_iterable(members))
+        sizes = list(map(len, members))
+        if last is not None and sizes == last._sizes and _same_objects(tensors, last.tensors):
+            return last
+        return cls(tensors, sizes)
+
+    def label(self, position: int) -> str:
+        """How an error message names the parameter."""
+        return "param_groups[{}]['params'][{}]".format(*self._places[position])
+
+    def gather(self, state: Mapping[Tensor, Any], keys: tuple[str, ...]) -> list[Column]:
+        """For each key, that part of every parameter's state, or None.
+
+        The result is never kept between steps: users replace state to offload it, and expect its memory to be freed.
+        """
+        if extension.module is not None:
+            try:
+                return extension.module.gather_state(state, self.tensors, keys)
+            except TypeError:  # some mapping is not a dict
+                pass
+        states: list[Any] = modules.look_up(self.tensors, state.keys(), state.values(), {})
+        return [[own.get(key) for own in states] for key in keys]
+
+
+def _same_objects(first: tuple[Any, ...], second: tuple[Any, ...]) -> bool:
+    return extension.module.same_objects(first, second) if extension.module else all(map(operator.is_, first, second))
