@@ -1,21 +1,29 @@
-"""One suite for all back ends. Without a GPU, the compiled GPU kernels run on ptxsim."""
+"""One suite for all back ends. Without a GPU, the compiled GPU kernels run on ptxsim.
+
+The fixtures mark each variant that runs on the GPU, so that `-m gpu` selects exactly those.
+"""
 
 import importlib.util
 import os
 import shutil
 import sys
 
+import deselection
+import devices
 import pytest
 import simulated_cuda
 import torch
+from devices import HAS_GPU
 
 from agron_kernels import _checks
 from agron_kernels._backends import extension
 
-HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 INSTRUCTION_SETS = extension.module.instruction_sets() if extension.module else []
-VARIANTS = ["reference", *(f"native-{name}" for name in INSTRUCTION_SETS), "triton"]
+TRITON = pytest.param("triton", marks=pytest.mark.gpu)
+ON_AMD = pytest.mark.deselect_if(HAS_GPU and bool(torch.version.hip), reason="the CUDA kernel is for NVIDIA GPUs")
+CUDA_KERNEL = pytest.param("cuda", marks=[pytest.mark.gpu, ON_AMD])
+VARIANTS = ["reference", *(f"native-{name}" for name in INSTRUCTION_SETS), TRITON]
 
 os.environ.pop("AGRON_BACKEND", None)
 if HAS_TRITON and not HAS_GPU and not os.environ.get("TRITON_INTERPRET"):
@@ -26,8 +34,15 @@ if not HAS_TRITON:
     collect_ignore = ["ptxsim", "triton_backend"]
 
 
+def pytest_configure(config):
+    config.pluginmanager.register(deselection)
+
+
 def pytest_report_header():
-    gpu = torch.cuda.get_device_name() if HAS_GPU else "ptxsim" if HAS_TRITON else "nothing (no Triton)"
+    if devices.IS_PRETEND:
+        gpu = "ptxsim, behind a pretend device"
+    else:
+        gpu = torch.cuda.get_device_name() if HAS_GPU else "ptxsim" if HAS_TRITON else "nothing (no Triton)"
     return f"GPU kernels run on {gpu}; CPU kernels: {', '.join(INSTRUCTION_SETS) or extension.problem}"
 
 
@@ -52,7 +67,7 @@ def _use(variant):
         yield name
         extension.module.use_instruction_set(before)
     elif name == "triton" and HAS_GPU:
-        with torch.device("cuda"):
+        with devices.gpu_by_default():
             yield name
     else:
         yield name
@@ -64,7 +79,7 @@ def backend(request):
     yield from _use(request.param)
 
 
-@pytest.fixture(params=["reference", "native", "triton"])
+@pytest.fixture(params=["reference", "native", TRITON])
 def any_backend(request):
     """Every back end once, for tests of what lies above the kernels."""
     yield from _use(request.param)
@@ -75,7 +90,7 @@ def dtype(request):
     return request.param
 
 
-@pytest.fixture(params=[*VARIANTS, "cuda"])
+@pytest.fixture(params=[*VARIANTS, CUDA_KERNEL])
 def buffer_backend(request, monkeypatch):
     """As `backend`, plus the accumulation buffer's CUDA kernel, which is the native back end of a GPU."""
     if request.param != "cuda":
@@ -83,7 +98,7 @@ def buffer_backend(request, monkeypatch):
     elif HAS_GPU:
         if problem := extension.cuda_launcher(torch.device("cuda"))[1]:
             pytest.skip(problem)
-        with torch.device("cuda"):
+        with devices.gpu_by_default():
             yield "native"
     else:
         if not (shutil.which("nvcc") and HAS_TRITON and extension.module):

@@ -104,6 +104,7 @@ def test_backward_frees_each_gradient_as_it_comes():
     assert seen == [None] and not last._post_accumulate_grad_hooks
 
 
+@pytest.mark.needs_card("sparse tensors")
 def test_sparse_gradients_stay_sparse(any_backend):
     table = nn.Embedding(6, 2, sparse=True)
     accumulator = ak.GradAccumulator(table.parameters(), 2, backend=any_backend)

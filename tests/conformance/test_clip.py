@@ -115,6 +115,7 @@ def test_autograd_hears_of_the_write(any_backend):
 
 
 @pytest.mark.parametrize("clip_value", [None, 0.3])
+@pytest.mark.needs_card("sparse tensors")
 def test_sparse_gradients_sum_their_duplicates(any_backend, clip_value):
     sparse = torch.sparse_coo_tensor([[1, 1, 3]], torch.randn(3, 2), (5, 2), check_invariants=True)
     check_clip([torch.randn(4), sparse], any_backend, clip_value=clip_value)

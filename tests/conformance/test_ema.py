@@ -136,10 +136,13 @@ def test_bad_arguments():
             ak.EMA(model(), **{name: value})
 
 
-@pytest.mark.parametrize("kind", [torch.float32, torch.bfloat16])
+MIXED_DTYPES = pytest.mark.deselect_if(
+    torch.__version__ < "2.13", reason="this AveragedModel refuses mixed dtypes before it calls multi_avg_fn"
+)
+
+
+@pytest.mark.parametrize("kind", [torch.float32, pytest.param(torch.bfloat16, marks=MIXED_DTYPES)])
 def test_inside_averaged_model(any_backend, kind):
-    if kind is torch.bfloat16 and torch.__version__ < "2.13":
-        pytest.skip("this AveragedModel refuses mixed dtypes before it calls multi_avg_fn")
     live = model(kind)
     averaged = torch.optim.swa_utils.AveragedModel(
         live, multi_avg_fn=ak.ema_multi_avg_fn(0.9, backend=any_backend)

@@ -219,6 +219,7 @@ def lookup_loss(model, rows):
 
 
 @each_route
+@pytest.mark.needs_card("sparse tensors")
 def test_sparse_gradients_are_unscaled_clipped_and_stay_sparse(accumulate, loss_scale, any_backend):
     model, lookups = nn.Embedding(6, 2, sparse=True), [[0, 1, 1], [4], [1, 4]][:accumulate]
     plain = nn.Embedding.from_pretrained(model.weight.detach().double(), freeze=False)
@@ -233,6 +234,7 @@ def test_sparse_gradients_are_unscaled_clipped_and_stay_sparse(accumulate, loss_
 
 
 @pytest.mark.parametrize("sparse_first", [True, False])
+@pytest.mark.needs_card("sparse tensors")
 def test_a_window_of_sparse_and_dense_gradients_keeps_each_in_its_slot(sparse_first, any_backend):
     def loss(model, sparse):
         return sum(dot.w.gather(0, torch.tensor([i]), sparse_grad=sparse).sum() for i, dot in enumerate(model))

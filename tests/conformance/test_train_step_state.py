@@ -34,6 +34,9 @@ path, backend, device = sys.argv[1:]
 if (backend, device) == ("triton", "cpu"):
     import ptxsim
     ptxsim.install()
+elif device == "cuda" and not torch.cuda.is_available():
+    import pretend_cuda
+    pretend_cuda.DeviceRules().__enter__()
 torch.set_default_device(device)
 torch.manual_seed(99)
 states, data = torch.load(path, weights_only=True)

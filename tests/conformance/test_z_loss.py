@@ -82,8 +82,9 @@ def test_a_sum_beyond_float32_is_infinite(any_backend):
 
 
 def test_a_view_without_memory_is_refused(any_backend):
+    zeros = torch._efficientzerotensor(5, device=torch.empty(0).device)  # this factory ignores the default device
     with pytest.raises(ValueError, match="storage of logits"):
-        ak.z_loss(torch._efficientzerotensor(5)[2:], backend=any_backend)
+        ak.z_loss(zeros[2:], backend=any_backend)
 
 
 def test_float16_is_squared_in_float32(backend):

@@ -9,11 +9,11 @@ import importlib.util
 
 import pytest
 import torch
+from devices import HAS_GPU
 from torch import nn
 
 import agron_kernels as ak
 
-HAS_GPU = torch.cuda.is_available()
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is not installed")
 
 
@@ -65,7 +65,7 @@ class Rehearsal:
 
 @pytest.fixture(
     params=[
-        pytest.param(Card(), id="card", marks=pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")),
+        pytest.param(Card(), id="card", marks=[pytest.mark.gpu, pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")]),
         pytest.param(Rehearsal(), id="rehearsal", marks=pytest.mark.skipif(HAS_GPU, reason="there is a GPU")),
     ]
 )
@@ -194,6 +194,18 @@ def test_the_kernels_are_chosen_and_the_sync_check_bites(rig):
             x.sum().item()
 
 
+@pytest.mark.gpu
+@pytest.mark.deselect_if(not HAS_GPU, reason="needs a GPU or the pretend device")
+def test_the_device_refuses_cpu_operands():
+    """The other tests rely on this to find a tensor that was made on the wrong device."""
+    x, on_cpu = torch.ones(3, device="cuda"), torch.ones(3)
+    assert (x[1:] * on_cpu[0]).is_cuda and not x.cpu().is_cuda
+    with pytest.raises(RuntimeError, match="same device"):
+        x + on_cpu
+    with pytest.raises(RuntimeError, match="generator"):
+        x.normal_(generator=torch.Generator())
+
+
 @pytest.mark.parametrize("op", [losses, *LIST_OPS, *NOISY_OPS])
 def test_no_host_sync(rig, op):
     scene, run = prepared(op, [rig.device] * 3, rig.backend)
@@ -206,7 +218,7 @@ def test_no_host_sync(rig, op):
 
 @pytest.mark.parametrize("op", LIST_OPS)
 def test_a_list_on_mixed_devices(rig, op):
-    last = f"cuda:{torch.cuda.device_count() - 1}" if HAS_GPU else "cpu"  # with two cards, not the current one
+    last = f"cuda:{max(0, torch.cuda.device_count() - 1)}" if HAS_GPU else "cpu"  # of two cards, the other one
     scene, run = prepared(op, [rig.device, "cpu", last], None)
 
     def results_for(seed):
@@ -216,6 +228,7 @@ def test_a_list_on_mixed_devices(rig, op):
     assert_follows_reference(op, results_for)
 
 
+@pytest.mark.needs_card("streams")
 @pytest.mark.parametrize("op", [losses, *LIST_OPS])
 def test_a_side_stream(rig, op):
     scene, run = prepared(op, [rig.device] * 3, rig.backend)
@@ -230,6 +243,7 @@ def test_a_side_stream(rig, op):
     assert_follows_reference(op, results_for)
 
 
+@pytest.mark.needs_card("graphs")
 @pytest.mark.parametrize("op", [losses, *LIST_OPS])
 def test_a_graph_replays_on_new_values(rig, op):
     with rig.side_stream():  # where CUDA wants the warm-up of a graph
@@ -243,6 +257,7 @@ def test_a_graph_replays_on_new_values(rig, op):
     assert_follows_reference(op, results_for)
 
 
+@pytest.mark.needs_card("graphs")
 @pytest.mark.parametrize("op", NOISY_OPS)
 def test_every_replay_has_fresh_noise(rig, op):
     with rig.side_stream():
