@@ -84,7 +84,9 @@ def test_a_routers_auxiliary_loss_is_kept(batch):
 @both_ways
 def test_autocast_and_activation_checkpointing(fuse_linear, batch):
     model, stock = patch_loss(tiny("cohere"), fuse_linear=fuse_linear), tiny("cohere")
-    model.activation_checkpointing_enable()
+    # Transformers 5.17 has only the second name, which later releases deprecate.
+    getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
+    assert model.model.gradient_checkpointing
     with torch.autocast("cpu", torch.bfloat16):
         loss, truth = model(**batch).loss, stock(**batch).loss
     assert_same_training(model, loss, stock, truth, rtol=0.03, atol=3e-3)
