@@ -59,10 +59,13 @@ endif()
 
 if(AGRON_CUDA)
   if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-    set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 80-virtual)  # the driver compiles the PTX for later cards
+    include(csrc/cuda/architectures.cmake)
+    find_program(CMAKE_CUDA_COMPILER nvcc REQUIRED)  # setup.py has usually set it
+    agron_cuda_architectures("${CMAKE_CUDA_COMPILER}" CMAKE_CUDA_ARCHITECTURES)
   endif()
   enable_language(CUDA)
   add_library(agron_cuda MODULE csrc/cuda/accumulate.cu)
   set_target_properties(agron_cuda PROPERTIES CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
+  target_compile_options(agron_cuda PRIVATE --threads=0)  # compiles the architectures in parallel
   install(TARGETS agron_cuda DESTINATION .)
 endif()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _dispatch, _tensor_lists
+from . import _checks, _dispatch, _tensor_lists
 from ._backends import extension
 from ._backends.protocol import Blend, Scalar, compute_dtype
 from ._scalars import place
@@ -68,6 +68,9 @@ class FlatBuffer:
                 if problem:
                     raise ValueError(f"backend 'native' cannot accumulate on {flat.device}: {problem}")
                 self._backend = _dispatch.first_choice(flat.device)[0]  # the CUDA kernel only adds
+            elif problem and extension.expects_cuda_kernel(flat.device):
+                instead = _dispatch.first_choice(flat.device)[0]
+                _checks.warn_once(f"agron_kernels accumulates with backend {instead!r}, which is slower: {problem}")
         self._native = bool(self._launcher) or _dispatch.choose(self._backend, flat, "the buffer") == "native"
 
     @property

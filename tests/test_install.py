@@ -95,3 +95,25 @@ def test_the_sdist_without_nvcc_and_triton(dist, tmp_path):
 def test_a_git_url(tmp_path):
     tools = environment(tmp_path / "env", "torch==2.13.0", f"git+{ROOT.as_uri()}")
     assert "native" in run(tools / "python", "-m", "agron_kernels", "verify", cwd=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("cards", "known", "expected"),
+    [
+        (None, (75, 80, 86, 89, 90, 100, 120), (75, 80, 86, 89, 90, 100, 120)),
+        ("8.7 8.7 9.0", (70, 75, 80, 86, 87, 89, 90), (75, 80, 86, 89, 90, 87)),
+        ("12.1", (75, 80, 86), (75, 80, 86)),  # a card that is newer than nvcc gets the PTX
+    ],
+)
+def test_the_cuda_kernel_is_built_for_common_cards_and_the_one_at_hand(tmp_path, cards, known, expected):
+    tools = {"nvcc": "echo " + " ".join(f"sm_{n}" for n in known), "nvidia-smi": f"echo {cards}" if cards else "exit 9"}
+    for name, body in tools.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    (tmp_path / "ask.cmake").write_text(
+        f'cmake_minimum_required(VERSION 3.24)\ninclude("{ROOT}/csrc/cuda/architectures.cmake")\n'
+        'agron_cuda_architectures(nvcc chosen)\nmessage("${chosen}")\n'
+    )
+    path = os.pathsep.join([str(tmp_path), str(Path(sys.executable).parent), os.environ["PATH"]])
+    chosen = run("cmake", "-P", "ask.cmake", cwd=tmp_path, PATH=path)
+    assert chosen.split(";") == [*(f"{n}-real" for n in expected), "80-virtual"]

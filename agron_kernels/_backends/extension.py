@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 _PACKAGE = Path(__file__).parent.parent
+_CUDA_LIBRARY = _PACKAGE / "libagron_cuda.so"
 _HUGE_PAGE_THRESHOLD = 8 << 20
 
 
@@ -40,18 +41,26 @@ def prefer_huge_pages(fresh: Tensor) -> Tensor:
     return fresh
 
 
+def _is_nvidia_gpu(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.version.cuda is not None and torch.cuda.is_available()
+
+
+def expects_cuda_kernel(device: torch.device) -> bool:
+    """Whether the CUDA kernel was built and the device is an NVIDIA GPU. If it then does not run, that is a fault."""
+    return module is not None and _is_nvidia_gpu(device) and _CUDA_LIBRARY.exists()
+
+
 @functools.cache
 def cuda_launcher(device: torch.device) -> tuple[int, str | None]:
     """The address of the function that launches the accumulation buffer's CUDA kernel, or 0 and the reason."""
-    path = _PACKAGE / "libagron_cuda.so"
     if module is None:
         return 0, problem
-    if not path.exists():
+    if not _CUDA_LIBRARY.exists():
         return 0, f"the CUDA kernel is missing: {_why_not_built('cuda')}"
-    if device.type != "cuda" or torch.version.cuda is None or not torch.cuda.is_available():
+    if not _is_nvidia_gpu(device):
         return 0, "the CUDA kernel needs an NVIDIA GPU"
     try:
-        library = ctypes.CDLL(str(path))
+        library = ctypes.CDLL(str(_CUDA_LIBRARY))
     except OSError as error:
         return 0, f"the CUDA kernel does not load: {error}"
     library.agron_probe.restype = ctypes.c_char_p
