@@ -1,4 +1,4 @@
-"""Print a saved `agron-kernels bench --json` result as Markdown tables, and draw its plot. Measures nothing.
+"""Print a saved `agron-kernels bench --json` result as Markdown tables, and draw its plot. It measures nothing.
 
 python benchmarks/report.py RESULT.json [--plot FILE]
 """
@@ -36,8 +36,11 @@ def main(argv: list[str] | None = None) -> None:
     if not isinstance(result, dict) or (result.get("command"), result.get("version")) != ("bench", output.VERSION):
         parser.error(f"{args.result} is not a result of `bench` in version {output.VERSION}")
     print(markdown(result))
-    if args.plot and not plot.save(result, args.plot):
-        parser.error(f"{args.result} has no row to draw")
+    try:
+        if args.plot and not plot.save(result, args.plot):
+            parser.error(f"{args.result} has no row to draw")
+    except output.WriteError as error:
+        parser.exit(1, f"{error}\n")
 
 
 if __name__ == "__main__":

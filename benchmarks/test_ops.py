@@ -1,4 +1,4 @@
-"""The rows of `agron-kernels bench` that have peers, as a pytest-benchmark suite: for saving and comparing runs.
+"""The rows of `agron-kernels bench` that have baselines, as a pytest-benchmark suite that can save and compare runs.
 
     pytest benchmarks -k "clip and LoRA" --benchmark-autosave
     pytest benchmarks --quick -k ours --benchmark-compare
@@ -18,7 +18,7 @@ DEVICE = machine.gpu() or machine.CPU
 
 
 def pytest_generate_tests(metafunc):
-    # Which peers there are depends on the op, dtype and device but not on the size, so the quick rows can name them.
+    # The baselines depend on the op, dtype and device but not on the size, so the quick rows can supply their names.
     rows = zip(cases.rows(metafunc.config.getoption("quick")), cases.rows(quick=True), strict=True)
     params = [
         pytest.param(row.case, variant, id=f"{row.case}: {variant}")

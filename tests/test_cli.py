@@ -165,6 +165,53 @@ def test_bad_arguments_exit_2_before_any_work(arguments, message, tmp_path, monk
     assert message in printed.err and not printed.out
 
 
+QUICK_COMMANDS = {
+    "verify": ["verify", "--backend", "reference", "--op", "ema"],
+    "bench": ["bench", "--cpu", "--quick", "--op", "accumulate"],
+}
+needs_dev_full = pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+
+
+def closed_pipe():
+    reader, writer = os.pipe()
+    os.close(reader)
+    return open(writer, "w")
+
+
+def test_a_closed_pipe_costs_neither_the_file_nor_a_traceback(tmp_path):
+    command = [sys.executable, "-m", "agron_kernels", *QUICK_COMMANDS["verify"], "--json", tmp_path / "v.json"]
+    with closed_pipe() as pipe:
+        done = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr) == (0, "") and json.loads((tmp_path / "v.json").read_text())["passed"]
+
+
+def test_bench_and_info_finish_when_both_streams_are_closed(tmp_path, monkeypatch):
+    with closed_pipe() as out, closed_pipe() as err, closed_pipe() as another, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", out)
+        patch.setattr(sys, "stderr", err)
+        assert main([*QUICK_COMMANDS["bench"], "--json", str(tmp_path / "b.json")]) == 0
+        patch.setattr(sys, "stdout", another)
+        assert main(["info"]) == 0
+    assert json.loads((tmp_path / "b.json").read_text())["complete"]
+
+
+@needs_dev_full
+@pytest.mark.parametrize("command", QUICK_COMMANDS)
+def test_a_full_disk_is_one_line(command, capsys):
+    assert main([*QUICK_COMMANDS[command], "--json", "/dev/full"]) == 1
+    printed = capsys.readouterr()
+    assert printed.err.splitlines()[-1] == "agron-kernels: cannot write /dev/full: No space left on device"
+    assert command != "verify" or "checks passed" in printed.out
+
+
+@needs_dev_full
+def test_output_to_a_full_disk_is_one_line(capsys, monkeypatch):
+    with open("/dev/full", "w") as full, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", full)
+        assert main(["info"]) == 1
+    assert capsys.readouterr().err == "agron-kernels: cannot write the output: No space left on device\n"
+
+
 def test_a_plot_without_matplotlib_is_refused_up_front(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(SystemExit, match="2"):

@@ -1,4 +1,4 @@
-"""`bench`: ours beside each peer, interleaved in one run."""
+"""The `bench` command, which times our ops and their baselines in turns. Its output calls a baseline a "peer"."""
 
 from __future__ import annotations
 
@@ -14,20 +14,28 @@ import torch
 from .. import backend_for
 from . import cases, machine, measure, output, plot, tables
 from .cases import COMPILED, COMPILED_LIST, Kind, Row, Work
+from .gpu_clock import GpuClock
 from .measure import Contender, Effort
 
 _CPU_EFFORT = Effort(3.0, 25)  # on a shared machine, a median of 7 runs can be off by a factor of 3
 _GPU_EFFORT = Effort(1.5)
-_FEWEST_STREAMED = 1 << 20  # bytes. Below this, bandwidth bounds nothing, and a probe would only empty the caches
+# Work on fewer bytes than this is not limited by bandwidth, and measuring the bandwidth would only empty the caches.
+_FEWEST_STREAMED = 1 << 20
+_LARGE_GPU_BYTES = 70 << 30  # the baselines of `cases.gpu_rows` need most of an 80 GB card
 
 
 class Settings(NamedTuple):
     device: torch.device
     quick: bool = False
     compile_lists: bool = False
+    clock: GpuClock | None = None  # on a GPU, it measures device time and host time apart
+
+    def rows(self) -> list[Row]:
+        is_large_gpu = self.device.type != "cpu" and machine.memory(self.device) >= _LARGE_GPU_BYTES
+        return cases.gpu_rows() if is_large_gpu and not self.quick else cases.rows(self.quick)
 
     def left_out(self, peer: str) -> str | None:
-        """Why this run does without a peer."""
+        """Return why this run leaves out a baseline, or None if it does not."""
         if self.quick and peer.startswith(COMPILED):
             return "--quick compiles nothing"
         if peer == COMPILED_LIST and not self.compile_lists:
@@ -37,8 +45,8 @@ class Settings(NamedTuple):
 
 def run(ops: Sequence[str], settings: Settings, json_path: Path | None, plot_path: Path | None) -> int:
     out, device, start = output.console(), settings.device, time.perf_counter()
-    rows = [row for row in cases.rows(settings.quick) if not ops or row.case.op.key in ops]
-    bandwidth = measure.Bandwidth(device, (32 if settings.quick else 512) << 20)
+    rows = [row for row in settings.rows() if not ops or row.case.op.key in ops]
+    bandwidth = measure.Bandwidth(device, (32 if settings.quick else 512) << 20, settings.clock)
     result: tables.Record = machine.describe() | {
         "device": device.type,
         "backend": backend_for(torch.empty(0, device=device)),
@@ -69,14 +77,18 @@ def run(ops: Sequence[str], settings: Settings, json_path: Path | None, plot_pat
 
 
 def measured(row: Row, settings: Settings, bandwidth: measure.Bandwidth) -> dict[str, Any]:
-    """One row of the result. `ours` and each of `others` hold a median time and a peak extra memory."""
+    """Measure one row of the result.
+
+    `ours` and each of `others` hold the median wall time and the peak extra memory. On a GPU they also hold the fields
+    of `gpu_clock.Split`.
+    """
     target = row.target
     if target and row.kind is Kind.SPEED and settings.device.type != "cpu":
-        target = min(target, 1.0)  # on a GPU the aim is to lose to nobody
+        target = min(target, 1.0)  # on a GPU the target is to match the fastest baseline
     record = {"group": row.group, "kind": row.kind.value, **row.case.labels, "target": target, "failure": None}
     try:
         return record | _compare(row, settings, bandwidth)
-    except Exception as error:  # running out of memory, say, must not cost the rows before and after
+    except Exception as error:  # a failure, such as running out of memory, must not lose the other rows
         return record | {"failure": output.describe_error(error)}
     finally:
         measure.start_afresh(settings.device)
@@ -84,11 +96,11 @@ def measured(row: Row, settings: Settings, bandwidth: measure.Bandwidth) -> dict
 
 def _compare(row: Row, settings: Settings, bandwidth: measure.Bandwidth) -> dict[str, Any]:
     device, once = settings.device, row.kind is Kind.MEMORY
-    work = row.case.build(device)
+    work = _built(row.case, settings)
     left_out: dict[str, str] = {}
     ours = _ready(work, work.ours(None), device, once)
     if row.baseline:
-        baseline = row.baseline.build(device)
+        baseline = _built(row.baseline, settings)
         name = "ordinary values" if row.baseline.size == row.case.size else row.baseline.size.label
         others = {name: _ready(baseline, baseline.ours(None), device, once)}
     elif once:
@@ -101,7 +113,7 @@ def _compare(row: Row, settings: Settings, bandwidth: measure.Bandwidth) -> dict
     effort = Effort() if settings.quick else _CPU_EFFORT if device.type == "cpu" else _GPU_EFFORT
     traffic, floors = work.traffic(), []
 
-    def probe() -> None:  # in every round, since bandwidth drifts
+    def probe() -> None:  # runs in every round, because the bandwidth drifts
         if sum(traffic.values()) >= _FEWEST_STREAMED:
             floors.append(bandwidth.seconds_for(traffic))
 
@@ -110,6 +122,9 @@ def _compare(row: Row, settings: Settings, bandwidth: measure.Bandwidth) -> dict
         {"seconds": statistics.median(runs), "fastest": min(runs), "runs": len(runs), "peak_extra_bytes": peak}
         for runs, peak in zip(times, peaks, strict=True)
     )
+    if settings.clock and not once:
+        for record, split in zip((mine, *theirs), measure.device_and_host(contenders, settings.clock), strict=True):
+            record.update(split._asdict())
     against, best = min(zip(others, theirs, strict=True), key=lambda item: item[1]["seconds"])
     return {
         "ratio": _ratio(row.kind, mine, best),
@@ -118,12 +133,19 @@ def _compare(row: Row, settings: Settings, bandwidth: measure.Bandwidth) -> dict
         "others": dict(zip(others, theirs, strict=True)),
         "left_out": left_out,
         "bytes": sum(traffic.values()) or None,
-        "bandwidth_share": statistics.median(floors) / mine["seconds"] if floors else None,
+        "bandwidth_share": statistics.median(floors) / tables.streaming_seconds(mine) if floors else None,
     }
 
 
+def _built(case: cases.Case, settings: Settings) -> Work:
+    work = case.build(settings.device)
+    if settings.clock:  # on a GPU, an op must upload new pointers whenever the gradients have moved
+        work.let_gradients_move()
+    return work
+
+
 def _ready(work: Work, run: cases.Run, device: torch.device, cold: bool = False) -> Contender:
-    """A contender that has compiled and allocated whatever it does only once."""
+    """Make a contender. Unless it is to stay `cold`, it runs once, so that compiling is not timed."""
     contender = Contender(run, work.restore)
     if not cold:
         measure.seconds(contender, device)
@@ -131,7 +153,7 @@ def _ready(work: Work, run: cases.Run, device: torch.device, cold: bool = False)
 
 
 def _peers(work: Work, settings: Settings) -> tuple[dict[str, Contender], dict[str, str]]:
-    """The peers that run, and the reason for each that does not."""
+    """Return the baselines that run, and the reason for each that does not."""
     ready, left_out = {}, {}
     for name, make in work.peers().items():
         if reason := settings.left_out(name):
@@ -139,7 +161,7 @@ def _peers(work: Work, settings: Settings) -> tuple[dict[str, Contender], dict[s
             continue
         try:
             ready[name] = _ready(work, make(), settings.device)
-        except Exception as error:  # not installed, no compiler, out of memory
+        except Exception as error:  # it may not be installed, lack a compiler or run out of memory
             left_out[name] = output.describe_error(error)
     if not ready:
         raise RuntimeError(f"no peer runs: {left_out}")

@@ -1,22 +1,24 @@
-"""Arguments and exit codes."""
+"""Parses the command line, runs the command and chooses the exit code."""
 
 from __future__ import annotations
 
 import argparse
 import importlib.util
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from .. import _dispatch
 from .._version import __version__
-from . import bench, cases, info, machine, plot, verify
+from . import bench, cases, info, machine, output, plot, verify
+from .gpu_clock import GpuClock
 
-_EXIT_CODES = "exit codes: 0 done; 1 a wrong result, an op that failed, or nothing ran; 2 bad arguments"
+_EXIT_CODES = "exit codes: 0 done; 1 a wrong result, an op that failed, nothing ran, or a failed write; 2 bad arguments"
 
 
 def writable(text: str) -> Path:
-    """An output file. It is checked now, not after minutes of work."""
+    """Parse the path of an output file. It is checked here, so that a mistake does not cost minutes of work."""
     path = Path(text)
     if os.path.isdir(path):
         raise argparse.ArgumentTypeError(f"{path} is a folder")
@@ -52,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     own = command("verify", "check every op, back end and dtype against float64 PyTorch", cases.VERIFIED_OPS)
     own.add_argument("--backend", action="append", default=[], choices=_dispatch.NAMES, help="only this back end")
     own = command(
-        "bench", "time the ops beside PyTorch's fastest variants (minutes, and up to 16 GB)", cases.BENCHED_OPS
+        "bench", "time the ops beside PyTorch's fastest variants (minutes, and up to 16 GB on a CPU)", cases.BENCHED_OPS
     )
     own.add_argument("--plot", type=plottable, metavar="FILE", help="also draw the ratios")
     own.add_argument("--cpu", action="store_true", help="time the CPU even if there is a GPU")
@@ -60,6 +62,16 @@ def _parser() -> argparse.ArgumentParser:
     effort.add_argument("--quick", action="store_true", help="small sizes and no torch.compile: seconds")
     effort.add_argument("--compile-lists", action="store_true", help="also compile whole tensor lists: very slow")
     return parser
+
+
+def _run(args: argparse.Namespace) -> int:
+    if args.command == "info":
+        return info.run()
+    if args.command == "verify":
+        return verify.run(args.op, args.backend, args.json)
+    device = machine.CPU if args.cpu else machine.gpu() or machine.CPU
+    clock = None if device.type == "cpu" else GpuClock(device)
+    return bench.run(args.op, bench.Settings(device, args.quick, args.compile_lists, clock), args.json, args.plot)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -70,11 +82,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except ValueError as error:
         parser.error(str(error))
     try:
-        if args.command == "info":
-            return info.run()
-        if args.command == "verify":
-            return verify.run(args.op, args.backend, args.json)
-        device = machine.CPU if args.cpu else machine.gpu() or machine.CPU
-        return bench.run(args.op, bench.Settings(device, args.quick, args.compile_lists), args.json, args.plot)
+        with output.surviving_closed_streams():
+            return _run(args)
+    except output.WriteError as error:
+        print(f"{parser.prog}: {error}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return 130

@@ -1,4 +1,4 @@
-"""`info`: what will run here, and why anything else will not."""
+"""The `info` command, which shows the back end chosen on this machine and why any other is unavailable."""
 
 from __future__ import annotations
 

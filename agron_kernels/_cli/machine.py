@@ -1,4 +1,4 @@
-"""The facts about this machine and installation that a result depends on."""
+"""Describes the hardware and the installed versions, which every saved result records."""
 
 from __future__ import annotations
 
@@ -24,6 +24,11 @@ def gpu() -> torch.device | None:
         if (module := torch.get_device_module(kind)).is_available():
             return torch.device(kind, module.current_device())
     return None
+
+
+def memory(card: torch.device) -> int:
+    """Return the size of a GPU's memory in bytes."""
+    return torch.get_device_module(card).get_device_properties(card).total_memory
 
 
 def device_name(device: torch.device) -> str:
@@ -58,7 +63,7 @@ def describe() -> dict[str, Any]:
 
 
 def summary(described: dict[str, Any]) -> str:
-    """One line, from what `describe` returned."""
+    """Format the result of `describe` as one line."""
     machine = described["machine"]
     hardware = [machine["gpu"], machine["cpu"], machine["instruction_set"], f"threads: {machine['threads']}"]
     return f"{', '.join(filter(None, hardware))}; {versions(described)}"

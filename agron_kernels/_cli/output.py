@@ -1,12 +1,15 @@
-"""Where the commands' results go: the terminal and JSON files."""
+"""Writes the results of the commands to the terminal and to JSON files."""
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
-from collections.abc import Mapping, Sequence
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
 from rich import box
 from rich.console import Console
@@ -14,18 +17,71 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-VERSION = 1  # of the layout of the JSON files
-_PIPED_WIDTH = 200  # a file has no edge to wrap at
+VERSION = 1  # the version of the JSON files' layout
+_PIPED_WIDTH = 200  # wide enough that tables in a file or pipe do not wrap
+
+
+class WriteError(Exception):
+    """A result could not be written. The message is one line for the user."""
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn an error of the system, such as a full disk, into a `WriteError` that names the file."""
+    try:
+        yield
+    except OSError as error:
+        raise WriteError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+class _Stream:
+    """Wraps stdout or stderr, and drops all further text once a write has failed."""
+
+    def __init__(self, stream: TextIO | None) -> None:
+        self._stream = stream  # None if the process was started without it
+        self.error: OSError | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        if self._stream is not None and self.error is None:
+            try:
+                self._stream.write(text)
+                self._stream.flush()
+            except OSError as error:
+                self.error = error
+                # Python flushes the stream again at exit, and would print the same error there.
+                with contextlib.suppress(OSError), open(os.devnull, "w") as sink:
+                    os.dup2(sink.fileno(), self._stream.fileno())
+        return len(text)
+
+    def flush(self) -> None:
+        """Every write has flushed already."""
+
+
+@contextlib.contextmanager
+def surviving_closed_streams() -> Iterator[None]:
+    """Let a command finish, and save its files, when its output cannot be written.
+
+    A closed pipe is not an error, since the reader chose to stop, as `head` does. Any other failure of stdout raises
+    `WriteError` at the end.
+    """
+    out, err = _Stream(sys.stdout), _Stream(sys.stderr)
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):  # type: ignore[type-var]
+        yield
+    if out.error and not isinstance(out.error, BrokenPipeError):
+        raise WriteError(f"cannot write the output: {out.error.strerror or out.error}")
 
 
 class Column(NamedTuple):
     header: str
     numeric: bool = False
-    needs_width: int = 0  # left out on a narrower terminal
+    needs_width: int = 0  # the column is left out on a terminal narrower than this
 
 
 class Sheet(NamedTuple):
-    """A table that does not yet know whether it will be shown or be Markdown."""
+    """The content of a table, which can be shown on the terminal or written as Markdown."""
 
     title: str
     columns: Sequence[Column]
@@ -39,7 +95,7 @@ def console() -> Console:
 
 
 def progress() -> Progress:
-    """On stderr, and only on a terminal. It redraws when told to, since a thread of its own would disturb timings."""
+    """Make a progress bar for stderr. It redraws only on request, because a refresh thread would disturb timings."""
     err = Console(stderr=True)
     columns = BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
     return Progress(*columns, console=err, auto_refresh=False, transient=True, disable=not err.is_terminal)
@@ -64,7 +120,8 @@ def describe_error(error: BaseException) -> str:
 
 def write_json(path: Path, command: str, content: Mapping[str, Any]) -> None:
     document = _finite({"version": VERSION, "command": command, **content})
-    path.write_text(json.dumps(document, indent=1, allow_nan=False) + "\n", encoding="utf-8")
+    with writing(path):
+        path.write_text(json.dumps(document, indent=1, allow_nan=False) + "\n", encoding="utf-8")
 
 
 def _finite(value: Any) -> Any:

@@ -1,10 +1,10 @@
-"""A benchmark's main ratios as one figure. Needs matplotlib."""
+"""Draws the main ratios of a benchmark as one figure. This needs matplotlib."""
 
 from __future__ import annotations
 
 from pathlib import Path
 
-from . import machine, tables
+from . import machine, output, tables
 from .cases import Kind
 
 FORMATS = (".png", ".svg", ".pdf")
@@ -12,7 +12,7 @@ _FASTER, _SLOWER, _UNCOMPILED = "#2a6fb0", "#c8553d", "#c5d8ea"
 
 
 def save(result: tables.Record, path: Path) -> bool:
-    """False if the result has no row to draw."""
+    """Write the figure to `path`. Return False, and write nothing, if the result has no row to draw."""
     from matplotlib.figure import Figure  # not pyplot, which would look for a display
     from matplotlib.patches import Patch
 
@@ -41,5 +41,6 @@ def save(result: tables.Record, path: Path) -> bool:
         keys["against the fastest without torch.compile"] = _UNCOMPILED
     figure.legend([Patch(color=c) for c in keys.values()], keys, loc="outside lower right", ncols=2, frameon=False)
     figure.suptitle("Speed-up over PyTorch" + (" (quick sizes)" if result["quick"] else ""), fontweight="bold")
-    figure.savefig(path)
+    with output.writing(path):
+        figure.savefig(path)
     return True

@@ -1,4 +1,4 @@
-"""A benchmark's result as tables. It reads only what the JSON file holds, so a saved run can be shown again."""
+"""Turns a benchmark's result into tables. It reads only what the JSON file holds, so a saved run can be shown again."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def finished(result: Record, kind: Kind) -> list[Record]:
 
 
 def met(row: Record) -> bool | None:
-    """Whether a row meets its target; None if it has none."""
+    """Return whether a row meets its target, or None if it has none."""
     if row["target"] is None or row["ratio"] is None:
         return None
     return row["ratio"] >= row["target"] if row["kind"] == Kind.SPEED else row["ratio"] <= row["target"]
@@ -45,6 +45,11 @@ def uncompiled_ratio(row: Record) -> float | None:
     return min(times) / row["ours"]["seconds"] if times else None
 
 
+def streaming_seconds(contender: Record) -> float:
+    """Return the time that bandwidth is measured against: device time on a GPU, and wall time on a CPU."""
+    return contender.get("device_seconds", contender["seconds"])
+
+
 def sheets(result: Record) -> list[Sheet]:
     made = []
     for kind, make in ((Kind.SPEED, _speed), (Kind.CONTRAST, _contrast), (Kind.MEMORY, _contrast)):
@@ -53,12 +58,14 @@ def sheets(result: Record) -> list[Sheet]:
             groups[row["group"]].append(row)
         made += [make(title, rows)._replace(caption=_CAPTIONS[kind]) for title, rows in groups.items()]
     if speed := finished(result, Kind.SPEED):
+        if split := [row for row in speed if "device_seconds" in row["ours"]]:
+            made.append(_device_and_host(split))
         made += [_traffic(speed), _peers(speed)]
     return made
 
 
 def notes(result: Record) -> list[str]:
-    """What failed, what was left out and how many targets were met."""
+    """Return lines that say what failed, what was left out and how many targets were met."""
     lines = [f"FAILED: {label(row)}, {row['size']}: {row['failure']}" for row in result["rows"] if row["failure"]]
     left_out = {item: None for row in result["rows"] for item in row.get("left_out", {}).items()}
     lines += [f'Left out: "{peer}": {reason}.' for peer, reason in left_out]
@@ -100,6 +107,28 @@ def _contrast(title: str, rows: list[Record]) -> Sheet:
     return Sheet(title, columns, cells)
 
 
+def _device_and_host(rows: list[Record]) -> Sheet:
+    columns = [*_WORK, Column("variant"), *_numbers("device, ms", "host, ms", "device ratio", "host ratio")]
+    cells = []
+    for row in rows:
+        ours = row["ours"]
+        cells.append([label(row), row["size"], "ours", *_split(ours), "", ""])
+        for name, peer in row["others"].items():
+            ratios = (_times_as(peer[key] / ours[key]) for key in ("device_seconds", "host_seconds"))
+            cells.append(["", "", name, *_split(peer), *ratios])
+    caption = (
+        "Device: the time between two events, with a cold L2 cache and the whole run queued in advance. Host: the time "
+        "until the call returns. Ratio: the peer's time over ours. *: the run has a host sync or too many launches to "
+        "queue in advance, so its device time may include waiting for the host."
+    )
+    return Sheet("Device and host time", columns, cells, caption)
+
+
+def _split(contender: Record) -> list[str]:
+    device, host = (_figure(contender[key] * 1e3) for key in ("device_seconds", "host_seconds"))
+    return [device + "*" * contender["device_waited"], host]
+
+
 def _traffic(rows: list[Record]) -> Sheet:
     columns = [
         *_WORK,
@@ -112,8 +141,9 @@ def _traffic(rows: list[Record]) -> Sheet:
     for row in rows:
         moved = ["-"] * 4
         if share := row["bandwidth_share"]:
-            size, rate = row["bytes"], row["bytes"] / row["ours"]["seconds"]
-            moved = [_figure(size / 1e6), _figure(rate / 1e9), f"{share:.0%}", _times_as(row["ratio"] / share)]
+            size, seconds = row["bytes"], streaming_seconds(row["ours"])
+            ratio = min(map(streaming_seconds, row["others"].values())) / seconds
+            moved = [_figure(size / 1e6), _figure(size / seconds / 1e9), f"{share:.0%}", _times_as(ratio / share)]
         cells.append([label(row), row["size"], *moved, _megabytes(row["ours"]), _megabytes(_other(row))])
     caption = (
         "GB/s: the fewest bytes that can do the work, over our time. Share: how long those bytes take at the measured "
@@ -121,6 +151,8 @@ def _traffic(rows: list[Record]) -> Sheet:
         "we stream better than the probe. Ratio at 100%: the speed-up of an op that ran at just that bandwidth. "
         "Extra: the peak memory of one run above its inputs, results included, for us and for the fastest peer."
     )
+    if any("device_seconds" in row["ours"] for row in rows):
+        caption += " All times here are device times."
     return Sheet("Bandwidth and memory", columns, cells, caption)
 
 
@@ -146,7 +178,7 @@ def _verdict(row: Record) -> list[str]:
 
 
 def _figure(value: float) -> str:
-    """About three digits, and no exponent."""
+    """Format a number with about three digits and no exponent."""
     return f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2 if value >= 1 else 3}f}"
 
 

@@ -1,7 +1,7 @@
-"""The one table of cases behind `verify`, `bench` and the pytest-benchmark suites."""
+"""The cases that `verify`, `bench` and the pytest-benchmark suite share."""
 
 from .compiled import COMPILED, COMPILED_LIST
-from .table import BENCHED_OPS, CHECKS, VERIFIED_OPS, Case, Kind, Row, rows
+from .table import BENCHED_OPS, CHECKS, VERIFIED_OPS, Case, Kind, Row, gpu_rows, rows
 from .work import Outputs, Run, Work
 
 __all__ = [
@@ -16,5 +16,6 @@ __all__ = [
     "Row",
     "Run",
     "Work",
+    "gpu_rows",
     "rows",
 ]

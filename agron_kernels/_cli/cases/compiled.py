@@ -1,7 +1,8 @@
-"""torch.compile as a peer.
+"""The torch.compile baselines.
 
-A graph over hundreds of tensors takes minutes to compile, for every op and list. So the usual peer compiles a piece
-that repeats. It fuses as much as the whole would, but pays for more calls, which on GPT-2 is a quarter of its time.
+A graph over hundreds of tensors takes minutes to compile, for every op and list. So the usual baseline compiles the op
+for one tensor or a small group, and calls that repeatedly. It fuses as much as a whole-list graph would, but the extra
+calls take a quarter of its time on GPT-2.
 """
 
 from __future__ import annotations
@@ -15,12 +16,14 @@ from torch import Tensor
 
 from .work import Peers, Run, Shape, Work
 
-COMPILED = "compile"  # starts the name of every such peer
+COMPILED = "compile"  # the name of every compiled baseline starts with this
 COMPILED_LIST = f"{COMPILED}, whole list"
 _GROUP = 32
-_MOST_TENSORS = 900  # in one graph. 740 compile in two minutes on two cores, and 2,240 had not after ten
+# The limit for one graph. On two cores, 740 tensors compile in two minutes, and 2,240 take more than ten.
+_MOST_TENSORS = 900
 
-# `sweep(kernel, *columns)` returns a function that calls `kernel(*row, *its_own_arguments)` on every row.
+# `sweep(kernel, *columns)` returns a function `f`. For each index `i`, `f(*arguments)` calls `kernel` with the
+# `i`-th tensor of every column, followed by `arguments`.
 Sweep = Callable[..., Callable[..., list[Any]]]
 
 
@@ -29,13 +32,14 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def list_peers(work: Work, shapes: Sequence[Shape], make: Callable[[Sweep], Run]) -> Peers:
-    """The ways to compile an op on a list, which `make` writes in terms of a sweep."""
+    """Return the compiled baselines of a list op. `make` builds the op from the sweep that it is given."""
     sweeps: dict[str, Sweep] = {}
-    calls_matter = not (work.noisy and work.device.type == "cpu")  # there, Inductor's random numbers take all the time
+    # With noise on a CPU, Inductor's random numbers take all the time, so fewer calls would gain nothing.
+    calls_matter = not (work.noisy and work.device.type == "cpu")
     if calls_matter and len(set(shapes)) == 1 and len(shapes) % _GROUP == 0:
         sweeps[f"{COMPILED}, by {_GROUP}"] = functools.partial(_in_groups, _GROUP)
     else:
-        sweeps[f"{COMPILED}, per tensor"] = _one_by_one
+        sweeps[f"{COMPILED}, per tensor"] = functools.partial(_one_by_one, work)
     if calls_matter:
         sweeps[COMPILED_LIST] = functools.partial(_in_groups, len(shapes))
     return {name: functools.partial(make, sweep) for name, sweep in sweeps.items()}
@@ -50,13 +54,13 @@ def _in_groups(size: int, kernel: Callable[..., Any], *columns: Sequence[Tensor]
     return lambda *arguments: [result for group in groups for result in on_group(group, *arguments)]
 
 
-def _one_by_one(kernel: Callable[..., Any], *columns: Sequence[Tensor]) -> Callable[..., list[Any]]:
-    on_row, rows = compiled(kernel), [list(map(_of_any_length, row)) for row in zip(*columns, strict=True)]
+def _one_by_one(work: Work, kernel: Callable[..., Any], *columns: Sequence[Tensor]) -> Callable[..., list[Any]]:
+    on_row = compiled(kernel)
+    rows = [[_of_any_length(work.flat_alias(tensor)) for tensor in row] for row in zip(*columns, strict=True)]
     return lambda *arguments: [on_row(*row, *arguments) for row in rows]
 
 
-def _of_any_length(tensor: Tensor) -> Tensor:
-    """A flat alias, so that one kernel serves all. `dynamic=True` would make its constants variables too."""
-    flat = tensor.view(-1).data
+def _of_any_length(flat: Tensor) -> Tensor:
+    """Let one compiled kernel serve every length. `dynamic=True` would also turn its constants into variables."""
     torch._dynamo.maybe_mark_dynamic(flat, 0)
     return flat

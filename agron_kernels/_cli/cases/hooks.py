@@ -1,4 +1,4 @@
-"""The hooks of `agron_kernels.algorithms`, beside hooks that do the same in the usual PyTorch loops."""
+"""The hooks of `agron_kernels.algorithms`. Their baselines do the same work with ordinary PyTorch loops."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class ZLossHook(ZLoss):
 
 
 class StepHooks(Model):
-    """What clip, noise and EMA do around an optimizer step, without that step."""
+    """Runs the clip, noise and EMA hooks that surround an optimizer step, but not the step itself."""
 
     def ours(self, backend: str | None) -> Run:
         ema = algorithms.EMA(DECAY)

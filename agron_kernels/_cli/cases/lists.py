@@ -16,12 +16,12 @@ from . import noise
 from .compiled import Sweep, list_peers
 from .work import Outputs, Peers, Run, Shape, Work, elements, exact
 
-DECAY = 0.9  # low, so that the update stands out from the rounding of the average
+DECAY = 0.9  # low, so that the update is much larger than the rounding error of the average
 _DENORMAL = 1e-40
 
 
 def lerp_(averages: list[Tensor], weights: Sequence[Tensor], foreach: bool) -> None:
-    """The EMA in PyTorch, whose lerp takes only one dtype."""
+    """Update an EMA in PyTorch. Its lerp takes only one dtype, so mixed dtypes need other ops."""
     if not foreach:
         for average, weight in zip(averages, weights, strict=True):
             _lerp_(average, weight)
@@ -74,7 +74,7 @@ class _ListWork(Work):
 
 
 class _Gradients(_ListWork):
-    """Parameters with gradients."""
+    """The base of the ops that take parameters with gradients."""
 
     def __init__(self, shapes: Sequence[Shape], dtype: torch.dtype, device: torch.device, denormal: bool = False):
         super().__init__(shapes, dtype, device, denormal)
@@ -83,8 +83,11 @@ class _Gradients(_ListWork):
         self.attach(self.grads)
 
     def new_parameters(self) -> list[Tensor]:
-        """Never read, so they need no pages of memory."""
+        """Make the parameters. Nothing reads their values, so they are left uninitialised."""
         return [nn.Parameter(torch.empty_like(grad)) for grad in self.grads]
+
+    def gradients(self) -> Sequence[Tensor]:
+        return self.grads
 
     def attach(self, grads: Sequence[Tensor | None]) -> None:
         for p, grad in zip(self.params, grads, strict=True):
@@ -144,7 +147,7 @@ class Noise(_Gradients):
 
 
 class Clip(_Gradients):
-    """To half of the norm or, if `loose`, to far more than it."""
+    """Clips to half of the gradients' norm. If `loose`, the limit is far above the norm and nothing is clipped."""
 
     def __init__(
         self,
@@ -208,7 +211,7 @@ class Clip(_Gradients):
 
 
 class EMA(_ListWork):
-    """Weights of the given dtype into float32 averages."""
+    """Updates float32 averages from weights of the given dtype."""
 
     def __init__(self, shapes: Sequence[Shape], dtype: torch.dtype, device: torch.device, denormal: bool = False):
         super().__init__(shapes, dtype, device, denormal)
@@ -233,7 +236,7 @@ class EMA(_ListWork):
 
 
 class Accumulate(_Gradients):
-    """A run moves the second micro-batch of a window into float32 sums, and returns the function that ends it."""
+    """A run adds a window's second micro-batch to float32 sums, and returns a function that gives the window's mean."""
 
     WEIGHTS = (3.0, 5.0)
 
@@ -291,6 +294,6 @@ class Accumulate(_Gradients):
 
 
 def weighted_mean(first: Sequence[Tensor], second: Sequence[Tensor]) -> list[Tensor]:
-    """Of the two micro-batches of a window, in float64."""
+    """Return the weighted mean of a window's two micro-batches, in float64."""
     u, v = Accumulate.WEIGHTS
     return [(u * a + v * b) / (u + v) for a, b in zip(exact(first), exact(second), strict=True)]

@@ -17,7 +17,7 @@ from .compiled import COMPILED, compiled
 from .work import Outputs, Peers, Run, Shape, Work, exact
 
 Z_WEIGHT = 1e-2  # large enough to show in the gradient
-_UPSTREAM = 100.0  # not 1, for which some kernels skip a pass
+_UPSTREAM = 100.0  # the loss's incoming gradient; with 1, some kernels would skip a pass
 _IGNORED = -100
 
 Formula = Callable[..., Any]
@@ -28,7 +28,7 @@ def _ordinary(normal: Tensor) -> Tensor:
 
 
 def _far_below(normal: Tensor) -> Tensor:
-    """Most lie 85 to 105 under the max, where `exp` gives denormals and then 0."""
+    """Put most logits 85 to 105 below the row's maximum, where `exp` gives denormals and then 0."""
     return torch.where(normal > 2.5, 0.0, 3 * normal - 95)
 
 
@@ -42,7 +42,7 @@ class _Loss(Work):
 
     @abc.abstractmethod
     def formula(self, *leaves: Tensor) -> Tensor:
-        """The loss in plain PyTorch, in the dtype and on the device of its arguments."""
+        """Compute the loss in plain PyTorch, in the dtype and on the device of its arguments."""
 
     def differentiate(self, loss_of: Formula, leaves: Sequence[Tensor] = ()) -> Run:
         leaves = leaves or list(self.leaves.values())
@@ -55,7 +55,7 @@ class _Loss(Work):
         return run
 
     def written_as(self, formula: Formula, suffix: str = "") -> Peers:
-        """The ways to run one formula: on float32 logits, as they are if 16-bit, and compiled."""
+        """Return the baselines of one formula: eager in float32, eager in 16 bits where that applies, and compiled."""
 
         def widened(logits: Tensor) -> Tensor:
             return formula(logits.float())
@@ -130,13 +130,13 @@ class CrossEntropy(_Loss):
     def _liger(self) -> Run:
         from liger_kernel.transformers import LigerCrossEntropyLoss
 
-        self.written = {"logits": [self.leaves["logits"]]}  # it writes the gradient over them
+        self.written = {"logits": [self.leaves["logits"]]}  # Liger overwrites the logits with their gradient
         loss = LigerCrossEntropyLoss(lse_square_scale=Z_WEIGHT)
         return self.differentiate(lambda logits: loss(logits, self.target))
 
 
 class BareCrossEntropy(_Loss):
-    """Without z-loss, so that the peer is one call of PyTorch's C++."""
+    """Cross-entropy without z-loss, so that the baseline is a single call into PyTorch's C++."""
 
     def __init__(self, shapes: Sequence[Shape], dtype: torch.dtype, device: torch.device):
         super().__init__(shapes, dtype, device)
@@ -150,7 +150,7 @@ class BareCrossEntropy(_Loss):
 
 
 class CrossEntropyWithOptions(CrossEntropy):
-    """The same with class weights, ignored rows, label smoothing and a softcap."""
+    """Cross-entropy plus z-loss with class weights, ignored rows, label smoothing and a softcap."""
 
     _SMOOTHING, _SOFTCAP = 0.1, 5.0
 
@@ -170,7 +170,7 @@ class CrossEntropyWithOptions(CrossEntropy):
 
 
 class LinearCrossEntropy(_Loss):
-    """Without z-loss, which `F.linear_cross_entropy` lacks. The shapes are the hidden states' and the weight's."""
+    """This has no z-loss, because `F.linear_cross_entropy` has none. The shapes are those of hidden and weight."""
 
     def __init__(
         self, shapes: Sequence[Shape], dtype: torch.dtype, device: torch.device, chunk_size: int | None = None
@@ -202,7 +202,7 @@ class LinearCrossEntropy(_Loss):
         return super().tolerance(output) + 2 * torch.finfo(self.dtype).eps  # the logits are rounded, as in F.linear
 
     def traffic(self) -> dict[str, int]:
-        return {}  # the matrix products are the limit
+        return {}  # the matrix products limit this op, not the bandwidth
 
     def _chunked(self) -> Run:
         if not hasattr(torch.nn, "LinearCrossEntropyOptions"):

@@ -1,4 +1,4 @@
-"""Gradient noise: the stream that ours must give, and the quickest way to add some in PyTorch."""
+"""The expected values of our gradient noise, and the fastest way to add noise in PyTorch."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ def seeded() -> torch.Generator:
 
 
 def with_first_noise(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """These plus the noise of the first key of `seeded()`, in float64."""
+    """Return the tensors plus the noise that the first call with the generator `seeded()` adds, in float64."""
     key = int(torch.randint(2**63 - 1, (), generator=seeded(), device="cpu"))
     return [t + STD * _normals(key, position, t.numel()).view(t.shape) for position, t in enumerate(tensors)]
 
 
 def _normals(key: int, position: int, count: int) -> Tensor:
-    """Philox4x32-10 and Box-Muller, written apart from the reference back end so that it can judge that too."""
+    """Compute Philox4x32-10 and Box-Muller. This shares no code with the reference back end, so it can check it."""
     words = np.zeros((4, math.ceil(count / 4)), np.uint32)
     words[0], words[2] = np.arange(words.shape[1]), position
     keys = np.array([[key % 2**32], [key // 2**32]], np.uint32)
@@ -40,7 +40,7 @@ def _normals(key: int, position: int, count: int) -> Tensor:
 
 
 def through_scratch(grads: Sequence[Tensor]) -> Callable[[], None]:
-    """Adds noise by way of one reused buffer: to all tensors at once on a GPU, a cacheful at a time on a CPU."""
+    """Return a function that adds noise through one reused buffer. On a CPU the buffer is small, to stay in cache."""
     room = _CACHED_ELEMENTS if grads[0].is_cpu else math.inf
     groups: list[list[Tensor]] = []
     sizes: list[int] = []

@@ -16,7 +16,7 @@ from .compiled import Sweep
 from .lists import DECAY, Accumulate, Clip, exact_ema, lerp_, weighted_mean
 from .work import Outputs, Peers, Run, Shape, exact
 
-_LR, _BETAS, _EPS, _WEIGHT_DECAY = 0.25, (0.9, 0.95), 1e-8, 0.1  # a step that shows in a 16-bit weight
+_LR, _BETAS, _EPS, _WEIGHT_DECAY = 0.25, (0.9, 0.95), 1e-8, 0.1  # large enough to change a 16-bit weight
 _ADAMW: dict[str, Any] = {"lr": _LR, "betas": _BETAS, "eps": _EPS, "weight_decay": _WEIGHT_DECAY}
 _STEPS_TAKEN = 10  # a first step is only the gradient's sign, which would hide the clip
 _DEBIAS = tuple(1 / (1 - beta ** (_STEPS_TAKEN + 1)) for beta in _BETAS)
@@ -38,7 +38,7 @@ def _whole_step_(
 
 
 class Model(Clip):
-    """A clip whose parameters hold weights, and have averages."""
+    """Extends the clip's inputs with real weights and their float32 averages."""
 
     def __init__(self, shapes: Sequence[Shape], dtype: torch.dtype, device: torch.device, **options: bool):
         super().__init__(shapes, dtype, device, **options)
@@ -78,11 +78,13 @@ class FusedStep(Model):
         return self.exact_step(self.grads)
 
     def outputs(self, returned: Any) -> Outputs:
-        # Ours only reads the gradients and PyTorch clips them in place, so they are no result.
+        # Ours only reads the gradients and PyTorch clips them in place, so they are not compared.
         return {name: tensors for name, tensors in super().outputs(returned).items() if name != "gradients"}
 
     def tolerance(self, output: str) -> float:
-        rounded_weights = torch.finfo(self.dtype).eps if output == "averages" else 0.0  # they are what is averaged
+        rounded_weights = (
+            torch.finfo(self.dtype).eps if output == "averages" else 0.0
+        )  # the average is of rounded weights
         return super().tolerance(output) + rounded_weights
 
     def traffic(self) -> dict[str, int]:
@@ -95,7 +97,7 @@ class FusedStep(Model):
         return {"max_norm": self.max_norm, "ema": ema, **self.noise_options(backend)}
 
     def resumed(self, optimizer: Any, dtype: torch.dtype = torch.float32, count_on: Any = None) -> Any:
-        """Gives the optimizer this work's moments. They are shared with it if it takes float32."""
+        """Give the optimizer this case's moments as its state. In float32 they are shared, and otherwise copied."""
         for p, mean, square in zip(self.params, self.means, self.squares, strict=True):
             count = torch.tensor(float(_STEPS_TAKEN), device=count_on or self.device)
             optimizer.state[p].update(step=count, exp_avg=mean.to(dtype), exp_avg_sq=square.to(dtype))
@@ -118,7 +120,7 @@ class FusedStep(Model):
             norm = clip()
             optimizer.step()
             lerp_(self.averages, self.weights, foreach)
-            if self.dtype is not torch.float32:  # it has stepped 16-bit copies of the moments
+            if self.dtype is not torch.float32:  # the optimizer has updated 16-bit copies of the moments
                 for key, moments in (("exp_avg", self.means), ("exp_avg_sq", self.squares)):
                     torch._foreach_copy_(moments, [optimizer.state[p][key] for p in self.params])
             return norm

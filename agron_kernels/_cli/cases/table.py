@@ -1,4 +1,4 @@
-"""Which work is verified and timed, at which sizes and against which targets."""
+"""Lists the cases that are verified and timed, with their sizes and targets."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Size(NamedTuple):
 
 
 class Op(NamedTuple):
-    key: str  # what --op takes
+    key: str  # the name that --op takes
     label: str
     work: Callable[..., Work]
 
@@ -47,11 +47,11 @@ class Case(NamedTuple):
 
 
 class Kind(str, enum.Enum):
-    """What a row's ratio is."""
+    """The meaning of a row's ratio."""
 
-    SPEED = "speed"  # the fastest peer's time over ours: at least the target
-    CONTRAST = "contrast"  # our time over ours on the baseline: at most the target
-    MEMORY = "memory"  # our peak extra memory over the eager peer's: at most the target
+    SPEED = "speed"  # the fastest baseline's time over ours, which should reach the target
+    CONTRAST = "contrast"  # our time over our own on an easier case, which should stay within the target
+    MEMORY = "memory"  # our peak extra memory over eager PyTorch's, which should stay within the target
 
 
 class Row(NamedTuple):
@@ -81,6 +81,12 @@ def _gpt2(label: str, layers: int, width: int, vocabulary: int) -> Size:
     return Size(label, [(vocabulary, width), (1024, width), *block * layers, (width,), (width,)])
 
 
+def _llama(label: str, layers: int, width: int, vocabulary: int) -> Size:
+    attention = [(width, width), (width // 4, width), (width // 4, width), (width, width)]
+    block: list[Shape] = [*attention, (4 * width, width), (4 * width, width), (width, 4 * width), (width,), (width,)]
+    return Size(label, [(vocabulary, width), *block * layers, (width,)])
+
+
 _LOGSUMEXP = Op("logsumexp", "logsumexp", losses.LogSumExp)
 _Z_LOSS = Op("z_loss", "z-loss", losses.ZLoss)
 _CROSS_ENTROPY = Op("cross_entropy", "cross-entropy + z", losses.CrossEntropy)
@@ -100,7 +106,8 @@ _TRAIN_STEP = Op("train_step", "TrainStep", step.TrainStep)
 _Z_LOSS_HOOK = Op("hooks", "z-loss hook", hooks.ZLossHook)
 _STEP_HOOKS = Op("hooks", "clip, noise, EMA hooks", functools.partial(hooks.StepHooks, noisy=True))
 
-# Small, for Triton's interpreter, yet below and above the kernels' tiles and with ragged ends.
+# These sizes are small enough for Triton's interpreter. They lie below and above the kernels' tile sizes, and are not
+# multiples of them.
 _WIDE, _NARROW = _logits(4, 9001), _logits(67, 12)
 _RAGGED = Size("5 tensors", [(130, 131), (), (0, 3), (7,), (2, 1024)])
 _LIST_OPS = (_NORM, _CLIP, _LOOSE_CLIP, _NOISE, _NOISY_CLIP, _EMA, _ACCUMULATE, _STEP, _NOISY_STEP, _TRAIN_STEP)
@@ -122,8 +129,10 @@ class _Sizes(NamedTuple):
     long_head: Size
     model: Size
     adapters: Size
-    rows: int  # of the logits, and...
-    elements: int  # ...of each of ten tensors, that scaling starts from
+    rows: int  # the rows of logits in the base case of the scaling rows
+    elements: int  # the length of each of the ten tensors in that base case
+    logits_dtypes: Sequence[torch.dtype] = (_FP32, _BF16)
+    head_dtype: torch.dtype = _FP32
 
 
 _FULL = _Sizes(
@@ -135,6 +144,14 @@ _FULL = _Sizes(
     Size("LoRA", [(16, 1024)] * 448),
     rows=400,  # 80 MB
     elements=1_600_000,  # 64 MB a list
+)
+_GPU = _FULL._replace(
+    vocabulary=_logits(8192, 128256),
+    head=_layer(8192, 4096, 128256),
+    long_head=_layer(16384, 4096, 128256),
+    model=_llama("Llama 1B", 16, 2048, 128256),
+    logits_dtypes=(_BF16,),
+    head_dtype=_BF16,
 )
 _QUICK = _Sizes(
     _logits(32, 50257),
@@ -150,10 +167,10 @@ _QUICK = _Sizes(
 
 def _against_peers(sizes: _Sizes) -> list[Row]:
     main = [
-        *((Case(_Z_LOSS, sizes.vocabulary, dtype), 2.5) for dtype in (_FP32, _BF16)),
+        *((Case(_Z_LOSS, sizes.vocabulary, dtype), 2.5) for dtype in sizes.logits_dtypes),
         (Case(_Z_LOSS, sizes.router), 1.2),
-        *((Case(_CROSS_ENTROPY, sizes.vocabulary, dtype), 5.0) for dtype in (_FP32, _BF16)),
-        (Case(_LINEAR, sizes.head), 0.95),
+        *((Case(_CROSS_ENTROPY, sizes.vocabulary, dtype), 5.0) for dtype in sizes.logits_dtypes),
+        (Case(_LINEAR, sizes.head, sizes.head_dtype), 0.95),
     ]
     for op, dtype, on_model, on_adapters in (
         (_CLIP, _FP32, 1.4, 2.0),
@@ -168,7 +185,8 @@ def _against_peers(sizes: _Sizes) -> list[Row]:
         main += [(Case(op, sizes.model, dtype), on_model), (Case(op, sizes.adapters, dtype), on_adapters)]
     small = [Case(op, _logits(8, 1000)) for op in (_Z_LOSS, _CROSS_ENTROPY, _BARE_CROSS_ENTROPY)]
     small += [Case(op, _alike(1000, 4)) for op in (_CLIP, _EMA, _STEP)]
-    hooked = [Case(_Z_LOSS_HOOK, sizes.vocabulary), Case(_STEP_HOOKS, sizes.model), Case(_STEP_HOOKS, sizes.adapters)]
+    hooked = [Case(_Z_LOSS_HOOK, sizes.vocabulary, sizes.logits_dtypes[0])]
+    hooked += [Case(_STEP_HOOKS, sizes.model), Case(_STEP_HOOKS, sizes.adapters)]
     return [
         *(Row("Speed", Kind.SPEED, case, target) for case, target in main),
         *(Row("Small inputs", Kind.SPEED, case, 1.0) for case in small),
@@ -192,12 +210,23 @@ def _against_ourselves(sizes: _Sizes) -> list[Row]:
     ]
 
 
+def _peak_memory(sizes: _Sizes) -> Row:
+    return Row("Peak memory", Kind.MEMORY, Case(_LINEAR, sizes.long_head, sizes.head_dtype), 0.25)
+
+
 def rows(quick: bool) -> list[Row]:
-    """The benchmark. The targets are for a CPU at the full sizes, so quick rows have none."""
+    """Return the benchmark's rows for a CPU or a small GPU. The targets are for the full sizes, so quick has none."""
     sizes = _QUICK if quick else _FULL
-    memory = Row("Peak memory", Kind.MEMORY, Case(_LINEAR, sizes.long_head), 0.25)
-    table = [*_against_peers(sizes), *_against_ourselves(sizes), memory]
+    table = [*_against_peers(sizes), *_against_ourselves(sizes), _peak_memory(sizes)]
     return [row._replace(target=None) for row in table] if quick else table
+
+
+def gpu_rows() -> list[Row]:
+    """Return the benchmark's rows for a large GPU, at the sizes of real training.
+
+    The small inputs are left out to save compile time, since the router and LoRA rows already show the host's cost.
+    """
+    return [*(row for row in _against_peers(_GPU) if row.group != "Small inputs"), _peak_memory(_GPU)]
 
 
 VERIFIED_OPS = list(dict.fromkeys(case.op.key for case in CHECKS))
