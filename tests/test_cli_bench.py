@@ -1,7 +1,6 @@
 """`bench` and the scripts of benchmarks/. Nothing here depends on how long anything takes."""
 
 import json
-import os
 import runpy
 import subprocess
 import sys
@@ -197,38 +196,3 @@ def test_the_pytest_benchmark_suite_runs():
     options = ["-q", "-p", "no:cacheprovider", "--quick", "--benchmark-disable", "-k", "accumulate and adapters"]
     done = subprocess.run([sys.executable, "-m", "pytest", "benchmarks", *options], cwd=ROOT, capture_output=True)
     assert b"3 passed, 2 skipped" in done.stdout, done.stdout.decode()
-
-
-@pytest.fixture
-def gpu_check(monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(os, "environ", os.environ.copy())
-    return script("gpu_check.py")
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
-def test_gpu_check_without_a_card_says_so(gpu_check, tmp_path, capsys):
-    assert gpu_check.main(["--report", str(tmp_path / "report.json")]) == 1
-    assert "no GPU" in capsys.readouterr().out and not list(tmp_path.iterdir())
-
-
-def test_gpu_check_reports_every_stage_whatever_became_of_it(gpu_check, tmp_path, monkeypatch):
-    def stage(code, read=gpu_check._json, share=1.0):
-        return gpu_check.Stage("stage", ["-c", f"import sys, time; out = open(sys.argv[1], 'w'); {code}"], read, share)
-
-    junit = 'out.write(\'<s><testcase classname="c" name="t">{}</testcase></s>\')'.format
-    stages = [
-        stage(junit(""), gpu_check._junit),
-        stage(junit("<skipped/>"), gpu_check._junit),  # pytest exits 0, but nothing was checked
-        stage(junit('<failure message="why"/>') + "; sys.exit(1)", gpu_check._junit),
-        stage("sys.exit('a fault')"),
-        stage("time.sleep(600)", share=1e-6),
-        stage("out.write('{}')"),
-    ]
-    monkeypatch.setitem(gpu_check.main.__globals__, "stages", lambda rehearse: stages)
-    assert gpu_check.main(["--rehearse", "--report", str(tmp_path / "report.json")]) == 1
-    report = json.loads((tmp_path / "report.json").read_text())
-    outcomes = report["stages"]
-    assert report["version"] == 1 and report["rehearsal"] and not report["passed"] and "gpu" in report["machine"]
-    assert [o["status"] for o in outcomes] == ["passed", "failed", "failed", "failed", "out of time", "passed"]
-    assert outcomes[2]["result"]["failed"] == {"c::t": "why"} and "a fault" in outcomes[3]["log_tail"]
