@@ -3,28 +3,35 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 READY := .venv/.ready
+TEST_TOOLS := .venv/.test-tools
+LINT_TOOLS := .venv/.lint-tools
 CXX_SOURCES := $(shell find csrc tests/native -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 # Two test processes on two cores: a thread that spins while it waits would take the other's core.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest
 
-.PHONY: demo test test-slow lint format bench sanitize gpu-check clean
+.PHONY: demo test test-slow test-pretend lint format bench sanitize gpu-check clean
 
 demo: $(READY)
 	$(BIN)/python examples/train_lm.py $(ARGS)
 
-test: $(READY)
+test: $(TEST_TOOLS)
 	$(PYTEST) -n 2 --dist loadfile $(ARGS)
 
-test-slow: $(READY)
+test-slow: $(TEST_TOOLS)
 	$(PYTEST) -m slow $(ARGS)
 
-lint: $(READY)
+test-pretend: $(TEST_TOOLS)
+	CUDA_VISIBLE_DEVICES= $(PYTEST) -p pretend_cuda -n 2 --dist loadfile -m "gpu and not slow" \
+		tests/conformance tests/gpu $(ARGS)
+
+# mypy reads the types of the optional dependencies, which come with the test tools.
+lint: $(LINT_TOOLS) $(TEST_TOOLS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
 
-format: $(READY)
+format: $(LINT_TOOLS)
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CXX_SOURCES)
 
@@ -33,22 +40,29 @@ bench: $(READY)
 
 # Python itself is not instrumented, so the runtime is preloaded, with libstdc++ for its hook on throw.
 # Leaks are left to the flat-memory test: the interpreter never frees much of what it allocates.
-sanitize: $(READY)
+sanitize: $(TEST_TOOLS)
 	AGRON_SANITIZE=1 AGRON_BUILD_CUDA=0 $(BIN)/pip install --quiet --no-deps --upgrade --target build/sanitize .
 	nm --dynamic build/sanitize/agron_kernels/_C.*.so | grep -q __asan_init
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=$(CURDIR)/build/sanitize $(PYTEST) --capture=sys \
 		-k "not triton and not reference and not cuda" tests/conformance tests/test_extension.py $(ARGS)
 
-# Uses the Python and torch that are there, and no network. It needs cmake, ninja, pybind11, pytest and hypothesis.
+# Uses the Python and torch that are there, and no network. The first line names any tool that is missing.
 gpu-check:
+	@$(PYTHON) benchmarks/gpu_check.py --tools
 	$(PYTHON) setup.py build_ext --inplace
 	PYTHONPATH=$(CURDIR) $(PYTHON) benchmarks/gpu_check.py $(ARGS)
 
 clean:
 	rm -rf .venv build dist *.egg-info agron_kernels/*.so agron_kernels/_build_notes.json
 
-$(READY): pyproject.toml setup.py CMakeLists.txt $(filter csrc/%,$(CXX_SOURCES))
+# The package and what it needs to run, which is all that the demo needs.
+$(READY): pyproject.toml setup.py CMakeLists.txt csrc/cuda/architectures.cmake $(filter csrc/%,$(CXX_SOURCES))
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/pip install "$(TORCH)" --editable ".[test,lint]"
+	$(BIN)/pip install "$(TORCH)" --editable .
+	touch $@
+
+# The package is installed by now, so pip adds the extra's tools without building it again.
+$(TEST_TOOLS) $(LINT_TOOLS): .venv/.%-tools: pyproject.toml | $(READY)
+	$(BIN)/pip install "$(TORCH)" "agron-kernels[$*]"
 	touch $@
