@@ -47,7 +47,7 @@ def uncompiled_ratio(row: Record) -> float | None:
 
 def streaming_seconds(contender: Record) -> float:
     """Return the time that bandwidth is measured against: device time on a GPU, and wall time on a CPU."""
-    return contender.get("device_seconds", contender["seconds"])
+    return contender["device_seconds" if "device_seconds" in contender else "seconds"]
 
 
 def sheets(result: Record) -> list[Sheet]:
