@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._backends import extension
 from .._backends.protocol import Blend, Scalar, compute_dtype
-from .._core import dispatch, tensor_lists, torch_compat
+from .._core import checks, dispatch, tensor_lists, torch_compat
 from .._core.scalars import place
 from .._core.tensor_lists import Plan, Signature
 
@@ -79,6 +79,9 @@ class FlatBuffer:
                 if problem:
                     raise ValueError(f"backend 'native' cannot accumulate on {flat.device}: {problem}")
                 self._backend = dispatch.first_choice(flat.device)[0]  # for all that the CUDA kernel cannot do
+            elif problem and extension.expects_cuda_kernel(flat.device):
+                instead = dispatch.first_choice(flat.device)[0]
+                checks.warn_once(f"agron_kernels accumulates with backend {instead!r}, which is slower: {problem}")
         self._native = bool(self._launcher) or dispatch.choose(self._backend, flat, "the buffer") == "native"
 
     @property

@@ -72,7 +72,7 @@ class FusedTrainer(Trainer):
         if missing := [name for name in _PRIVATE_HOOKS if not hasattr(Trainer, name)]:
             raise RuntimeError(
                 f"FusedTrainer overrides Trainer.{missing[0]}, which transformers {transformers.__version__} does not "
-                "have. It is tested with 5.27; patch_loss works with the stock Trainer"
+                "have. It is tested with 5.17 and 5.27; patch_loss works with the stock Trainer"
             )
         dispatch.requested(backend)
         self.z_weight = checks.number("z_weight", z_weight, checks.NON_NEGATIVE)
