@@ -73,6 +73,7 @@ PYBIND11_MODULE(_C, m) {
   py::class_<GroupReader>(m, "GroupReader")
       .def(py::init<std::vector<NumberField>, const py::dict&>(), "fields"_a, "switches"_a)
       .def("read", &GroupReader::read);
+  m.def("gradients", &torch_api::gradients);
   m.def("same_objects", &same_objects);
   m.def("gather_state", &gather_state);
   m.def("digest", &digest);

@@ -9,8 +9,6 @@
 namespace agron {
 namespace {
 
-constexpr size_t kPrefetchDistance = 4;  // in entries
-
 // The memory of one tensor, and the entry that it belongs to.
 struct Extent {
   uintptr_t begin, end;
@@ -92,9 +90,8 @@ TensorTable TensorTable::scan(const py::sequence& lists, bool row_major, const p
 }
 
 bool TensorTable::add(int64_t position, bool row_major) {
-  if (position + kPrefetchDistance < length()) {
-    for (const py::tuple& list : lists_)
-      torch_api::prefetch(PyTuple_GET_ITEM(list.ptr(), position + kPrefetchDistance));
+  for (const py::tuple& list : lists_) {
+    torch_api::prefetch_ahead(PySequence_Fast_ITEMS(list.ptr()), position, length(), torch_api::Next::kStorage);
   }
   if (tensor(position, 0).is_none()) return has_none_ = true;
   const TensorView first(tensor(position, 0));

@@ -68,7 +68,7 @@ class TensorTable : public SpanTable {
  private:
   TensorTable(const py::sequence& lists, const py::object& scalars);
 
-  size_t length() const { return lists_[0].size(); }
+  size_t length() const { return PyTuple_GET_SIZE(lists_[0].ptr()); }
   py::handle tensor(int64_t position, size_t column) const { return PyTuple_GET_ITEM(lists_[column].ptr(), position); }
 
   // Appends the entry at this position. Returns false if it is on another device, and throws if it is irregular.

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <cstring>
 #include <tuple>
 
 namespace agron::torch_api {
@@ -13,7 +14,7 @@ const dlpack::ExchangeApi* exchange;
 
 // Strong references that are never released: they must outlive the interpreter's shutdown.
 struct {
-  PyObject *tensor_type, *parameter_type, *is_neg, *storage_offset, *untyped_storage, *nbytes, *increment_version;
+  PyObject *tensor_type, *parameter_type, *is_neg, *storage_offset, *untyped_storage, *nbytes, *increment_version, *grad;
 } python;
 
 // An at::Tensor is one pointer, and the Python object holds it right after its header.
@@ -26,6 +27,9 @@ struct {
   void (*bump_version)(Handle);
   bool (*is_neg)(Handle), (*is_inference)(Handle);
   int32_t (*storage_offset)(Handle, int64_t*), (*storage_size)(Handle, int64_t*);  // the stable C ABI: 0 is success
+  Handle (*grad)(const void* impl);
+  const void* undefined;  // what the handle of a missing gradient points to
+  PyObject* (*wrap)(Handle);
   bool works, in_use;
 } libtorch;
 
@@ -58,6 +62,14 @@ bool describe_through_python(PyObject* tensor, Description& out) {
   }
 }
 
+// Null if there is no gradient.
+py::object grad_directly(PyObject* tensor) {
+  const Handle grad = libtorch.grad(*handle_of(tensor));
+  if (*grad == libtorch.undefined) return {};
+  PyObject* wrapped = libtorch.wrap(grad);
+  return wrapped ? py::reinterpret_steal<py::object>(wrapped) : throw py::error_already_set();
+}
+
 const dlpack::ExchangeApi* find_exchange(py::handle tensor_type) {
   const py::object capsule = py::getattr(tensor_type, "__dlpack_c_exchange_api__", py::none());
   const dlpack::ExchangeApi* api = nullptr;
@@ -83,6 +95,9 @@ bool find_libtorch() {
          find(libtorch.bump_version, "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE") &&
          find(libtorch.is_neg, "_ZN2at6native6is_negERKNS_6TensorE") &&
          find(libtorch.is_inference, "_ZN2at6native12is_inferenceERKNS_6TensorE") &&
+         find(libtorch.grad, "_ZNK3c1010TensorImpl4gradEv") &&
+         find(libtorch.undefined, "_ZN3c1019UndefinedTensorImpl10_singletonE") &&
+         find(libtorch.wrap, "_Z16THPVariable_WrapRKN2at10TensorBaseE") &&
          find(libtorch.storage_offset, "aoti_torch_get_storage_offset") &&
          find(libtorch.storage_size, "aoti_torch_get_storage_size");
 }
@@ -110,6 +125,9 @@ bool libtorch_agrees(const py::module_& torch) {
       if (fields(a) != fields(b)) return false;
       if (libtorch.is_inference(handle_of(t.ptr())) != t.attr("is_inference")().cast<bool>()) return false;
     }
+    if (grad_directly(whole.ptr())) return false;
+    whole.attr("grad") = made_in_mode(false);
+    if (!grad_directly(whole.ptr()).is(whole.attr("grad"))) return false;
     const int version = whole.attr("_version").cast<int>();
     libtorch.bump_version(handle_of(whole.ptr()));
     return whole.attr("_version").cast<int>() == version + 1;
@@ -133,7 +151,8 @@ void connect() {
             keep(tensor.attr("storage_offset")),
             keep(tensor.attr("untyped_storage")),
             keep(torch.attr("UntypedStorage").attr("nbytes")),
-            keep(torch.attr("autograd").attr("graph").attr("increment_version"))};
+            keep(torch.attr("autograd").attr("graph").attr("increment_version")),
+            keep(py::str("grad"))};
   libtorch.in_use = libtorch.works = find_libtorch() && libtorch_agrees(torch);
 }
 
@@ -153,14 +172,38 @@ void bump_versions(const std::vector<PyObject*>& tensors) {
     py::handle(python.increment_version)(list);
     return;
   }
-  for (PyObject* tensor : tensors) {
-    if (!libtorch.is_inference(handle_of(tensor))) libtorch.bump_version(handle_of(tensor));
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    prefetch_ahead(tensors.data(), i, tensors.size(), Next::kVersion);
+    if (!libtorch.is_inference(handle_of(tensors[i]))) libtorch.bump_version(handle_of(tensors[i]));
   }
 }
 
-void prefetch(PyObject* object) {
-  if (!libtorch.in_use || !is_plain(object)) return;
-  for (int byte = 0; byte <= 192; byte += 64) __builtin_prefetch(*handle_of(object) + byte);  // a TensorImpl
+py::tuple gradients(const py::sequence& parameters) {
+  const py::tuple held(parameters);
+  PyObject** items = PySequence_Fast_ITEMS(held.ptr());
+  py::tuple grads(held.size());
+  for (size_t i = 0; i < grads.size(); ++i) {
+    prefetch_ahead(items, i, grads.size(), Next::kAutograd);
+    // Where there is no gradient Python is asked after all, since it warns of a tensor that can never have one.
+    py::object grad = libtorch.in_use && is_plain(items[i]) ? grad_directly(items[i]) : py::object();
+    if (!grad) grad = py::handle(items[i]).attr(py::handle(python.grad));
+    PyTuple_SET_ITEM(grads.ptr(), i, grad.release().ptr());
+  }
+  return grads;
+}
+
+void prefetch_ahead(PyObject* const* objects, size_t i, size_t count, Next next) {
+  constexpr size_t kDistance = 3;  // between the stages, each of which needs what the one before has loaded
+  if (!libtorch.in_use) return;
+  if (i + 3 * kDistance < count) __builtin_prefetch(objects[i + 3 * kDistance]);
+  if (i + 2 * kDistance < count && is_plain(objects[i + 2 * kDistance])) {
+    for (int byte = 0; byte < 192; byte += 64) __builtin_prefetch(*handle_of(objects[i + 2 * kDistance]) + byte);
+  }
+  if (i + kDistance < count && is_plain(objects[i + kDistance])) {
+    const char* pointee;
+    std::memcpy(&pointee, *handle_of(objects[i + kDistance]) + static_cast<int>(next), sizeof(pointee));
+    __builtin_prefetch(pointee);
+  }
 }
 
 bool is_direct() { return libtorch.in_use; }

@@ -28,8 +28,16 @@ bool describe(PyObject* tensor, Description& out);
 // Tells autograd that these tensors have changed.
 void bump_versions(const std::vector<PyObject*>& tensors);
 
-// Starts loading what `describe` will read. After a training step none of it is in the cache.
-void prefetch(PyObject* object);
+// The `.grad` of each of these objects.
+pybind11::tuple gradients(const pybind11::sequence& parameters);
+
+// What a loop will read besides the tensor itself, as the offset of the pointer to it in libtorch's TensorImpl. If a
+// release moves one, a prefetch goes to a useless address and nothing else happens.
+enum class Next { kStorage = 16, kAutograd = 24, kVersion = 40 };
+
+// For a loop that is at objects[i], starts loading what it will need a few objects later. After a training step none of
+// that is in the cache, and waiting for it would take most of the loop's time.
+void prefetch_ahead(PyObject* const* objects, size_t i, size_t count, Next next);
 
 // The calls go straight to libtorch where that passed a test on loading. Else they take torch's Python bindings,
 // which cost several times as much.

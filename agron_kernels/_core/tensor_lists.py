@@ -201,6 +201,13 @@ class Scan:
         return sorted(parts, key=lambda part: part.backend != "reference"), staging
 
 
+def gradients_of(parameters: Sequence[Tensor]) -> Column:
+    """The `.grad` of each parameter. The extension reads it several times as fast as Python does."""
+    if extension.module is None or torch.compiler.is_compiling():
+        return [p.grad for p in parameters]
+    return extension.module.gradients(parameters)
+
+
 def plan(columns: Sequence[Column], signature: Signature, backend: str | None) -> Plan:
     return Scan(columns, signature).plan(backend)
 

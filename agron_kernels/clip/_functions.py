@@ -8,18 +8,19 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from .._backends.protocol import Scalar
+from .._backends.protocol import Column, Scalar
 from .._core import checks, distributed
 from . import _ops
+from .._core.tensor_lists import gradients_of
 from ._noise import NoiseStream, fresh_key
 
 
-def _grads(parameters: Tensor | Iterable[Tensor]) -> list[Tensor | None]:
+def _grads(parameters: Tensor | Iterable[Tensor]) -> Column:
     parameters = checks.as_list("parameters", parameters)
     if not torch.compiler.is_compiling():
         distributed.refuse_hidden_shards(parameters)
     try:
-        return [p.grad for p in parameters]
+        return gradients_of(parameters)
     except AttributeError:
         checks.tensors("parameters", parameters)
         raise
@@ -30,7 +31,7 @@ def _order(norm_type: float | str) -> float:
 
 
 def _source(
-    grads: list[Tensor | None], std: Scalar, generator: torch.Generator | NoiseStream | None
+    grads: Column, std: Scalar, generator: torch.Generator | NoiseStream | None
 ) -> Tensor | NoiseStream | None:
     """Where this call's noise comes from; None if it has none."""
     first = next((g for g in grads if g is not None), None)

@@ -14,7 +14,7 @@ from .._backends.protocol import Adjustment, Backend, Batch, Column, GroupSettin
 from .._backends.reference.lists import p_norm
 from .._core import distributed
 from .._core.scalars import place, widen
-from .._core.tensor_lists import Plan, Scan, Signature
+from .._core.tensor_lists import Plan, Scan, Signature, gradients_of
 from ..clip._gradients import Gradients, is_finite
 from ..ema._ema import plan_update
 from ._handover import StepInput
@@ -40,7 +40,7 @@ def take_step(setup: Setup, given: StepInput) -> Tensor:
     """Step, unless the gradients' norm is not finite. Returns that norm."""
     parameters, (grads, scale, stabilisers, stream) = setup.parameters, given
     if grads is None:
-        grads = [p.grad for p in parameters.tensors]
+        grads = gradients_of(parameters.tensors)
     if parameters.is_sharded:
         grads = distributed.aligned(grads, parameters.tensors)
 
