@@ -14,7 +14,8 @@ const dlpack::ExchangeApi* exchange;
 
 // Strong references that are never released: they must outlive the interpreter's shutdown.
 struct {
-  PyObject *tensor_type, *parameter_type, *is_neg, *storage_offset, *untyped_storage, *nbytes, *increment_version, *grad;
+  PyObject *tensor_type, *parameter_type, *is_neg, *storage_offset, *untyped_storage, *nbytes, *increment_version,
+      *grad;
 } python;
 
 // An at::Tensor is one pointer, and the Python object holds it right after its header.
@@ -197,12 +198,13 @@ void prefetch_ahead(PyObject* const* objects, size_t i, size_t count, Next next)
   if (!libtorch.in_use) return;
   if (i + 3 * kDistance < count) __builtin_prefetch(objects[i + 3 * kDistance]);
   if (i + 2 * kDistance < count && is_plain(objects[i + 2 * kDistance])) {
-    for (int byte = 0; byte < 192; byte += 64) __builtin_prefetch(*handle_of(objects[i + 2 * kDistance]) + byte);
+    for (int byte : {0, 64, 128, 175}) __builtin_prefetch(*handle_of(objects[i + 2 * kDistance]) + byte);
   }
   if (i + kDistance < count && is_plain(objects[i + kDistance])) {
     const char* pointee;
     std::memcpy(&pointee, *handle_of(objects[i + kDistance]) + static_cast<int>(next), sizeof(pointee));
     __builtin_prefetch(pointee);
+    if (next == Next::kStorage) __builtin_prefetch(reinterpret_cast<char*>(reinterpret_cast<uintptr_t>(pointee) + 63));
   }
 }
 

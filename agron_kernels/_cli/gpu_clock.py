@@ -83,8 +83,8 @@ class GpuClock:
         self._filler.sum()
 
     def _stall_for(self, cycles: int) -> None:
-        if hasattr(self._module, "_sleep"):
-            self._module._sleep(cycles)
+        if stall := torch_compat.stall_function(self._module):
+            stall(cycles)
         else:  # any work of a steady length will do, since it is calibrated
             for _ in range(1 + cycles * 10 // _CALIBRATION_CYCLES):
                 self._empty_cache()

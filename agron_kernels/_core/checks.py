@@ -29,6 +29,8 @@ class Interval(NamedTuple):
         return f"{self.brackets[0]}{self.low:g}, {self.high:g}{self.brackets[1]}"
 
 
+_HAS_JIT_TRACER = hasattr(torch.jit, "trace")  # torch 2.16 has dropped it
+
 UNIT = Interval(0.0, 1.0, "[]")
 NON_NEGATIVE = Interval(0.0, math.inf, "[)")
 POSITIVE = Interval(0.0, math.inf, "()")
@@ -47,7 +49,9 @@ def number(name: str, value: Any, interval: Interval) -> float:
 
 
 def scalar(name: str, value: Any, interval: Interval) -> Scalar:
-    """A number or a 0-d tensor. The range of a tensor is checked only where reading it is free."""
+    """A number or a 0-d tensor. The range of a tensor is checked only where reading it needs no host sync."""
+    if type(value) is float and interval.low < value < interval.high:
+        return value
     if not isinstance(value, Tensor):
         return number(name, value, interval)
     if value.numel() != 1 or value.is_complex():
@@ -64,7 +68,7 @@ def constant(name: str, tensor: Tensor) -> None:
 
 
 def not_jit_traced() -> None:
-    if hasattr(torch.jit, "trace") and torch.jit.is_tracing():  # torch 2.16 has dropped the tracer
+    if _HAS_JIT_TRACER and torch.jit.is_tracing():
         raise RuntimeError("torch.jit.trace cannot record this op of agron_kernels; use torch.compile")
 
 
@@ -100,6 +104,8 @@ def scheduler(value: Any) -> None:
 
 def as_list(name: str, tensors: Tensor | Iterable[Tensor]) -> list[Tensor]:
     """The entries are left for the caller to check, on its slow path."""
+    if type(tensors) is list:
+        return tensors.copy()
     if isinstance(tensors, Tensor):
         return [tensors]
     if not isinstance(tensors, Iterable):

@@ -11,6 +11,7 @@ No check is remembered between calls, because a tensor's memory can move or be f
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -37,7 +38,8 @@ class Signature(NamedTuple):
     label: Callable[[int], object] = str  # of the entry at a position
 
 
-class Part(NamedTuple):
+@dataclasses.dataclass(slots=True, eq=False)
+class Part:
     """Entries that one call of a primitive serves."""
 
     backend: str
@@ -62,9 +64,14 @@ class Plan:
         return sum(map(len, self._scan.tables), len(self._scan.odd))
 
     def dtypes(self, column: int) -> set[torch.dtype]:
-        codes = {kind[column] for table in self._scan.tables for kind in table.kinds()}
-        odd = (entry[column] for part in self.parts for entry in part.odd.values())
-        return {TUNED_DTYPES[code] for code in codes if code >= 0} | {t.dtype for t in odd if t is not None}
+        """The dtypes that occur in this column, which must hold no None beside a tensor."""
+        found = set()
+        for table in self._scan.tables:
+            for kind in table.kinds():
+                found.add(TUNED_DTYPES[kind[column]])
+        for part in self.parts if self._scan.odd else ():
+            found.update(entry[column].dtype for entry in part.odd.values())
+        return found
 
     def measure(self, primitive: Callable[[Backend, Batch], T]) -> list[T]:
         """The result of a primitive that writes nothing, for each part."""
@@ -122,8 +129,10 @@ class Scan:
         self.odd: list[int] = []
         for table in self.tables:
             self.odd += table.odd
-        if not self.tables or (signature.complete and any(table.has_none for table in self.tables)):
-            self.tables, self.odd = [], [i for i, t in enumerate(columns[0]) if signature.complete or t is not None]
+            if signature.complete and table.has_none:  # the slow path names it
+                self.tables = []
+        if not self.tables:
+            self.odd = [i for i, t in enumerate(columns[0]) if signature.complete or t is not None]
         elif self.odd:
             self._leave_out_neighbours()
 

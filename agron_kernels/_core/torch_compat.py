@@ -56,6 +56,11 @@ def current_cuda_stream(device: torch.device) -> int:
     return _raw_stream(device.index) if _raw_stream else torch.cuda.current_stream(device).cuda_stream
 
 
+def stall_function(device_module: Any) -> Callable[[int], None] | None:
+    """The function of `torch.cuda`, or a module like it, that keeps the current stream busy for so many cycles."""
+    return getattr(device_module, "_sleep", None)
+
+
 def local_shard(dtensor: Any) -> Tensor:
     """This rank's part of a DTensor. Unlike `to_local()`, it is the tensor itself and not a view in the graph."""
     return dtensor._local_tensor

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from .._backends.protocol import Column, Scalar
 from .._core import checks, distributed
-from . import _ops
 from .._core.tensor_lists import gradients_of
+from . import _ops
 from ._noise import NoiseStream, fresh_key
 
 
@@ -30,9 +30,7 @@ def _order(norm_type: float | str) -> float:
     return checks.number("norm_type", math.inf if norm_type == "inf" else norm_type, checks.POSITIVE_OR_INF)
 
 
-def _source(
-    grads: Column, std: Scalar, generator: torch.Generator | NoiseStream | None
-) -> Tensor | NoiseStream | None:
+def _source(grads: Column, std: Scalar, generator: torch.Generator | NoiseStream | None) -> Tensor | NoiseStream | None:
     """Where this call's noise comes from; None if it has none."""
     first = next((g for g in grads if g is not None), None)
     if first is None or checks.is_zero(std):

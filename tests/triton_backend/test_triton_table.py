@@ -63,7 +63,7 @@ def test_moved_storage_is_followed():
 
 def test_streams_do_not_share_a_table(monkeypatch):
     first = table_of(imaginary([1]))
-    monkeypatch.setattr(uploads, "_current_stream", lambda device: 12345)
+    monkeypatch.setattr(table, "destination", lambda device: (device, 12345))
     second = table_of(imaginary([1]))
     assert second.items is not first.items and second.records is not first.records
 
@@ -86,14 +86,14 @@ def test_cache_drops_what_was_used_longest_ago():
 
 def test_table_larger_than_the_cache_is_kept():
     cache, huge = uploads.Cache(100), bytes(8000)
-    assert cache.uploaded(huge, DEVICE) is cache.uploaded(huge, DEVICE)
+    assert cache.uploaded(huge, (DEVICE, 0)) is cache.uploaded(huge, (DEVICE, 0))
 
 
 def test_captured_table_is_its_own_and_is_kept(monkeypatch):
     monkeypatch.setattr(uploads, "captured", [])
     eager = table_of(imaginary([1]))
     with monkeypatch.context() as capture:
-        capture.setattr(uploads, "_is_capturing", lambda device: True)
+        capture.setattr(table, "destination", lambda device: (device, None))
         captured = [table_of(imaginary([n])) for n in (1, 2)]
     assert captured[0].records is not eager.records and table_of(imaginary([2])).records is not captured[1].records
     used = [words for t in captured for words in (t.items, t.records)]

@@ -10,12 +10,12 @@ import triton
 import triton.language as tl
 
 from ..protocol import CLIP_EPSILON, Adjustment, Batch, Noise
-from .elements import INF, load, scalar, split_factor, store, wide_scalar
+from .elements import INF, either, load, scalar, split_factor, store
 from .noise import open_stream, standard_normal
-from .runtime import Kernel, null, scalar_argument, wide_arguments
+from .runtime import Kernel, integer_arguments, null, scalar_argument, wide_arguments
 from .shapes import SHAPES
 from .sweep import column, find_chunk, sweep
-from .table import table_of
+from .table import Table, table_of
 from .uploads import table_cache
 
 _CLIP_EPSILON = tl.constexpr(CLIP_EPSILON)
@@ -26,14 +26,14 @@ def scaling_arguments(adjustment: Adjustment) -> tuple[Any, ...]:
     return adjustment.norm, scalar_argument(adjustment.max_norm), *wide_arguments(adjustment.scale)
 
 
-def noise_arguments(noise: Noise | None, device: torch.device) -> tuple[Any, ...]:
-    """A kernel's `std, key, first_position, starts`. Without noise, `std` is None and the kernel has no code for it."""
+def noise_arguments(noise: Noise | None, table: Table) -> tuple[Any, ...]:
+    """A kernel's `std, key, key_tensor, first_position, starts`. A `std` of None compiles the noise away."""
     if noise is None:
-        return None, None, 0, None
-    starts = null(torch.int64, device)
+        return None, 0, None, 0, None
+    starts = null(torch.int64, table.destination[0])
     if noise.starts is not None:
-        starts = table_cache.uploaded(array("q", noise.starts).tobytes(), device)
-    return scalar_argument(noise.std), noise.key, noise.first_position, starts
+        starts = table_cache.uploaded(array("q", noise.starts).tobytes(), table.destination).words
+    return scalar_argument(noise.std), *integer_arguments(noise.key), noise.first_position, starts
 
 
 @triton.jit
@@ -44,7 +44,7 @@ def is_finite(norm: tl.tensor) -> tl.tensor:
 @triton.jit
 def coefficient(norm: tl.tensor, max_norm: tl.tensor, scale: tl.tensor, scale_tensor: tl.tensor) -> tl.tuple:
     """What the gradients are multiplied by, as two factors: a norm of 3e38 that is clipped to 1e-3 asks for 3e-42."""
-    value = wide_scalar(scale, scale_tensor)
+    value = either(scale, scale_tensor, tl.float64)
     if norm is not None:
         ratio = scalar(max_norm, tl.float64) / (scalar(norm, tl.float64) + _CLIP_EPSILON)
         value *= tl.where(ratio > 1, 1.0, ratio)
@@ -53,14 +53,15 @@ def coefficient(norm: tl.tensor, max_norm: tl.tensor, scale: tl.tensor, scale_te
 
 @triton.jit
 def open_noise(
-    record: tl.tensor, offset: tl.tensor, std: tl.tensor, key: tl.tensor, step: tl.tensor, first_position: tl.tensor,
+    record: tl.tensor, offset: tl.tensor, std: tl.tensor, key: tl.tuple, step: tl.tuple, first_position: tl.tensor,
     starts: tl.tensor,
 ) -> tl.tuple:  # fmt: skip
     """The `noise` of `adjusted`, which is empty without noise, and the lead that starts each tile on a Philox block."""
     noise: tl.tuple = ()
     lead = 0
     if std is not None:
-        stream, lead = open_stream(record, offset, key, step, first_position, starts)
+        seed, count = either(key[0], key[1], tl.uint64), either(step[0], step[1], tl.uint32)
+        stream, lead = open_stream(record, offset, seed, count, first_position, starts)
         noise = (scalar(std), stream)
     return noise, lead
 
@@ -90,8 +91,9 @@ def _adjust_tile(
 def scale_noise_kernel(
     items: tl.tensor, records: tl.tensor, first: tl.int32, chunk: tl.int32,
     norm: tl.tensor, max_norm: tl.tensor, scale: tl.float64, scale_tensor: tl.tensor,
-    std: tl.tensor, key: tl.tensor, first_position: tl.int64, starts: tl.tensor, noise_step: tl.tensor,
-    clip_value: tl.tensor, DTYPE: tl.constexpr, TILE: tl.constexpr, THREADS: tl.constexpr,
+    std: tl.tensor, key: tl.int64, key_tensor: tl.tensor, first_position: tl.int64, starts: tl.tensor,
+    step: tl.int64, step_tensor: tl.tensor, clip_value: tl.tensor,
+    DTYPE: tl.constexpr, TILE: tl.constexpr, THREADS: tl.constexpr,
 ) -> None:  # fmt: skip
     factors = coefficient(norm, max_norm, scale, scale_tensor)
     limit = scalar(clip_value)
@@ -102,15 +104,15 @@ def scale_noise_kernel(
         has_work &= is_finite(norm)
     if has_work:
         record, offset, length = find_chunk(items, records, first, chunk)
-        noise, lead = open_noise(record, offset, std, key, noise_step, first_position, starts)
+        noise, lead = open_noise(record, offset, std, (key, key_tensor), (step, step_tensor), first_position, starts)
         grad = column(record, 0, DTYPE) + offset
         sweep(_adjust_tile, (grad,), length, (factors, limit, noise), (), TILE, THREADS, lead)
 
 
 def scale_noise_(batch: Batch, adjustment: Adjustment) -> None:
-    noise = adjustment.noise
-    table_of(batch).launch(
+    table, noise = table_of(batch), adjustment.noise
+    table.launch(
         scale_noise_kernel, SHAPES.adjust_warps, SHAPES.adjust_tile, 1,
-        *scaling_arguments(adjustment), *noise_arguments(noise, batch.device), None if noise is None else noise.step,
-        scalar_argument(adjustment.clip_value),
+        *scaling_arguments(adjustment), *noise_arguments(noise, table),
+        *integer_arguments(0 if noise is None else noise.step), scalar_argument(adjustment.clip_value),
     )  # fmt: skip

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from ..protocol import Batch, Blend, Scalar
-from .elements import INF, load, only_if, split_factor, store, wide_scalar
+from .elements import INF, either, load, only_if, split_factor, store
 from .runtime import Kernel, wide_arguments
 from .shapes import SHAPES
 from .sweep import column, find_chunk, sweep
@@ -49,7 +49,7 @@ def blend_kernel(
     mode: tl.int32, number: tl.float64, tensor: tl.tensor,
     OUT: tl.constexpr, SOURCE: tl.constexpr, TILE: tl.constexpr, THREADS: tl.constexpr,
 ) -> None:  # fmt: skip
-    wide = wide_scalar(number, tensor)
+    wide = either(number, tensor, tl.float64)
     weight, prescale = split_factor(wide)
     weight = tl.where(mode == _LERP, wide.to(tl.float32), weight)
     mode = tl.where((mode == _LERP) & (weight == 1), _SCALE, mode)

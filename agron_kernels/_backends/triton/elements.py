@@ -70,12 +70,12 @@ def scalar(value: tl.tensor, dtype: tl.constexpr = tl.float32) -> tl.tensor:
 
 
 @triton.jit
-def wide_scalar(number: tl.tensor, tensor: tl.tensor) -> tl.tensor:
-    """The float64 value of the two kernel arguments that `runtime.wide_arguments` makes."""
+def either(number: tl.tensor, tensor: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """The value of the two kernel arguments that `runtime.wide_arguments` or `runtime.integer_arguments` makes."""
     if tensor is None:  # noqa: SIM108
-        value = scalar(number, tl.float64)
+        value = scalar(number, dtype)
     else:
-        value = scalar(tensor, tl.float64)
+        value = scalar(tensor, dtype)
     return value
 
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton.language.target_info import is_cuda
 
-from .elements import address, scalar
+from .elements import address
 from .runtime import INTERPRETED
 from .table import POSITION
 
@@ -41,7 +41,7 @@ def open_stream(
     own = tl.load(record + POSITION)
     index = tl.load(starts + own, address(starts) != 0, 0) + offset
     position = (first_position + own).to(tl.uint32)
-    return (index, position, scalar(count, tl.uint32), scalar(key, tl.uint64)), (index & 3).to(tl.int32)
+    return (index, position, count, key), (index & 3).to(tl.int32)
 
 
 @triton.jit

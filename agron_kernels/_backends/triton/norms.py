@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..protocol import Batch, Scalar
-from .elements import INF, by_thread, load, scalar, wide_scalar
+from .elements import INF, by_thread, either, load, scalar
 from .runtime import Kernel, wide_arguments
 from .shapes import SHAPES
 from .sweep import column, find_chunk, sweep
@@ -87,14 +87,14 @@ def total_norm_kernel(
     norms: tl.tensor, count: tl.int32, out: tl.tensor, p: tl.float64, scale: tl.float64, scale_tensor: tl.tensor,
     TILE: tl.constexpr, THREADS: tl.constexpr,
 ) -> None:  # fmt: skip
-    total = _norm(norms, count, p, TILE, THREADS) * wide_scalar(scale, scale_tensor)
+    total = _norm(norms, count, p, TILE, THREADS) * either(scale, scale_tensor, tl.float64)
     tl.store(out, total.to(out.dtype.element_ty))
 
 
 def norm(batch: Batch, p: float, scale: Scalar = 1.0, dtype: torch.dtype = torch.float64) -> Tensor:
     table, device, warps, tile = table_of(batch), batch.device, SHAPES.norm_warps, SHAPES.norm_tile
-    norms = torch.empty(table.chunks, dtype=torch.float64, device=device)
-    out = torch.empty((), dtype=dtype, device=device)
+    norms = table.items.new_empty(table.chunks, dtype=torch.float64)
+    out = norms.new_empty((), dtype=dtype)
     table.launch(chunk_norm_kernel, warps, tile, 1, norms, float(p))
     total_norm_kernel.launch(device, (1, 1), warps, norms, table.chunks, out, float(p), *wide_arguments(scale), tile)
     return out

@@ -8,7 +8,7 @@ import importlib
 import inspect
 import warnings
 from collections.abc import Callable, Hashable, Iterator
-from itertools import compress
+from itertools import compress, repeat
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))  # `triton.jit`
 
 # In these releases the arguments of `CompiledKernel.run` are known. Any other takes Triton's own, slower path.
 _CAN_CALL_DIRECTLY = triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
+_DTYPE = repeat("dtype")
 _driver, _knobs = triton.runtime.driver, triton.knobs.runtime
 
 WARPS = 4
@@ -64,6 +65,7 @@ class Kernel:
         self._is_constant = [p.annotation == "tl.constexpr" for p in parameters]
         self._is_typed = [p.annotation == "tl.tensor" for p in parameters]
         self._compiled: dict[Hashable, Any] = {}
+        self._last: tuple[Hashable, Any] = None, None
 
     def launch(self, device: torch.device, grid: tuple[int, int], warps: int, *args: Any) -> None:
         """Run `grid[0] * grid[1]` programs of `warps` warps on the current stream of `device`. THREADS is appended."""
@@ -76,23 +78,21 @@ class Kernel:
         if device.index is not None and device.index != current:  # Triton launches on the current device
             with on_device(device):
                 return self.launch(device, grid, warps, *args)
-        types = [getattr(value, "dtype", None) or _type_of(value) for value in compress(args, self._is_typed)]
-        key = (current, warps, *types, *compress(args, self._is_constant))
-        compiled = self._compiled.get(key)
+        typed = tuple(compress(args, self._is_typed))
+        key = (current, warps, *map(getattr, typed, _DTYPE, map(type, typed)), *compress(args, self._is_constant))
+        last_key, compiled = self._last
+        if key != last_key:  # comparing is quicker than hashing, which Triton's objects do in Python
+            compiled = self._compiled.get(key)
+            self._last = (None, None) if compiled is None else (key, compiled)
         if compiled is None or _has_launch_hooks():
             # Only an explicit `tl.fma` may be fused. Otherwise the compiler could round the 16-byte path of a kernel
             # differently from its element-wise path, and a value would depend on its address.
             compiled = self.jit[grid](*args, 32 * warps, num_warps=warps, enable_fp_fusion=False)
-            if _CAN_CALL_DIRECTLY:
+            if _CAN_CALL_DIRECTLY and int not in map(type, typed):  # Triton's type for an int depends on its value
                 self._compiled[key] = compiled
             return
         stream, no_hooks = driver.get_current_stream(current), (None, None, None)
         compiled.run(*grid, 1, stream, compiled.function, compiled.packed_metadata, *no_hooks, *args, 32 * warps)
-
-
-def _type_of(value: Any) -> Hashable:
-    """Stands for the Triton type of an argument that is no tensor. That of an integer depends on its size."""
-    return (-(2**31) <= value < 2**31, value < 2**63) if type(value) is int else type(value)
 
 
 def _has_launch_hooks() -> bool:
@@ -132,6 +132,11 @@ def wide_arguments(value: Scalar) -> tuple[float, Tensor | None]:
     return (0.0, value) if isinstance(value, Tensor) else (float(value), None)
 
 
+def integer_arguments(value: int | Tensor) -> tuple[int, Tensor | None]:
+    """The same for an integer, whose first argument has the type `tl.int64`."""
+    return (0, value) if isinstance(value, Tensor) else (value, None)
+
+
 @functools.cache
 def null(dtype: torch.dtype, device: torch.device) -> Tensor:
     """A null pointer. Unlike None it is tested at run time, so the kernel is the same with and without the operand."""
@@ -140,10 +145,10 @@ def null(dtype: torch.dtype, device: torch.device) -> Tensor:
 
 def accepts(device: torch.device) -> bool:
     """Whether the kernels can run on tensors of this device."""
-    if INTERPRETED:
+    if INTERPRETED.value:
         return device.type == "cpu"
     try:
-        driver = triton.runtime.driver.active
+        driver = _driver.active
     except RuntimeError:  # no GPU, or GPUs of two makes
         return False
     return device.type == _device_type(driver)

@@ -19,13 +19,13 @@ from torch import Tensor
 from ..protocol import Adjustment, Batch, GroupSettings, Step
 from .adjust import adjusted, coefficient, is_finite, noise_arguments, open_noise, scaling_arguments
 from .blend import lerp
-from .elements import address, load, only_if, rounded, scalar, store, widen
+from .elements import address, either, load, only_if, rounded, scalar, store, widen
 from .rules import RULES
-from .runtime import Kernel, null, scalar_argument
+from .runtime import Kernel, integer_arguments, null, scalar_argument
 from .shapes import SHAPES
 from .sweep import column, find_chunk, sweep
 from .table import ADDRESSES, POSITION, table_of
-from .uploads import settings_cache
+from .uploads import Destination, settings_cache
 
 _PREPARE_WARPS = 4
 
@@ -44,16 +44,19 @@ def _hyperparameter(settings: tl.tensor, sources: tl.tensor, index: tl.tensor, m
 
 @Kernel
 def prepare_step_kernel(
-    records: tl.tensor, entries: tl.int32, group_of: tl.tensor, settings: tl.tensor, sources: tl.tensor,
-    noise_step: tl.tensor, workspace: tl.tensor,
+    records: tl.tensor, entries: tl.int32, settings: tl.tensor, groups_at: tl.int32, sources: tl.tensor,
+    noise_step: tl.int64, noise_step_tensor: tl.tensor, workspace: tl.tensor,
     PREPARE: tl.constexpr, SLOTS: tl.constexpr, SETTINGS: tl.constexpr, THREADS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The workspace gets the noise stream's step, and then for each position its new step count and its factors."""
+    """`settings` holds the matrix of hyperparameters and, from `groups_at` on, the group of each position.
+
+    The workspace gets the noise stream's step, and then for each position its new step count and its factors.
+    """
     COUNT: tl.constexpr = ADDRESSES + 4 + SLOTS  # the last field of a record
     i = tl.program_id(0) * THREADS + tl.arange(0, THREADS)
     record, mask = records + i * (COUNT + 1), i < entries
     position = tl.load(record + POSITION, mask, 0)
-    first = tl.load(group_of + position, mask, 0) * SETTINGS
+    first = tl.load(settings + groups_at + position, mask, 0) * SETTINGS
     own: tl.tuple = ()
     for k in tl.static_range(SETTINGS):
         own += (_hyperparameter(settings, sources, first + k, mask),)
@@ -65,7 +68,7 @@ def prepare_step_kernel(
     for k in tl.static_range(len(factors)):
         tl.store(out + 1 + k, factors[k].to(tl.float32), mask)
     if tl.program_id(0) == 0:
-        tl.store(workspace.to(tl.pointer_type(tl.uint32)), scalar(noise_step, tl.uint32))
+        tl.store(workspace.to(tl.pointer_type(tl.uint32)), either(noise_step, noise_step_tensor, tl.uint32))
 
 
 @triton.jit
@@ -125,7 +128,7 @@ def _advance(counter: tl.tensor) -> None:
 def step_kernel(
     items: tl.tensor, records: tl.tensor, first: tl.int32, chunk: tl.int32,
     norm: tl.tensor, max_norm: tl.tensor, scale: tl.float64, scale_tensor: tl.tensor,
-    std: tl.tensor, key: tl.tensor, first_position: tl.int64, starts: tl.tensor,
+    std: tl.tensor, key: tl.int64, key_tensor: tl.tensor, first_position: tl.int64, starts: tl.tensor,
     workspace: tl.tensor, ema_weight: tl.tensor, counter: tl.tensor, other_counter: tl.tensor,
     UPDATE: tl.constexpr, SLOTS: tl.constexpr, FACTORS: tl.constexpr,
     GRAD: tl.constexpr, PARAM: tl.constexpr, TILE: tl.constexpr, THREADS: tl.constexpr,
@@ -140,8 +143,8 @@ def step_kernel(
         for k in tl.static_range(FACTORS):
             factors += (tl.load(prepared + 1 + k),)
 
-        noise_step = workspace.to(tl.pointer_type(tl.uint32))
-        noise, lead = open_noise(record, offset, std, key, noise_step, first_position, starts)
+        noise_step = (0, workspace.to(tl.pointer_type(tl.uint32)))
+        noise, lead = open_noise(record, offset, std, (key, key_tensor), noise_step, first_position, starts)
         weight = tl.where(address(columns[3 + SLOTS]) == 0, 0.0, scalar(ema_weight))
         operands = (coefficient(norm, max_norm, scale, scale_tensor), noise, factors, weight)
         sweep(_step_tile, [pointer + offset for pointer in columns], length, operands, (), TILE, THREADS, lead, UPDATE)
@@ -153,32 +156,31 @@ def step_kernel(
             _advance(other_counter)
 
 
-def _sources(settings: GroupSettings, device: torch.device) -> tuple[Tensor, list[Tensor]]:
+def _sources(settings: GroupSettings, to: Destination) -> tuple[Tensor, list[Tensor]]:
     """The addresses of the hyperparameters that are tensors, and those tensors, to be kept until the launch."""
-    if not settings.tensors:
-        return null(torch.int64, device), []
     words, held = array("q", bytes(len(settings.values))), []
     for index, tensor in settings.tensors.items():
         held.append(tensor if tensor.dtype is torch.float32 else tensor.double())
         words[index] = held[-1].data_ptr() + (held[-1].dtype is torch.float64)
-    return settings_cache.uploaded(words.tobytes(), device), held
+    return settings_cache.uploaded(words.tobytes(), to).words, held
 
 
 def step_(batch: Batch, adjustment: Adjustment, step: Step) -> None:
     table, device, noise = table_of(batch), batch.device, adjustment.noise
     rule, slots, settings = RULES[step.rule], len(batch.columns) - 4, step.settings
-    workspace = torch.empty(1 + len(batch.columns[0]) * (1 + rule.factors), dtype=torch.float32, device=device)
-    sources, _held = _sources(settings, device)
+    workspace = table.items.new_empty(1 + len(batch.columns[0]) * (1 + rule.factors), dtype=torch.float32)
+    absent = null(torch.int64, device)
+    sources, _held = _sources(settings, table.destination) if settings.tensors else (absent, [])
     prepare_step_kernel.launch(
         device, (-(-table.entries // (32 * _PREPARE_WARPS)), 1), _PREPARE_WARPS,
-        table.records, table.entries, settings_cache.uploaded(settings.group_of, device),
-        settings_cache.uploaded(settings.values, device), sources, 0 if noise is None else noise.step, workspace,
+        table.records, table.entries,
+        settings_cache.uploaded(settings.values + settings.group_of, table.destination).words,
+        len(settings.values) // 8, sources, *integer_arguments(0 if noise is None else noise.step), workspace,
         rule.prepare, slots, len(settings.names),
     )  # fmt: skip
-    no_counter = null(torch.int64, device)
-    counter, other_counter = (*step.counters, no_counter, no_counter)[:2]
+    counter, other_counter = (*step.counters, absent, absent)[:2]
     table.launch(
         step_kernel, SHAPES.step_warps, SHAPES.step_tile, 2,
-        *scaling_arguments(adjustment), *noise_arguments(noise, device),
+        *scaling_arguments(adjustment), *noise_arguments(noise, table),
         workspace, scalar_argument(step.ema_weight), counter, other_counter, rule.update, slots, rule.factors,
     )  # fmt: skip

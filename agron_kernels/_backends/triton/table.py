@@ -14,14 +14,13 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 import triton.language as tl
 from torch import Tensor
 
 from ..protocol import Batch
 from .runtime import Kernel
 from .shapes import SHAPES
-from .uploads import table_cache
+from .uploads import Destination, destination, table_cache
 
 POSITION, NUMEL, ADDRESSES = map(tl.constexpr, range(3))  # the fields of a record
 
@@ -37,7 +36,7 @@ class Group(NamedTuple):
 
 
 class Table(NamedTuple):
-    device: torch.device
+    destination: Destination
     items: Tensor
     records: Tensor
     entries: int
@@ -47,7 +46,7 @@ class Table(NamedTuple):
 
     def launch(self, kernel: Kernel, warps: int, tile: int, typed_columns: int, *args: Any) -> None:
         """Run a kernel that takes `(items, records, first, chunk, *args, *dtypes, TILE, THREADS)` on every chunk."""
-        device, items, records, _, chunk, _, groups = self
+        (device, _), items, records, _, chunk, _, groups = self
         for first, chunks, dtypes in groups:
             kernel.launch(
                 device, (chunks, 1), warps, items, records, first, chunk, *args, *dtypes[:typed_columns], tile
@@ -57,11 +56,11 @@ class Table(NamedTuple):
 def table_of(batch: Batch) -> Table:
     """The batch's table, ready for kernels on the current stream. It never waits for the device."""
     if batch.kept is None:
-        device, (sizes, records) = batch.device, batch.layout()
+        to, (sizes, records) = destination(batch.device), batch.layout()
         has_scalars = batch.scalars is not None
         arguments = (ADDRESSES.value + len(batch.columns) + has_scalars, has_scalars, SHAPES.chunk, SHAPES.most_chunks)
-        _, items, cut = table_cache.built(_build_items, sizes, arguments, device)
-        batch.kept = Table(device, items, table_cache.uploaded(records, device), len(sizes) // 8, *cut)
+        _, items, cut = table_cache.uploaded(sizes, to, _build_items, *arguments)
+        batch.kept = Table(to, items, table_cache.uploaded(records, to).words, len(sizes) // 8, *cut)
     return batch.kept
 
 

@@ -26,6 +26,14 @@ Builder = Callable[..., tuple[np.ndarray, Any]]
 """Turns some bytes and further arguments into the words to upload, and any notes to keep beside them."""
 
 
+Destination = tuple[torch.device, int | None]
+"""A device and its current stream. None in place of the stream means that a CUDA graph is being captured."""
+
+
+def _as_they_are(data: bytes) -> tuple[np.ndarray, None]:
+    return np.frombuffer(bytearray(data), np.int64), None
+
+
 class Cache:
     """The uploads that were used last. The bound is in bytes, as a step may need one large table or many small ones."""
 
@@ -44,20 +52,17 @@ class Cache:
             self._uploads.clear()
             self._room = self._limit
 
-    def uploaded(self, data: bytes, device: torch.device) -> Tensor:
-        """These bytes as an int64 tensor, ready for kernels on the current stream of `device`."""
-        return self.built(_as_they_are, data, (), device).words
-
-    def built(self, build: Builder, data: bytes, arguments: tuple[Hashable, ...], device: torch.device) -> _Upload:
-        """The upload of `build(data, *arguments)`, which is called only if no equal one is at hand."""
-        if _is_capturing(device):
+    def uploaded(self, data: bytes, to: Destination, build: Builder = _as_they_are, *arguments: Hashable) -> _Upload:
+        """The upload of these bytes, or of `build(data, *arguments)`. It is made only if no equal one is at hand."""
+        device, stream = to
+        if stream is None:
             # The copy becomes a node of the CUDA graph. It has not run yet, so no other launch may use its result. It
             # runs again on each replay, so its source must stay as it is for good.
             captured.append(_upload(build, data, arguments, device))
             return captured[-1][0]
         # Each stream has uploads of its own, so its order alone puts a kernel after the copy and before any reuse.
         digest = extension.module.digest(data) if extension.module else hash(data)
-        key = (digest, build, arguments, device, _current_stream(device))
+        key = (digest, build, arguments, to)
         with self._lock:
             found = self._uploads.get(key)
             if found is not None and found.data == data:
@@ -79,10 +84,6 @@ settings_cache = Cache(256 << 10)  # apart, because a learning-rate schedule mak
 captured: list[tuple[_Upload, Tensor]] = []
 
 
-def _as_they_are(data: bytes) -> tuple[np.ndarray, None]:
-    return np.frombuffer(bytearray(data), np.int64), None
-
-
 def _upload(build: Builder, data: bytes, arguments: tuple[Any, ...], device: torch.device) -> tuple[_Upload, Tensor]:
     """Also returns the source of the copy. It is pinned, so PyTorch will not reuse it while the copy is pending."""
     words, notes = build(data, *arguments)
@@ -94,14 +95,12 @@ def _upload(build: Builder, data: bytes, arguments: tuple[Any, ...], device: tor
     return _Upload(data, on_card, notes), source
 
 
-def _is_capturing(device: torch.device) -> bool:
-    if device.type != "cuda":
-        return False
-    if device.index == triton.runtime.driver.active.get_current_device():
-        return torch.cuda.is_current_stream_capturing()
-    with on_device(device):
-        return torch.cuda.is_current_stream_capturing()
-
-
-def _current_stream(device: torch.device) -> int:
-    return 0 if device.index is None else triton.runtime.driver.active.get_current_stream(device.index)
+def destination(device: torch.device) -> Destination:
+    if device.index is None:  # the CPU, under Triton's interpreter or a simulator
+        return device, 0
+    driver = triton.runtime.driver.active
+    if device.index != driver.get_current_device():
+        with on_device(device):
+            return destination(device)
+    is_capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    return device, None if is_capturing else driver.get_current_stream(device.index)
