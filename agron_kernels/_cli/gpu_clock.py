@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._core import torch_compat
+
 _USUAL_L2_BYTES = 64 << 20  # assumed where torch does not report the size
 _CALIBRATION_CYCLES = 5_000_000
 _STALL_MARGIN_SECONDS = 5e-4

@@ -135,7 +135,7 @@ def step_kernel(
 ) -> None:  # fmt: skip
     if is_finite(norm):
         record, offset, length = find_chunk(items, records, first, chunk)
-        columns = (column(record, 0, GRAD), column(record, 1, PARAM))
+        columns: tl.tuple = (column(record, 0, GRAD), column(record, 1, PARAM))
         for k in tl.static_range(2, 4 + SLOTS):
             columns += (column(record, k, tl.float32),)
         prepared = workspace + 1 + tl.load(record + POSITION) * (1 + FACTORS)
