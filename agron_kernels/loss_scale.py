@@ -53,14 +53,12 @@ class LossScale:
         stuck = overflow and self.value <= self._minimum
         if stuck and not self._stuck:
             checks.warn(f"gradients overflow at the minimum loss scale, {self._minimum:g}, so scale is not the cause")
-        self._stuck = stuck
-        self._clean = 0 if overflow else self._clean + 1
+        value, clean = self.value, self._clean + 1
         if overflow:
-            self.value = max(self._minimum, self.value / self._factor)
-        elif self._clean >= self._window:
-            self._clean = 0
-            if self.value * self._factor <= _LARGEST:
-                self.value *= self._factor
+            value, clean = max(self._minimum, value / self._factor), 0
+        elif clean >= self._window:
+            value, clean = value * self._factor if value * self._factor <= _LARGEST else value, 0
+        self.value, self._clean, self._stuck = value, clean, stuck  # One assignment, so that no interrupt splits it.
 
     def state_dict(self) -> dict[str, Any]:
         """The value, and the number of micro-batches since it last changed."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import numbers
 import os
@@ -93,9 +94,19 @@ def instance(name: str, value: Any, kind: type, *, optional: bool = False) -> No
 
 
 def scheduler(value: Any) -> None:
-    needs_metric = isinstance(value, torch.optim.lr_scheduler.ReduceLROnPlateau)
-    if value is not None and (needs_metric or not hasattr(value, "step")):
+    """Refuse a scheduler whose `step` needs an argument, as those of timm and `ReduceLROnPlateau` do."""
+    if value is not None and not _is_callable_without_arguments(getattr(value, "step", None)):
         raise TypeError(f"scheduler must have a step() that takes no argument, got {type(value).__name__}")
+
+
+def _is_callable_without_arguments(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind()
+    except TypeError:
+        return False
+    except ValueError:  # Some built-in functions do not tell their signature.
+        pass
+    return True
 
 
 def as_list(name: str, tensors: Tensor | Iterable[Tensor]) -> list[Tensor]:

@@ -105,6 +105,12 @@ class HandlesGradScaler:
     _step_supports_amp_scaling = True
 
 
+def may_have_step_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether a hook, its own or a global one, runs before this optimizer's step. True if that cannot be told."""
+    of_all = getattr(sys.modules.get("torch.optim.optimizer"), "_global_optimizer_pre_hooks", True)
+    return bool(of_all or getattr(optimizer, "_optimizer_step_pre_hooks", True))
+
+
 def silence_scheduler_order_warning(optimizer: torch.optim.Optimizer) -> None:
     """A learning-rate scheduler warns if it steps before its optimizer has. This tells it that the order is meant."""
     optimizer._opt_called = True  # type: ignore[attr-defined]

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._backends.protocol import Scalar
-from .._core import checks, distributed
-from ._window import Window, check_loss, checked_weight
+from .._core import atomic, checks, distributed
+from ._window import Window, check_loss
 
 
 class GradAccumulator:
@@ -54,6 +54,9 @@ class GradAccumulator:
         checks.tensors("parameters", given)
         if not given:
             raise ValueError("parameters is empty; was the iterator used up?")
+        for i, p in enumerate(given):
+            if not p.is_leaf:
+                raise ValueError(f"parameters[{i}] is not a leaf tensor, so autograd does not accumulate its gradient")
         if process_group is not None:
             checks.instance("process_group", process_group, dist.ProcessGroup)
             if distributed.any_dtensor(given):
@@ -75,7 +78,8 @@ class GradAccumulator:
 
         With DTensors, all ranks must give the same weight. Checking that costs an all-reduce and a host sync.
         """
-        weight, window = checked_weight("weight", weight), self._window
+        window = self._window
+        weight = window.checked_weight("weight", weight)
         window.make_room()
         if window.mesh is not None:
             weights = distributed.gather_over(window.mesh, weight).tolist()
@@ -84,14 +88,14 @@ class GradAccumulator:
                     f"weight differs between ranks ({weights}), but their gradients are averaged already; "
                     "use backward(loss, weight), which weights the loss"
                 )
-        window.take(weight)
+        window.or_drop(window.take, weight)
         return self.count == self.steps
 
     def backward(self, loss: Tensor, weight: Scalar = 1.0) -> bool:
         """Do `loss.backward()` and `add(weight)` in one call. Returns whether the window is full.
 
         Each gradient is freed as soon as autograd has made it. So if the backward pass raises, part of its gradient
-        is in the buffer already, and the window is dropped.
+        is in the buffer already, and the window is dropped, together with whatever is in `.grad`.
         """
         check_loss(loss)
         if self._window.may_be_reduced_unseen:
@@ -99,7 +103,9 @@ class GradAccumulator:
                 "with several ranks, backward() takes the gradients before DDP can reduce them; "
                 "pass process_group, or call loss.backward() and then add()"
             )
-        self._window.backward(loss, checked_weight("weight", weight))
+        weight = self._window.checked_weight("weight", weight)
+        self._window.make_room()
+        self._window.or_drop(self._window.backward, loss, weight)
         return self.count == self.steps
 
     def flush(self) -> None:
@@ -119,7 +125,7 @@ class GradAccumulator:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Load what `state_dict` returned. A state that does not fit raises, and nothing is changed."""
-        self._window.load_state_dict(state, self._names(), self.steps)
+        atomic.commit(self._window.prepare_load(state, self._names(), self.steps))
 
     def _names(self) -> list[str]:
         return [f"parameters[{i}]" for i in range(len(self._window.parameters))]

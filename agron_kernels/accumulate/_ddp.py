@@ -5,13 +5,15 @@ DDP reduces only what is in `.grad`, so it cannot see the float32 sums. Its own 
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .._core import torch_compat
+
+T = TypeVar("T")
 
 
 def find(model: nn.Module) -> DistributedDataParallel | None:
@@ -40,16 +42,13 @@ def _refuse_options(ddp: DistributedDataParallel) -> None:
             raise ValueError(f"DDP with {option} is not supported, as the window reduces the gradients in place of DDP")
 
 
-@contextlib.contextmanager
-def unsynced(ddp: DistributedDataParallel | None) -> Iterator[None]:
-    """Inside this block DDP makes no collective call, so that ranks may run different numbers of micro-batches."""
+def unsynced(ddp: DistributedDataParallel | None, work: Callable[..., T], *args: Any) -> T:
+    """Run `work(*args)` as under `no_sync`, so that ranks may run different numbers of micro-batches."""
     if ddp is None:
-        yield
-        return
+        return work(*args)
     _refuse_options(ddp)  # The user may have added a communication hook or entered join() since the last call.
     ddp.require_forward_param_sync = False
-    with ddp.no_sync():
-        yield
+    return _with_flag(ddp, "require_backward_grad_sync", False, lambda: work(*args))
 
 
 def sync_buffers(ddp: DistributedDataParallel) -> None:
@@ -57,7 +56,23 @@ def sync_buffers(ddp: DistributedDataParallel) -> None:
 
     Doing it now, before the EMA reads the buffers, also keeps the EMAs of all ranks equal.
     """
-    ddp.require_forward_param_sync = True
-    if ddp.will_sync_module_buffers():
-        torch_compat.broadcast_buffers(ddp)
+
+    def broadcast() -> None:
+        if ddp.will_sync_module_buffers():
+            torch_compat.broadcast_buffers(ddp)
+
     ddp.require_forward_param_sync = False
+    _with_flag(ddp, "require_forward_param_sync", True, broadcast)
+
+
+def _with_flag(ddp: DistributedDataParallel, flag: str, value: bool, work: Callable[[], T]) -> T:
+    """Set one of DDP's flags while `work` runs. A `with` block would leave it set if its exit were interrupted."""
+    before = getattr(ddp, flag)
+    try:
+        setattr(ddp, flag, value)
+        result = work()
+        setattr(ddp, flag, before)
+    except BaseException:
+        setattr(ddp, flag, before)
+        raise
+    return result

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-import functools
 import operator
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from .._backends.protocol import Column, Scalar
-from .._core import checks, dispatch, distributed, modules
-from .._core.scalars import reciprocal_or_zero, widen
+from .._core import atomic, checks, dispatch, distributed, modules
+from .._core.scalars import place, reciprocal_or_zero, widen
+from . import _hooks, _saved_window
 from ._gradient_sums import GradientSums, Weight
 
-_STATE_VERSION = 1
+T = TypeVar("T")
 
 
-def checked_weight(name: str, weight: Any) -> Scalar:
-    return _settled(checks.scalar(name, weight, checks.NON_NEGATIVE))
+class Closed(NamedTuple):
+    to_mean: Scalar  # the factor that turns the sums into the mean
+    alarm: bool  # whether any rank of the group has set the alarm
 
 
 def _settled(weight: Scalar) -> Scalar:
@@ -57,6 +58,8 @@ def _same(these: Sequence[Tensor], those: Sequence[Tensor]) -> bool:
 class Window:
     """The micro-batches between two optimizer steps. `GradAccumulator` and `TrainStep` are both built on this.
 
+    To add a micro-batch, call `make_room`, and then `backward` or `take` through `or_drop`.
+
     Attributes:
         parameters: the given parameters, without repeats.
         steps, count: how many micro-batches a full window holds, and how many this one holds now.
@@ -71,7 +74,8 @@ class Window:
         self.steps, self.group, self._backend = steps, group, backend
         self.mesh = next(reversed(distributed.meshes(parameters)), None)
         self._sums = GradientSums(self.parameters, group, backend)
-        self.reset()
+        self.count = 0
+        self._weight: Scalar = 0.0
 
     @property
     def may_be_reduced_unseen(self) -> bool:
@@ -84,21 +88,43 @@ class Window:
             return self
         window, held = Window(parameters, self.steps, self.group, self._backend), self._sums.held()
         sums = {id(self.parameters[i]): value for i, value in held.items()}
-        window._sums.load({i: sums[id(p)] for i, p in enumerate(window.parameters) if id(p) in sums})
+        window._sums.prepare_load({i: sums[id(p)] for i, p in enumerate(window.parameters) if id(p) in sums})()
         window.count, window._weight = self.count, self._weight
         return window
 
-    def reset(self) -> None:
-        self.count = 0
-        self._weight: Scalar = 0.0
-        self._sums.reset()
+    def checked_weight(self, name: str, weight: Any) -> Scalar:
+        weight = checks.scalar(name, weight, checks.NON_NEGATIVE)
+        if isinstance(weight, Tensor) and weight.is_cpu:
+            # `place` raises if a CUDA graph is being captured, because the graph would keep today's value.
+            weight = place(weight, next((p.device for p in self.parameters if not p.is_cpu), weight.device))
+        return _settled(weight)
+
+    def reset(self, count: int = 0) -> None:
+        def empty() -> None:
+            self._sums.reset()
+            self.count, self._weight = count, 0.0
+
+        atomic.commit(empty)
+
+    def or_drop(self, work: Callable[..., T], *args: Any) -> T:
+        """Run work that writes to the sums. If it raises, the window's gradients are dropped, and so is `.grad`.
+
+        Part of a gradient may be in the sums by then, and cannot be taken out again. With a group, the micro-batches
+        of an open window still count towards its length, so that this rank ends it together with the others.
+        """
+        try:
+            return work(*args)
+        except BaseException:
+            self.reset(self.count if self.group is not None and self.count < self.steps else 0)
+            self.clear_gradients()
+            raise
 
     def clear_gradients(self) -> None:
         for p in self.parameters:
             p.grad = None
 
     def make_room(self) -> None:
-        """Raise if the window is full, and prepare the buffers if it is empty. Call this before each micro-batch."""
+        """Raise if the window is full, and prepare the buffers if it is empty."""
         if self.count >= self.steps:
             raise RuntimeError(f"the window is full with {self.count} micro-batches; call flush() or reset()")
         if self.count == 0:
@@ -120,7 +146,6 @@ class Window:
 
     def backward(self, loss: Tensor, weight: Scalar) -> None:
         """Add the gradient of a micro-batch's loss. Where possible, each `.grad` is freed as soon as it is made."""
-        self.make_room()
         if self.mesh is not None:  # The ranks average during backward, so the weight must go on the loss.
             (loss * weight).backward()
             self.take(weight, 1.0)
@@ -128,25 +153,9 @@ class Window:
         if self.may_be_reduced_unseen:
             loss.backward()
         else:
-            self._backward_into_sums(loss, Weight(weight))
+            once = Weight(weight)
+            _hooks.backward_into(lambda i, grad: self._sums.add_one(i, grad, once), loss, self.parameters)
         self.take(weight)
-
-    def _backward_into_sums(self, loss: Tensor, weight: Weight) -> None:
-        def move(i: int, p: Tensor) -> None:
-            if (grad := p.grad) is not None:
-                self._sums.add_one(i, grad, weight)
-                p.grad = None
-
-        trained = [(i, p) for i, p in enumerate(self.parameters) if p.requires_grad]
-        hooks = [p.register_post_accumulate_grad_hook(functools.partial(move, i)) for i, p in trained]
-        try:
-            loss.backward()
-        except BaseException:
-            self.reset()  # Part of this gradient is in the sums, and cannot be taken out again.
-            raise
-        finally:
-            for hook in hooks:
-                hook.remove()
 
     def backward_whole(self, loss: Tensor, weight: Scalar, scale: float) -> Scalar:
         """Leave `scale` times a micro-batch's gradient in `.grad`, for the caller to measure. Returns its weight.
@@ -171,18 +180,18 @@ class Window:
     def _mean_over_mesh(self, weight: Scalar) -> Scalar:
         return _settled(distributed.gather_over(self.mesh, weight).mean())
 
-    def close(self) -> Scalar:
-        """Reduce over the ranks, and return the factor that turns the sums into the mean.
+    def close(self, alarm: bool | None = None) -> Closed:
+        """Reduce the sums and the weights over the ranks.
 
         A rank of `group` takes part even if its window is empty, because the windows of the others may not be.
+        `alarm` lets it tell the others something without a collective of its own, at the price of a host sync.
         """
-        weight = self._weight
+        weight, alarmed = self._weight, False
         if self.group is not None:
-            self._sums.lay_out()
-            weight = _settled(self._sums.all_reduce(weight))
+            weight, alarmed = self._sums.all_reduce(weight, alarm)
         elif self.mesh is not None and self.count:
             weight = self._mean_over_mesh(weight)
-        return reciprocal_or_zero(weight)
+        return Closed(reciprocal_or_zero(_settled(weight)), alarmed)
 
     def sums(self, parameters: Sequence[Tensor]) -> Column:
         """The sum of each of these parameters, or None. They are not copies, and are distributed as the parameter."""
@@ -191,49 +200,49 @@ class Window:
             held = {i: distributed.like(self.parameters[i], value) for i, value in held.items()}
         return modules.look_up(parameters, self.parameters, map(held.get, range(len(self.parameters))), None)
 
+    def write_out(self, factor: Scalar) -> None:
+        """Put `factor` times the sums into `.grad`, and start a new window. If that raises, nothing has changed."""
+        grads = [(self.parameters[i], grad) for i, grad in self._sums.drain(factor).items()]
+        if self.mesh is not None:
+            grads = [(p, distributed.like(p, grad)) for p, grad in grads]
+
+        def assign() -> None:
+            for p, grad in grads:
+                p.grad = grad
+            self.reset()
+
+        atomic.commit(assign)
+
     def flush(self) -> None:
         """Close the window, put its mean into `.grad` and start a new one."""
-        for i, grad in self._sums.drain(self.close()).items():
-            self.parameters[i].grad = distributed.like(self.parameters[i], grad)
-        self.reset()
+        try:
+            self.write_out(self.close().to_mean)
+        except BaseException:
+            if self.group is not None:  # The all-reduce has overwritten the sums, so it cannot be repeated.
+                self.reset()
+            raise
 
     def state_dict(self, names: Sequence[str]) -> dict[str, Any]:
-        sums = {names[i]: value.clone() for i, value in self._sums.held().items()}
-        return {
-            "version": _STATE_VERSION,
-            "count": self.count,
-            "weight": float(self._weight),
-            "rank": self._rank(),
-            "shapes": {name: list(p.shape) for name, p in zip(names, self.parameters, strict=True)},
-            "sums": sums,
-            # A distributed checkpoint silently loads nothing into an empty dict. This list reveals that.
-            "summed": list(sums),
-        }
+        sums = {names[i]: value for i, value in self._sums.held().items()}
+        contents = _saved_window.Contents(self.count, float(self._weight), sums)
+        return _saved_window.state_dict(contents, dict(zip(names, self.parameters, strict=True)), self._rank())
 
-    def load_state_dict(self, state: Mapping[str, Any], names: Sequence[str], most: int) -> None:
-        """Load a window of at most `most` micro-batches, or raise with nothing changed."""
-        checks.state("a window", state, _STATE_VERSION, ("count", "weight", "rank", "shapes", "sums", "summed"))
+    def prepare_load(
+        self, state: Mapping[str, Any], names: Sequence[str], most: int, finite: bool = False
+    ) -> Callable[[], None]:
+        """Check a saved window and allocate what it needs. Returns the change itself, for `atomic.commit`.
+
+        It may hold at most `most` micro-batches. With `finite`, its sums must be finite.
+        """
         named = dict(zip(names, self.parameters, strict=True))
-        checks.same_shapes("the saved window", {name: p.shape for name, p in named.items()}, state["shapes"])
-        count = checks.integer("count", state["count"], 0)
-        weight = checks.number("weight", state["weight"], checks.NON_NEGATIVE)
-        if count > most:
-            raise ValueError(f"the saved window holds {count} micro-batches, but this one has room for {most}")
-        sums = state["sums"]
-        if lost := [name for name in state["summed"] if name not in sums]:
-            raise ValueError(
-                f"the saved window has lost the sums of {', '.join(lost)}; save an open window with torch.save on "
-                "each rank, not with torch.distributed.checkpoint"
-            )
-        if count and list(state["rank"]) != self._rank():
-            saved, here = ("rank {} of {}".format(*place) for place in (state["rank"], self._rank()))
-            raise ValueError(f"an open window belongs to one rank: it was saved on {saved}, and this is {here}")
-        for name, value in sums.items():
-            checks.instance(f"the saved sum of {name}", value, Tensor)
-        shards = {name: distributed.local(p).shape for name, p in named.items() if name in state["summed"]}
-        checks.same_shapes("the saved window", shards, {name: value.shape for name, value in sums.items()})
-        self._sums.load({i: sums[name] for i, name in enumerate(names) if name in sums})
-        self.count, self._weight = count, weight
+        count, weight, sums = _saved_window.checked(state, named, self._rank(), most, finite)
+        load_sums = self._sums.prepare_load({i: sums[name] for i, name in enumerate(names) if name in sums})
+
+        def load() -> None:
+            load_sums()
+            self.count, self._weight = count, weight
+
+        return load
 
     def _rank(self) -> list[int]:
         return [0, 1] if self.group is None and self.mesh is None else [dist.get_rank(), dist.get_world_size()]

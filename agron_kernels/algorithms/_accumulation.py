@@ -10,7 +10,7 @@ from .._backends.protocol import Scalar
 from .._core import checks, modules
 from .._core.modules import bare
 from ..accumulate import _ddp
-from ..accumulate._window import Window, check_loss, checked_weight
+from ..accumulate._window import Window, check_loss
 from ._builtin import IGNORED_LABEL, Builtin
 from ._protocol import AlgorithmContext, Batch, forward
 
@@ -60,13 +60,12 @@ class GradientAccumulation(Builtin):
 
     def train_step(self, ctx: AlgorithmContext, batch: Batch) -> Tensor | None:
         """Add one micro-batch to the window, and return its loss. A full window's mean is put into `.grad`."""
-        weight = checked_weight("weight", _count_targets(ctx.model, batch)) if self.weight_by_tokens else 1.0
+        count = _count_targets(ctx.model, batch) if self.weight_by_tokens else 1.0
         accumulator = self._accumulator = self._accumulator or _Accumulator(ctx, self.steps, self.backend)
         if accumulator.window.count == 0:
             accumulator.window.steps = self.steps  # The user may have changed it since the last window.
-        with _ddp.unsynced(accumulator.ddp):
-            loss = forward(ctx, batch, driver=self)
-            accumulator.add(loss, weight)
+        weight = accumulator.window.checked_weight("weight", count)
+        loss = _ddp.unsynced(accumulator.ddp, lambda: accumulator.add(forward(ctx, batch, driver=self), weight))
         ctx.set("accum_step", accumulator.window.count)
         return loss
 
@@ -92,15 +91,21 @@ class _Accumulator:
         self.window = Window([*ctx.model.parameters(), *optimized], steps, group, backend)
         self._earlier: list[tuple[Tensor, Tensor]] = []
 
-    def add(self, loss: Tensor | None, weight: Scalar) -> None:
+    def add(self, loss: Tensor | None, weight: Scalar) -> Tensor | None:
+        """Add a micro-batch, and return its loss."""
         window = self.window
         if loss is not None:
             check_loss(loss)
         # If another algorithm vetoed the last step, its gradients are still here. They must stay out of this mean.
         self._earlier += [(p, p.grad) for p in window.parameters if p.grad is not None]
         window.clear_gradients()
+        window.make_room()
+        window.or_drop(self._add_and_close, loss, weight)
+        return loss
+
+    def _add_and_close(self, loss: Tensor | None, weight: Scalar) -> None:
+        window = self.window
         if loss is None:
-            window.make_room()
             window.take(weight)
         else:
             window.backward(loss, weight)

@@ -26,17 +26,28 @@ class NoiseStream:
     The functions of `clip` take one as their `generator`.
     """
 
+    _loaded = False  # whether the stream was loaded since the ranks last agreed on it
+
     def __init__(self, generator: torch.Generator | None = None) -> None:
         self._key = int(fresh_key(generator, torch.device("cpu")))
         self._count = torch.zeros((), dtype=torch.int64, device="cpu")
         self._agreed = False
 
-    def agree(self, group: Any = None) -> None:
-        """Take the key of the group's first rank. Only the first call is a collective."""
-        if not self._agreed and distributed.world_size() > 1:
-            box = [self._key]
+    @property
+    def may_differ(self) -> bool:
+        """Whether this rank has reason to think that the stream of another rank is not the same."""
+        return not self._agreed or self._loaded
+
+    def agree(self, group: Any = None, again: bool = False) -> None:
+        """Take the key and the count of the group's first rank.
+
+        Only the first call is a collective, and later ones with `again`, which all ranks must then pass.
+        """
+        if (again or not self._agreed) and distributed.world_size() > 1:
+            box = [self._key, int(self._count)]
             dist.broadcast_object_list(box, group=group, group_src=0)
-            self._key, self._agreed = box[0], True
+            self._count.fill_(box[1])
+            self._key, self._agreed, self._loaded = box[0], True, False
 
     def noise(self, std: Scalar, device: torch.device) -> Noise:
         """This step's noise."""
@@ -51,9 +62,18 @@ class NoiseStream:
         return {"key": self._key, "count": int(self._count)}
 
     @classmethod
-    def from_state(cls, state: Any) -> NoiseStream:
+    def from_state(cls, state: Any, replacing: NoiseStream | None = None) -> NoiseStream:
+        """A saved stream. Pass the stream that it replaces, so that a rank that loads alone does not wait for others.
+
+        The ranks then agree on the new stream only if they had not yet agreed on the old one, or if the state is of
+        another stream that has never been used. Each rank may have saved its own key for such a stream.
+        """
         checks.state("the noise stream", state, 1, ("key", "count"))
-        stream = cls(torch.Generator())  # leaves the global generator alone
-        stream._key = checks.integer("the noise key", state["key"])
-        stream._count.fill_(checks.integer("the noise count", state["count"], 0))
+        key, count = checks.integer("the noise key", state["key"]), checks.integer("the noise count", state["count"], 0)
+        if not 0 <= key < 2**63 or count >= 2**63:
+            raise ValueError(f"the noise key and the noise count must lie in [0, 2**63), got {key} and {count}")
+        stream = cls(torch.Generator())  # This leaves the global generator alone.
+        stream._key, stream._loaded = key, True
+        stream._count.fill_(count)
+        stream._agreed = replacing is not None and replacing._agreed and (count > 0 or key == replacing._key)
         return stream

@@ -41,7 +41,6 @@ def backward_measured(
     Under a loss scale, a gradient that has overflowed is dropped instead. Finding that out takes one host sync.
     """
     scale = loss_scale or 1.0
-    window.make_room()
     weight = window.backward_whole(loss, weight, scale)
     norm = _norm(window, 1 / scale, backend)
     if loss_scale is not None and not is_finite_on_host(bound := _bound_of_sums(window, norm, weight)):

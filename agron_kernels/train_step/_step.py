@@ -11,16 +11,17 @@ import torch
 from torch import Tensor, nn
 
 from .._backends.protocol import Column, Scalar
-from .._core import checks, modules, torch_compat
+from .._core import atomic, checks, modules, torch_compat
 from ..accumulate import _ddp
-from ..accumulate._window import Window, checked_weight
+from ..accumulate._window import Window
 from ..clip._noise import NoiseStream
 from ..ema import EMA
 from ..loss_scale import LossScale
 from ..optim._handover import StepInput
 from ..optim._stabilisers import NoiseOwner, Stabilisers, noise_stream_of
 from . import _arguments, _micro_batch
-from ._steppers import stepper_for
+from ._statistics import StatisticsGuard
+from ._steppers import Origin, stepper_for
 
 _STATE_VERSION = 1
 _AFTER_STEP = frozenset({"scheduler", "ema"})
@@ -123,7 +124,7 @@ class TrainStep(NoiseOwner):
         group = None if self._ddp is None else self._ddp.process_group
         self._window = Window(self._parameters(), checks.integer("accumulate", accumulate, 1), group, backend)
         self._has_run = False
-        self._stepper = stepper_for(optimizer, backend)
+        self._make_helpers()
         self._stabilisers()  # Bad settings raise now, not at the first call.
         noise_stream_of(self)
 
@@ -133,16 +134,19 @@ class TrainStep(NoiseOwner):
         Args:
             *args, **kwargs: passed to the model, or to `loss_fn` after the model.
             batch_weight: the micro-batch's weight in the mean. With token counts, a window equals one large batch.
+
+        If the forward pass raises, the window stays as it was. If the backward pass or the optimizer raises, the
+        gradients of the whole window are dropped.
         """
         self._follow_optimizer()
-        weight, stabilisers = checked_weight("batch_weight", batch_weight), self._stabilisers()
+        weight, stabilisers = self._window.checked_weight("batch_weight", batch_weight), self._stabilisers()
         self._window.clear_gradients()
-        with _ddp.unsynced(self._ddp):
-            loss = self._forward(args, kwargs)
-            if self._window.steps == 1 and self._ddp is None:
-                result = self._step_unbuffered(loss, weight, stabilisers)
-            else:
-                result = self._accumulate(loss, weight, stabilisers)
+        self._statistics.save(self.model)
+        try:
+            result = _ddp.unsynced(self._ddp, self._run, args, kwargs, weight, stabilisers)
+        except BaseException:
+            self._statistics.restore_if_spoilt()
+            raise
         if not self._has_run:
             self._has_run = True
             self._warn_of_set_up()
@@ -152,7 +156,7 @@ class TrainStep(NoiseOwner):
             if not self._window.count:
                 checks.warn("no parameter of the optimizer got a gradient; was it made for another model?")
             self._advance(self._per_micro_batch, stabilisers.ema)
-        return result._replace(loss=loss.detach())
+        return result
 
     def flush(self) -> StepResult:
         """End a window that is not full, for example at the end of an epoch. An empty window is left alone.
@@ -164,7 +168,8 @@ class TrainStep(NoiseOwner):
         if not self._window.count and self._ddp is None:
             return _NO_STEP
         self._window.clear_gradients()
-        return self._end_window(stabilisers, _AFTER_STEP - self._per_micro_batch, known_finite=False)
+        stages = _AFTER_STEP - self._per_micro_batch
+        return self._window.or_drop(self._end_window, stabilisers, stages, Origin(self._scale(), known_finite=False))
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the open window, the loss scale and the noise stream.
@@ -188,43 +193,63 @@ class TrainStep(NoiseOwner):
             raise ValueError("loss_scale must be a LossScale exactly if it was one when the state was saved")
         if dynamic is not None:
             copy.copy(dynamic).load_state_dict(state["loss_scale"])  # This raises while nothing has changed yet.
-        stream = self._stream if state["noise"] is None else NoiseStream.from_state(state["noise"])
-        self._window.load_state_dict(state["window"], self._names(), self._window.steps - 1)
-        if dynamic is not None:
-            dynamic.load_state_dict(state["loss_scale"])
-        self._stream = stream
+        stream = self._stream if state["noise"] is None else NoiseStream.from_state(state["noise"], self._stream)
+        most, finite = self._window.steps - 1, self.loss_scale is not None
+        load_window = self._window.prepare_load(state["window"], self._names(), most, finite)
+
+        def load() -> None:
+            load_window()
+            if dynamic is not None:
+                dynamic.load_state_dict(state["loss_scale"])
+            self._stream = stream
+
+        atomic.commit(load)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_stepper"}
+        return {name: value for name, value in vars(self).items() if name not in ("_stepper", "_statistics")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        self._make_helpers()
+
+    def _make_helpers(self) -> None:
+        """These keep nothing that a later call depends on, so pickles leave them out."""
         self._stepper = stepper_for(self.optimizer, self._backend)
+        self._statistics = StatisticsGuard(self._backend)
 
     # One micro-batch
 
-    def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    def _run(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], weight: Scalar, stabilisers: Stabilisers
+    ) -> StepResult:
         output = self.model(*args, **kwargs) if self._loss_fn is None else self._loss_fn(self.model, *args, **kwargs)
-        return _arguments.loss_in(output)
+        loss = _arguments.loss_in(output)
+        del output  # It may hold the logits, which must not stay alive through the backward pass.
+        rest = self._step_unbuffered if self._window.steps == 1 and self._ddp is None else self._accumulate
+        return self._window.or_drop(rest, loss, weight, stabilisers)._replace(loss=loss.detach())
 
     def _step_unbuffered(self, loss: Tensor, weight: Scalar, stabilisers: Stabilisers) -> StepResult:
         """A window of one micro-batch needs no buffer, and the norm for the clip also shows an overflow."""
-        unscale = _micro_batch.backward_unbuffered(self._window, loss, weight, self._scale() or 1.0)
-        return self._step([p.grad for p in self._parameters()], unscale, stabilisers, _AFTER_STEP, known_finite=False)
+        origin = Origin(self._scale(), known_finite=False)
+        unscale = _micro_batch.backward_unbuffered(self._window, loss, weight, origin.loss_scale or 1.0)
+        self._statistics.restore_if_spoilt()
+        return self._step([p.grad for p in self._parameters()], unscale, stabilisers, _AFTER_STEP, origin)
 
     def _accumulate(self, loss: Tensor, weight: Scalar, stabilisers: Stabilisers) -> StepResult:
-        window, scale, norm = self._window, self._scale(), None
+        window, scale, norm, dropped = self._window, self._scale(), None, False
         max_norm = stabilisers.max_norm if "clip" in self._per_micro_batch else None
+        window.make_room()
         if scale is None and max_norm is None:
             window.backward(loss, weight)
         else:
             norm, dropped = _micro_batch.backward_measured(window, loss, weight, scale, max_norm, self._backend)
-            if dropped:
-                return StepResult(None, norm, False, True)
+        self._statistics.restore_if_spoilt()
+        if dropped:
+            return StepResult(None, norm, False, True)
         result = _NO_STEP
         if window.count == window.steps:
-            result = self._end_window(stabilisers, _AFTER_STEP, known_finite=scale is not None)
-        return result if max_norm is None else result._replace(grad_norm=norm)
+            result = self._end_window(stabilisers, _AFTER_STEP, Origin(scale, known_finite=scale is not None))
+        return result if max_norm is None or result.overflow else result._replace(grad_norm=norm)
 
     def _warn_of_set_up(self) -> None:
         """Runs after the first backward pass, which shows which parameters get a gradient."""
@@ -236,41 +261,51 @@ class TrainStep(NoiseOwner):
         if half and self.loss_scale is not None and self._stepper.needs_grad_attribute:
             checks.warn(
                 "unscaled gradients are rounded to float16 for this optimizer, which loses the small ones again; "
-                "use agron_kernels.AdamW, or float32 weights under autocast"
+                "use agron_kernels.AdamW without a step pre-hook, or float32 weights under autocast"
             )
 
     # The end of a window
 
-    def _end_window(self, stabilisers: Stabilisers, stages: frozenset[str], known_finite: bool) -> StepResult:
+    def _end_window(self, stabilisers: Stabilisers, stages: frozenset[str], origin: Origin) -> StepResult:
         window, parameters = self._window, self._parameters()
         if "clip" in self._per_micro_batch:
             stabilisers = stabilisers._replace(max_norm=None)
-        if self._ddp is not None:
-            _ddp.sync_buffers(self._ddp)
+        to_mean = self._reduce()
         if self._stepper.needs_grad_attribute:
-            window.flush()
-            return self._step([p.grad for p in parameters], 1.0, stabilisers, stages, known_finite)
+            # A loss scale below 1 stays on until the clip, because without it the mean may not fit into float16.
+            kept = min(origin.loss_scale or 1.0, 1.0)
+            window.write_out(to_mean if kept == 1 else to_mean * kept)
+            return self._step([p.grad for p in parameters], 1 / kept, stabilisers, stages, origin)
         try:
-            to_mean = window.close()
-            return self._step(window.sums(parameters), to_mean, stabilisers, stages, known_finite)
+            return self._step(window.sums(parameters), to_mean, stabilisers, stages, origin)
         finally:
             window.reset()
 
+    def _reduce(self) -> Scalar:
+        """Make the ranks agree on buffers, sums and noise. Returns the factor that turns the sums into the mean."""
+        if self._ddp is not None:
+            _ddp.sync_buffers(self._ddp)
+        # A rank may have loaded a state alone. It then tells the others, and all of them agree on the stream again.
+        stream = self._noise_stream()
+        to_mean, alarm = self._window.close(alarm=None if stream is None else stream.may_differ)
+        if stream is not None and alarm:
+            stream.agree(self._window.group, again=True)
+        return to_mean
+
     def _step(
-        self, grads: Column, scale: Scalar, stabilisers: Stabilisers, stages: frozenset[str], known_finite: bool
+        self, grads: Column, scale: Scalar, stabilisers: Stabilisers, stages: frozenset[str], origin: Origin
     ) -> StepResult:
         """Step on `scale` times these gradients, unless their norm is not finite, and then run `stages`."""
         if all(grad is None for grad in grads):
             return _NO_STEP
         if "ema" not in stages:
             stabilisers = stabilisers._replace(ema=None)
-        stream = noise_stream_of(self) or self._stepper.noise_stream()
-        if stream is not None:
-            stream.agree(self._window.group)
-        outcome = self._stepper.step(StepInput(grads, scale, stabilisers, stream), known_finite)
+        try:
+            outcome = self._stepper.step(StepInput(grads, scale, stabilisers, self._noise_stream()), origin)
+        finally:
+            torch.clear_autocast_cache()  # An autocast block around the whole loop would keep using the old weights.
         self._window.clear_gradients()
         if outcome.stepped:
-            torch.clear_autocast_cache()  # An autocast block around the whole loop would keep using the old weights.
             self._advance(stages, None if outcome.updated_ema else stabilisers.ema)
         return StepResult(None, outcome.norm, outcome.stepped, not outcome.stepped)
 
@@ -286,6 +321,9 @@ class TrainStep(NoiseOwner):
 
     def _stabilisers(self) -> Stabilisers:
         return self._stepper.stabilisers(Stabilisers.of(self))
+
+    def _noise_stream(self) -> NoiseStream | None:
+        return noise_stream_of(self) or self._stepper.noise_stream()
 
     def _scale(self) -> float | None:
         return self.loss_scale.value if isinstance(self.loss_scale, LossScale) else self.loss_scale

@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from .._backends.protocol import Adjustment
-from .._core import checks
-from ..clip._gradients import Gradients
+from .._core import checks, distributed, torch_compat
+from ..clip._gradients import Gradients, is_finite
 from ..clip._noise import NoiseStream
 from ..ema._ema import is_beside_model
 from ..optim._frame import FusedOptimizer
 from ..optim._handover import StepInput, step_on
 from ..optim._stabilisers import Stabilisers, noise_stream_of
 from ._micro_batch import is_finite_on_host
+
+
+class Origin(NamedTuple):
+    """What is known about the gradients of a step."""
+
+    loss_scale: float | None
+    known_finite: bool  # Every micro-batch was checked, so the float32 sums are finite and need no host sync.
 
 
 class Outcome(NamedTuple):
@@ -40,12 +48,14 @@ class Stepper(Protocol):
     def noise_stream(self) -> NoiseStream | None:
         """The optimizer's stream, if noise is set on the optimizer."""
 
-    def step(self, given: StepInput, known_finite: bool) -> Outcome:
-        """Unscale, clip, add noise and step, unless the norm is not finite. `known_finite` saves the host sync."""
+    def step(self, given: StepInput, origin: Origin) -> Outcome:
+        """Unscale, clip, add noise and step, unless the gradients are not finite."""
 
 
 def stepper_for(optimizer: torch.optim.Optimizer, backend: str | None) -> Stepper:
-    return FusedStepper(optimizer) if isinstance(optimizer, FusedOptimizer) else StockStepper(optimizer, backend)
+    return (
+        FusedStepper(optimizer, backend) if isinstance(optimizer, FusedOptimizer) else StockStepper(optimizer, backend)
+    )
 
 
 class StockStepper:
@@ -62,27 +72,27 @@ class StockStepper:
     def noise_stream(self) -> None:
         return None
 
-    def step(self, given: StepInput, known_finite: bool) -> Outcome:
-        grads, scale, stabilisers, stream = given
-        assert grads is not None
-        gradients = Gradients(grads, self._backend, write=True, noisy=stream is not None)
-        norm = gradients.norm(2.0, scale)
-        if stepped := known_finite or is_finite_on_host(norm):
-            noise = None if stream is None else gradients.noise(stabilisers.noise_std, stream)
-            gradients.adjust_(Adjustment(norm, stabilisers.limit, scale, noise=noise))
-            if stream is not None:
-                stream.advance()
+    def step(self, given: StepInput, origin: Origin) -> Outcome:
+        norm, finite = _adjust_in_place(given, origin, self._backend)
+        if finite:
+            if given.stream is not None:
+                given.stream.advance()
             self.optimizer.step()
-        return Outcome(norm, stepped, updated_ema=False)
+        return Outcome(norm, finite, updated_ema=False)
 
 
 class FusedStepper:
-    """Hands the gradients and the settings to the optimizer, whose kernels do everything."""
+    """Hands the gradients and the settings to the optimizer, whose kernels do everything.
 
-    needs_grad_attribute = False
+    A step pre-hook must find the unscaled mean gradient in `.grad`, and may change it. Only then is it written there.
+    """
 
-    def __init__(self, optimizer: FusedOptimizer) -> None:
-        self.optimizer = optimizer
+    def __init__(self, optimizer: FusedOptimizer, backend: str | None) -> None:
+        self.optimizer, self._backend = optimizer, backend
+
+    @property
+    def needs_grad_attribute(self) -> bool:
+        return torch_compat.may_have_step_pre_hooks(self.optimizer)
 
     def stabilisers(self, own: Stabilisers) -> Stabilisers:
         theirs = {name: value for name, value in Stabilisers.of(self.optimizer)._asdict().items() if _is_on(value)}
@@ -93,13 +103,50 @@ class FusedStepper:
     def noise_stream(self) -> NoiseStream | None:
         return noise_stream_of(self.optimizer)
 
-    def step(self, given: StepInput, known_finite: bool) -> Outcome:
-        ema = given.stabilisers.ema
+    def step(self, given: StepInput, origin: Origin) -> Outcome:
+        known_finite, ema = origin.known_finite, given.stabilisers.ema
+        if self.needs_grad_attribute:
+            if (overflow := self._unscale_for_hooks(given, origin)) is not None:
+                self.optimizer.grad_norm = overflow
+                return Outcome(overflow, stepped=False, updated_ema=False)
+            given, known_finite = given._replace(grads=None, scale=1.0), False  # A hook may write anything.
         if ema is not None and not is_beside_model(ema):  # The kernel cannot reach averages on another device.
             given = given._replace(stabilisers=given.stabilisers._replace(ema=None))
         step_on(self.optimizer, given)
         norm = self.optimizer.grad_norm
         return Outcome(norm, known_finite or is_finite_on_host(norm), updated_ema=given.stabilisers.ema is not None)
+
+    def _unscale_for_hooks(self, given: StepInput, origin: Origin) -> Tensor | None:
+        """Returns the norm if it is not finite. As with a stock optimizer, the hooks must not run then.
+
+        A hook that replaces infinities would otherwise hide every overflow from the loss scale.
+        """
+        assert given.grads is not None
+        if origin.loss_scale is None and distributed.any_dtensor(given.grads):
+            # The norm of shards is a collective, which would hang if only some ranks have a hook, say for logging.
+            # No scale has to be taken out here: the factor is 1, or 0 for a weight of 0.
+            if isinstance(given.scale, Tensor):
+                Gradients(given.grads, self._backend, write=True).adjust_(Adjustment(None, math.inf, given.scale))
+            return None
+        only_unscale = given._replace(stabilisers=Stabilisers(None, 0.0, None), stream=None)
+        norm, finite = _adjust_in_place(only_unscale, origin, self._backend)
+        return None if finite else norm
+
+
+def _adjust_in_place(given: StepInput, origin: Origin, backend: str | None) -> tuple[Tensor, bool]:
+    """Unscale, clip and add noise in `.grad`. Returns the norm, and whether the gradients are finite afterwards."""
+    grads, scale, stabilisers, stream = given
+    assert grads is not None
+    gradients = Gradients(grads, backend, write=True, noisy=stream is not None)
+    norm = gradients.norm(2.0, scale)
+    noise = None if stream is None else gradients.noise(stabilisers.noise_std, stream)
+    gradients.adjust_(Adjustment(norm, stabilisers.limit, scale, noise=noise))  # does nothing if the norm is not finite
+    if origin.loss_scale is not None and origin.loss_scale < 1:  # Unscaling has enlarged them, perhaps too far.
+        after = Gradients(grads, backend).norm(2.0)
+        norm = torch.where(is_finite(after), norm, after)
+    elif origin.known_finite and not any(g is not None and g.dtype is torch.float16 for g in grads):
+        return norm, True  # Only float16 can be too narrow for a mean that is finite in float32.
+    return norm, is_finite_on_host(norm)
 
 
 def _is_on(option: Any) -> bool:

@@ -43,8 +43,8 @@ def test_a_bad_call_keeps_the_window(spoil, weight, error, message, loss_scale):
     assert step(3.0).stepped and model.w.item() == -2
 
 
-@pytest.mark.parametrize(("loss_scale", "mean"), [(None, 4.0), (8.0, 2.0)], ids=["window dropped", "window kept"])
-def test_nothing_of_a_backward_that_fails_halfway_reaches_the_weights(loss_scale, mean):
+@pytest.mark.parametrize("loss_scale", [None, 8.0])
+def test_a_backward_that_fails_halfway_drops_the_window(loss_scale):
     def run_out_of_memory(_):
         raise torch.OutOfMemoryError
 
@@ -61,7 +61,7 @@ def test_nothing_of_a_backward_that_fails_halfway_reaches_the_weights(loss_scale
         step(100.0, fail=True)
     step(4.0)
     step.flush()
-    assert model.w.item() == -mean
+    assert model.w.item() == -4
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
