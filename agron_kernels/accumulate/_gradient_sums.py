@@ -61,6 +61,10 @@ class GradientSums:
         GradientSums.__init__(self, *arguments)
         self.prepare_load(sums)()
 
+    def assume_ranks_alike(self) -> None:
+        """Take it that every rank is at this point of the program, with the same parameters trainable."""
+        self._on_all_ranks = {i for i, p in enumerate(self._parameters) if p.requires_grad}
+
     def lay_out(self, also: Iterable[int] = ()) -> None:
         """Make new buffers if a parameter was moved, cast or unfrozen. The sums so far are kept.
 

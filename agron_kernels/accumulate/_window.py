@@ -74,6 +74,7 @@ class Window:
         self.steps, self.group, self._backend = steps, group, backend
         self.mesh = next(reversed(distributed.meshes(parameters)), None)
         self._sums = GradientSums(self.parameters, group, backend)
+        self._sums.assume_ranks_alike()
         self.count = 0
         self._weight: Scalar = 0.0
 
@@ -88,6 +89,8 @@ class Window:
             return self
         window, held = Window(parameters, self.steps, self.group, self._backend), self._sums.held()
         sums = {id(self.parameters[i]): value for i, value in held.items()}
+        # Ranks may notice the change at different times, so these sums assume nothing about the other ranks.
+        window._sums = GradientSums(window.parameters, self.group, self._backend)
         window._sums.prepare_load({i: sums[id(p)] for i, p in enumerate(window.parameters) if id(p) in sums})()
         window.count, window._weight = self.count, self._weight
         return window
