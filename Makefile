@@ -1,4 +1,4 @@
-# Every target but gpu-check sets up .venv for itself, with the torch release that CI tests.
+# Every target but gpu-check and gpu-tune sets up .venv for itself, with the torch release that CI tests.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
@@ -9,7 +9,7 @@ CXX_SOURCES := $(shell find csrc tests/native -name '*.h' -o -name '*.cpp' -o -n
 # Two test processes on two cores: a thread that spins while it waits would take the other's core.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest
 
-.PHONY: demo test test-slow test-pretend lint format bench sanitize gpu-check clean
+.PHONY: demo test test-slow test-pretend lint format bench sanitize gpu-check gpu-tune clean
 
 demo: $(READY)
 	$(BIN)/python examples/train_lm.py $(ARGS)
@@ -52,6 +52,11 @@ gpu-check:
 	@$(PYTHON) benchmarks/gpu_check.py --tools
 	$(PYTHON) setup.py build_ext --inplace
 	PYTHONPATH=$(CURDIR) $(PYTHON) benchmarks/gpu_check.py $(ARGS)
+
+gpu-tune:
+	@$(PYTHON) benchmarks/gpu_check.py --tools
+	$(PYTHON) setup.py build_ext --inplace
+	PYTHONPATH=$(CURDIR) $(PYTHON) benchmarks/gpu_tune.py $(ARGS)
 
 clean:
 	rm -rf .venv build dist *.egg-info agron_kernels/*.so agron_kernels/_build_notes.json

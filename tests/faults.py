@@ -43,6 +43,24 @@ def interrupted_at(line, function, folders=(PACKAGE,)):
     return False
 
 
+def count_lines(function):
+    """How many lines of the package a call runs."""
+    lines = itertools.count()
+
+    def on_line(frame, event, _):
+        if event == "line":
+            next(lines)
+        return on_line
+
+    previous = sys.gettrace()
+    sys.settrace(lambda frame, *_: on_line if frame.f_code.co_filename.startswith(PACKAGE) else None)
+    try:
+        function()
+    finally:
+        sys.settrace(previous)
+    return next(lines)
+
+
 def each_interrupt(prepare, act, folders=(PACKAGE,)):
     """For every line of `act(subject)` in turn, yields a fresh `subject = prepare()` that was interrupted there."""
     for line in itertools.count():

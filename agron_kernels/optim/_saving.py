@@ -49,7 +49,7 @@ class Loader(NamedTuple):
         groups = self._checked_groups(saved["param_groups"], own_groups)
         key, count = groups[0].pop("noise_key", None), groups[0].pop("noise_count", 0)
         if key is not None:
-            stream = groups[0][_STREAM] = NoiseStream.from_state({"key": key, "count": count})
+            stream = groups[0][_STREAM] = NoiseStream.from_state({"key": key, "count": count}, replacing=stream)
         note_stream(groups, stream)
 
         found = []

@@ -92,7 +92,7 @@ CASES = (
 _TARGET_CHECK = ["sum", "_local_scalar_dense"]
 
 
-class _TorchKernels(TorchDispatchMode):
+class TorchKernels(TorchDispatchMode):
     """Notes the aten ops that would launch a kernel: all but views and allocations."""
 
     def __init__(self) -> None:
@@ -111,7 +111,7 @@ class _TorchKernels(TorchDispatchMode):
 def count(case: Case) -> Counts:
     torch.manual_seed(0)
     call, elements = case.prepare()
-    with ptxsim.record() as launches, _TorchKernels() as torch_kernels:
+    with ptxsim.record() as launches, TorchKernels() as torch_kernels:
         call()
     moved = sum(k.bytes_read + k.bytes_written for k in launches)
     return Counts(
