@@ -4,7 +4,7 @@
 
 The ops go through Triton's real launcher, which calls a CUDA driver that runs nothing (idle_driver.c). Launches include
 PyTorch's own kernels. Time is given in units of one tiny `torch.add`, timed in the same rounds, so that it means about
-the same on any processor. The tensors lie on the CPU, which leaves out device guards, uploads and the driver's own time.
+the same on any processor. The tensors lie on the CPU, which leaves out device guards, uploads and the driver's time.
 Limits stand in brackets, and a miss exits with 1.
 """
 

@@ -7,8 +7,8 @@
 
 namespace agron {
 
-// Lays out a slot for each parameter and remembers which hold a sum, so that a window's first gradient overwrites
-// its slot and no pass is spent on zeroing. Torch owns the memory, which each call gets as `flat`.
+// Lays out a slot for each parameter and remembers which hold a sum, so that a window's first gradient can
+// overwrite its slot and no pass is spent on zeroing. Torch owns the memory, which each call gets as `flat`.
 class AccumulationBuffer {
  public:
   using Dims = std::vector<int64_t>;

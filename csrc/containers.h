@@ -1,5 +1,5 @@
 // Fast reads of Python dictionaries and lists. A step looks at thousands of their items, and on a GPU the kernels would
-// have to wait for Python to do that. Each of these has a plain Python twin, for an install without the extension.
+// have to wait for Python to do that. Python has a slower version of each, for an install without the extension.
 #pragma once
 
 #include <pybind11/pybind11.h>

@@ -4,7 +4,7 @@
 
 namespace agron {
 
-// The codes are the indices of TUNED_DTYPES in protocol.py; the last two occur only in row arguments.
+// The codes are the indices of TUNED_DTYPES in protocol.py; the last two are for targets, masks and counters.
 enum class Dtype : int8_t { None = -1, Float32, BFloat16, Float16, Int64, Bool };
 
 static constexpr int64_t size_of(Dtype dtype) {

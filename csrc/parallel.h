@@ -16,12 +16,12 @@ constexpr int64_t kTaskElements = 1 << 16;
 // Runs task(0) to task(count - 1) on torch's OpenMP pool. What a task computes must not depend on its thread.
 template <class Task>
 void parallel_for(int64_t count, int threads, const Task& task) {
-  if (count <= 1 || threads <= 1) {  // also in a forked DataLoader worker, where the parent's pool is gone
+  if (count <= 1 || threads <= 1) {  // a forked DataLoader worker comes here, and has lost its parent's pool
     for (int64_t i = 0; i < count; ++i) task(i);
     return;
   }
-  // Always the whole team, since changing its size makes the runtime end and start threads. Guided scheduling gives
-  // each thread long runs of memory, and still lets one that was held up do less.
+  // All threads take part even for a few tasks, because OpenMP ends and starts threads when their number changes.
+  // Guided scheduling gives each thread long runs of memory, and still lets a thread that was held up do less.
 #pragma omp parallel for schedule(guided) num_threads(threads)
   for (int64_t i = 0; i < count; ++i) task(i);
 }

@@ -71,7 +71,8 @@ TensorView::TensorView(py::handle tensor) {
   if (size == 0) return;
 
   require(!t.negated, "a tensor is a lazily negated view");
-  const bool has_memory = reinterpret_cast<int64_t>(data) != t.storage_offset * size_of(dtype);  // not null + offset
+  const bool has_memory =
+      reinterpret_cast<int64_t>(data) != t.storage_offset * size_of(dtype);  // else the base is null
   require(has_memory, "a tensor has no storage");
   int64_t last = t.storage_offset;
   for (int d = 0; d < ndim; ++d) last += (shape[d] - 1) * strides[d];

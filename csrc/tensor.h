@@ -21,7 +21,7 @@ inline void require(bool condition, const char* message) {
   if (!condition) throw Irregular(message);
 }
 
-// Sizes and strides that somebody else owns.
+// The shape and strides of a tensor. The arrays belong to the tensor.
 struct Geometry {
   int ndim;
   const int64_t* shape;
@@ -43,7 +43,7 @@ struct TensorView : Geometry, Span {
   bool is_cpu() const { return device.type == dlpack::kCpu; }
 };
 
-// Asks for huge pages under a tensor that has not been touched yet.
+// Asks the system to back a new tensor with huge pages. It must come before the tensor is first written.
 void prefer_huge_pages(py::handle tensor);
 
 }  // namespace agron

@@ -39,8 +39,8 @@ enum class Next { kStorage = 16, kAutograd = 24, kVersion = 40 };
 // that is in the cache, and waiting for it would take most of the loop's time.
 void prefetch_ahead(PyObject* const* objects, size_t i, size_t count, Next next);
 
-// The calls go straight to libtorch where that passed a test on loading. Else they take torch's Python bindings,
-// which cost several times as much.
+// The functions above call libtorch directly if it passed a self-test when the module loaded. Otherwise they go through
+// torch's Python bindings, which cost several times as much.
 bool is_direct();
 void set_direct(bool wanted);
 

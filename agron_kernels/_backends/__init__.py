@@ -1,1 +1,1 @@
-"""The primitives of `protocol`, three times over. Back ends know no features and check no user input."""
+"""Three implementations of the primitives in protocol.py. The features above them check the user's input."""

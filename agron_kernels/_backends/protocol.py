@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import itertools
 import math
+import operator
 from array import array
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -75,7 +77,8 @@ class Batch:
 
     def entries(self) -> list[tuple[int, tuple[Any, ...]]]:
         """The position and the tensors of each entry that is present."""
-        return [(i, entry) for i, entry in enumerate(zip(*self.columns, strict=True)) if entry[0] is not None]
+        is_present = map(operator.is_not, self.columns[0], itertools.repeat(None))
+        return list(itertools.compress(enumerate(zip(*self.columns, strict=True)), is_present))
 
     def layout(self) -> tuple[bytes, bytes]:
         """The two fields of a `Layout`."""

@@ -1,4 +1,4 @@
-"""Checks of arguments and saved states, and warnings that come once."""
+"""Checks of arguments and saved states, and warnings. A check names the argument in its error."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ from .._backends.protocol import Scalar
 
 
 class Interval(NamedTuple):
+    """A range of numbers. `brackets` says which ends belong to it, as in "[)"."""
+
     low: float
     high: float
     brackets: str
@@ -39,7 +41,7 @@ POSITIVE_OR_INF = Interval(0.0, math.inf, "(]")
 
 
 def number(name: str, value: Any, interval: Interval) -> float:
-    # A float passes as it is: under torch.compile it may be symbolic, and float() would pin its value.
+    # A float is not converted. Under torch.compile it may be symbolic, and float() would tie the graph to its value.
     if type(value) is not float:
         if isinstance(value, bool) or not isinstance(value, numbers.Real):
             raise TypeError(f"{name} must be a number, got {type(value).__name__}")
@@ -64,6 +66,7 @@ def scalar(name: str, value: Any, interval: Interval) -> Scalar:
 
 
 def constant(name: str, tensor: Tensor) -> None:
+    """Refuse a tensor that expects a gradient where the op gives it none."""
     if tensor.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"{name} requires grad, but gets no gradient here; pass {name}.detach()")
 
@@ -74,7 +77,7 @@ def not_jit_traced() -> None:
 
 
 def is_zero(value: Scalar) -> bool:
-    """Whether a term is off for certain. A tensor counts as on, so that nobody has to read it."""
+    """Whether a value is known to be 0. A tensor never is, because reading it could need a host sync."""
     return not isinstance(value, Tensor) and value == 0
 
 
@@ -114,7 +117,7 @@ def _is_callable_without_arguments(function: Any) -> bool:
 
 
 def as_list(name: str, tensors: Tensor | Iterable[Tensor]) -> list[Tensor]:
-    """The entries are left for the caller to check, on its slow path."""
+    """One tensor or many as a list. The items are not checked here, since the scan of the list does that anyway."""
     if type(tensors) is list:
         return tensors.copy()
     if isinstance(tensors, Tensor):
@@ -130,7 +133,7 @@ def tensors(name: str, values: Sequence[Any]) -> None:
 
 
 def state(owner: str, saved: Any, version: int, keys: Iterable[str]) -> None:
-    """That `saved` is a mapping with these keys, in a format no newer than `version`."""
+    """Refuse `saved` unless it is a mapping with these keys, in a format no newer than `version`."""
     instance(f"the state of {owner}", saved, Mapping)
     if integer("version", saved.get("version", version)) > version:
         raise ValueError(f"this state of {owner} has version {saved['version']}; upgrade agron_kernels to load it")

@@ -19,7 +19,7 @@ PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def requested(backend: str | None) -> str | None:
-    """The back end that the argument or else the environment names; None for the automatic choice."""
+    """The back end that the argument names, or else the environment. None stands for the automatic choice."""
     if backend is not None:
         return checks.choice("backend", backend, NAMES)
     name = os.environ.get("AGRON_BACKEND")
@@ -48,11 +48,11 @@ def unavailable(name: str, device: torch.device) -> str | None:
 
 @functools.cache
 def first_choice(device: torch.device) -> tuple[str, str | None]:
-    """The automatic back end of a device, and the cause if that should have been a tuned one."""
+    """The automatic back end of a device. If a tuned one should run there but cannot, the reason comes second."""
     name = {"cpu": "native", "cuda": "triton", "xpu": "triton"}.get(device.type, "reference")
     problem = unavailable(name, device)
     if name == "triton" and problem is None:
-        try:  # finds a missing compiler or driver library now, while nothing is written yet
+        try:  # This finds a missing compiler or driver library before any op has written anything.
             _triton()[0].probe(device)
         except Exception as error:
             problem = f"Triton fails to compile or launch ({type(error).__name__}: {error})"
@@ -60,7 +60,7 @@ def first_choice(device: torch.device) -> tuple[str, str | None]:
 
 
 def _untuned(tensor: Tensor) -> str | None:
-    """What keeps a tensor from raw-pointer kernels."""
+    """Why the tuned kernels, which work on raw pointers, cannot take this tensor. None if they can."""
     if type(tensor) not in PLAIN_TYPES:
         return f"a {type(tensor).__name__}"
     if tensor.layout is not torch.strided:
@@ -73,7 +73,7 @@ def _untuned(tensor: Tensor) -> str | None:
 
 
 def choose(name: str | None, tensor: Tensor, argument: str) -> str:
-    """The back end for a tensor, given what `requested` returned. A named one runs or raises."""
+    """The back end for a tensor, given what `requested` returned. If a named one cannot run, this raises."""
     if name == "reference":
         return name
     untuned = _untuned(tensor)
@@ -93,7 +93,15 @@ def implementation(name: str) -> Backend:
 
 
 def backend_for(tensor: Tensor) -> str:
-    """The back end that `backend=None` gives this tensor: "triton", "native" or "reference"."""
+    """The back end that `backend=None` gives this tensor: "triton", "native" or "reference".
+
+    Args:
+        tensor: any tensor. Its device, dtype and type decide, unless the variable AGRON_BACKEND names a back end.
+
+    Example:
+        >>> ak.backend_for(torch.ones(3, dtype=torch.float64))
+        'reference'
+    """
     checks.instance("tensor", tensor, Tensor)
     if hasattr(tensor, "to_local"):  # a DTensor's kernels run on its shard
         tensor = tensor.to_local()

@@ -16,7 +16,7 @@ from .._backends.protocol import Column, Scalar, compute_dtype
 from . import torch_compat
 from .scalars import as_tensor
 
-# The attributes that libraries leave on a shard which looks like a whole tensor.
+# Some libraries make shards that look like whole tensors. These are the attributes that they leave on them.
 _HIDDEN_SHARD_MARKS = {
     **dict.fromkeys(torch_compat.FSDP1_MARKS, "FSDP1"),
     torch_compat.SHARDED_TENSOR_MARK: "ShardedTensor",
@@ -31,7 +31,7 @@ def world_size() -> int:
 
 
 def _api() -> Any:
-    """The DTensor module. Importing it is slow, and no DTensor exists until somebody has."""
+    """The DTensor module, or None. It is slow to import, and no DTensor can exist until the user has imported it."""
     return sys.modules.get("torch.distributed.tensor")
 
 
@@ -44,12 +44,12 @@ def any_dtensor(tensors: Iterable[object]) -> bool:
 
 
 def local(t: Any) -> Any:
-    """The shard itself, not a view of it in the autograd graph."""
+    """This rank's shard of a DTensor. Anything else is returned as it is."""
     return torch_compat.local_shard(t) if is_dtensor(t) else t
 
 
 def like(model: Any, shard: Tensor, placements: Sequence[Any] | None = None) -> Tensor:
-    """`shard`, distributed as `model` is."""
+    """Wrap `shard` in a DTensor that is distributed as `model` is, if `model` is a DTensor."""
     if not is_dtensor(model):
         return shard
     placements = placements or model.placements
@@ -57,17 +57,17 @@ def like(model: Any, shard: Tensor, placements: Sequence[Any] | None = None) -> 
 
 
 def spread(t: Any) -> Any:
-    """Equal for two tensors whose shards hold the same elements."""
+    """How a tensor is distributed. Two tensors with equal results hold the same elements on each rank."""
     return (t.device_mesh, tuple(t.placements)) if is_dtensor(t) else None
 
 
 def mark_written(tensors: Iterable[Any]) -> None:
-    """A DTensor has a version counter apart from its shard's."""
+    """Tell autograd that these DTensors have changed. Each has a version counter apart from that of its shard."""
     torch.autograd.graph.increment_version([t for t in tensors if is_dtensor(t)])
 
 
 def refuse_hidden_shards(parameters: Sequence[Tensor]) -> None:
-    """Some libraries pass off a shard as a whole tensor, and its norm would silently be the local one."""
+    """Refuse a shard that looks like a whole tensor, since its norm would silently be that of one rank."""
     if world_size() == 1:
         return
     for i, p in enumerate(parameters):
@@ -86,13 +86,14 @@ def _coordinate(mesh: Any) -> Sequence[int]:
 
 
 def _groups(mesh: Any) -> list[Any]:
+    """The process groups in which, one after the other, a collective reaches the whole mesh."""
     if mesh.ndim > 1 and mesh.size() == world_size():
         return [dist.group.WORLD]
     return mesh.get_all_groups()
 
 
 def gather(values: Tensor, group: Any) -> Tensor:
-    """Every rank's `values`, stacked in rank order. A sum of one-hot rows is exact and, unlike MAX, keeps a NaN."""
+    """Every rank's `values`, stacked in rank order. Each rank adds its own to zeros, which is exact and keeps a NaN."""
     table = values.new_zeros((dist.get_world_size(group), *values.shape))
     table[dist.get_rank(group)] = values
     dist.all_reduce(table, group=group)
@@ -126,15 +127,15 @@ def counts_here(t: Any, mesh: Any) -> bool:
 
 
 def is_chunked(placement: Any, dim: int) -> bool:
-    """Whether a placement cuts `dim` into consecutive runs. A strided shard, as of FSDP2 over another cut, does not."""
+    """Whether a placement gives each rank one consecutive run of `dim`. FSDP2 over tensor parallel does not."""
     return type(placement) is _api().Shard and placement.dim == dim
 
 
 def stream_start(t: Any) -> int:
     """Where a shard's noise starts in its tensor's stream.
 
-    A shard of rows is one run of the whole tensor, and gets just that run's noise. Any other shard gets a
-    stretch of the stream to itself.
+    A shard of the first dimension is one consecutive run of the whole tensor, and gets the noise that one process would
+    give that run. Any other shard gets a part of the stream that no other rank uses.
     """
     if not is_dtensor(t) or not t.numel():
         return 0
@@ -182,7 +183,7 @@ def summed(grads: Column) -> list[Any]:
 
 
 def store_partial(partial: Any, value: Tensor) -> None:
-    """Make the parts of `partial` add up to `value`, exactly."""
+    """Make the ranks' parts of a `Partial` tensor add up to `value`: the first rank holds it, and the others 0."""
     places = zip(partial.placements, _coordinate(partial.device_mesh), strict=True)
     if any(p.is_partial("sum") and index for p, index in places):
         local(partial).zero_()

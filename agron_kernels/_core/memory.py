@@ -1,4 +1,4 @@
-"""Where a tensor's elements lie."""
+"""Where in memory a tensor's elements lie, and whether tensors overlap."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from .dispatch import PLAIN_TYPES
 
 
 def is_addressable(t: Tensor) -> bool:
+    """Whether `data_ptr()` means anything for this tensor."""
     return type(t) in PLAIN_TYPES and (t.is_cpu or t.is_cuda or t.is_xpu)
 
 
@@ -66,7 +67,7 @@ def check_storage(name: str, t: Tensor) -> None:
 
 
 def identity(t: Tensor | None) -> Hashable:
-    """Equal for two tensors that are the same view of the same memory, as tied weights are."""
+    """A key that is equal for two tensors that are the same view of the same memory, as tied weights are."""
     if t is None or not is_addressable(t) or not t.numel():
         return id(t)
     return t.device, t.data_ptr(), t.dtype, t.shape, t.stride(), t.is_neg()

@@ -1,4 +1,4 @@
-"""Scalars that may be numbers or 0-d tensors."""
+"""Arithmetic on scalars that may be numbers or 0-d tensors, with no host sync."""
 
 from __future__ import annotations
 
@@ -28,6 +28,7 @@ def place(value: T, device: torch.device) -> T:
 
 
 def widen(value: Scalar) -> Scalar:
+    """A tensor in float64, so that it computes as a Python number does."""
     return value.to(widest_dtype(value.device)) if isinstance(value, Tensor) else value
 
 
@@ -44,5 +45,5 @@ def reciprocal_or_zero(value: Scalar) -> Scalar:
 
 
 def boxed(value: Scalar) -> Tensor:
-    """A scalar as a tensor. Unlike `torch.tensor`, the product leaves a float symbolic under torch.compile."""
+    """A scalar as a tensor. `torch.tensor(value)` would make torch.compile compile again for each new value."""
     return value if isinstance(value, Tensor) else torch.ones((), dtype=torch.float64, device="cpu") * value

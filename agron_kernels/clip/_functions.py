@@ -31,7 +31,7 @@ def _order(norm_type: float | str) -> float:
 
 
 def _source(grads: Column, std: Scalar, generator: torch.Generator | NoiseStream | None) -> Tensor | NoiseStream | None:
-    """Where this call's noise comes from; None if it has none."""
+    """A fresh key or the caller's stream for this call's noise. None if the call adds no noise."""
     first = next((g for g in grads if g is not None), None)
     if first is None or checks.is_zero(std):
         return None
@@ -47,9 +47,21 @@ def _source(grads: Column, std: Scalar, generator: torch.Generator | NoiseStream
 
 
 def grad_norm(parameters: Tensor | Iterable[Tensor], norm_type: float = 2.0, *, backend: str | None = None) -> Tensor:
-    """The norm of all gradients as one vector: a 0-d float32 (float64 if any gradient is).
+    """The norm of all gradients as one vector, `sum(abs(g) ** p) ** (1 / p)`, from one read of them.
 
-    It is finite whenever the gradients are and the result fits. A gradient that is listed twice counts once.
+    The result is a 0-d float32, or a float64 if any gradient is. It is finite whenever the gradients are and it fits.
+    A gradient that is listed twice counts once.
+
+    Args:
+        parameters: a tensor or an iterable of tensors, whose `.grad` is used. One without a gradient is passed over.
+        norm_type: the order p of the norm: any positive number, or inf for the largest magnitude.
+        backend: "triton", "native" or "reference". None chooses for each tensor.
+
+    Example:
+        >>> weight = nn.Parameter(torch.zeros(2))
+        >>> weight.grad = torch.tensor([3.0, 4.0])
+        >>> ak.grad_norm([weight])
+        tensor(5.)
     """
     return _ops.grad_norm(_grads(parameters), _order(norm_type), backend)
 
@@ -72,8 +84,24 @@ def clip_grad_norm_(
 
         clamp(g * min(1, max_norm / (norm + 1e-6)), -clip_value, clip_value) + noise_std * N(0, 1)
 
-    If the norm is not finite, all gradients stay as they are; `error_if_nonfinite` then raises RuntimeError, at the
-    price of a host read. `foreach` is ignored. The noise is that of `add_grad_noise_`.
+    If the norm is not finite, all gradients stay as they are. The noise is that of `add_grad_noise_`.
+
+    Args:
+        parameters: a tensor or an iterable of tensors, whose `.grad` is used. One without a gradient is passed over.
+        max_norm: the largest norm that is left alone, as a number or a 0-d tensor. `math.inf` only measures.
+        norm_type: the order p of the norm: any positive number, or inf for the largest magnitude.
+        error_if_nonfinite: raise RuntimeError if the norm is not finite. On a GPU this costs a host sync.
+        foreach: ignored, and accepted so that calls of PyTorch's function keep working.
+        clip_value: also limit the magnitude of each element to this.
+        noise_std: the standard deviation of the noise.
+        generator: one key is drawn from this for the call's noise, or else from torch's default generator.
+        backend: "triton", "native" or "reference". None chooses for each tensor.
+
+    Example:
+        >>> weight = nn.Parameter(torch.zeros(2))
+        >>> weight.grad = torch.tensor([3.0, 4.0])
+        >>> ak.clip_grad_norm_([weight], max_norm=1.0), weight.grad
+        (tensor(5.), tensor([0.6000, 0.8000]))
     """
     max_norm = checks.scalar("max_norm", max_norm, checks.POSITIVE_OR_INF)
     clip_value = math.inf if clip_value is None else checks.scalar("clip_value", clip_value, checks.POSITIVE_OR_INF)
@@ -94,6 +122,19 @@ def add_grad_noise_(
 
     A value depends only on that key, the parameter's position and the element's row-major index. Noise on a batch
     gradient regularises. It is not differential privacy, which needs per-sample clipping: see Opacus.
+
+    Args:
+        parameters: a tensor or an iterable of tensors, whose `.grad` is used. One without a gradient is passed over.
+        std: the standard deviation of the noise, as a number or a 0-d tensor.
+        generator: one key is drawn from this for the call's noise, or else from torch's default generator.
+        backend: "triton", "native" or "reference". None chooses for each tensor.
+
+    Example:
+        >>> weight = nn.Parameter(torch.zeros(2))
+        >>> weight.grad = torch.tensor([3.0, 4.0])
+        >>> ak.add_grad_noise_([weight], std=0.01)
+        >>> weight.grad.round()
+        tensor([3., 4.])
     """
     std = checks.scalar("std", std, checks.NON_NEGATIVE)
     grads = _grads(parameters)

@@ -1,4 +1,4 @@
-"""A list of gradients of any kind (dense, sparse, sharded), and the norm, clip and noise on it."""
+"""The norm, the clip and the noise on a list of gradients of any kind: dense, sparse or sharded."""
 
 from __future__ import annotations
 

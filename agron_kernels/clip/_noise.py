@@ -1,4 +1,4 @@
-"""Keys for the noise stream."""
+"""The keys that select a noise stream. The stream itself is defined in _backends/reference/noise.py."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .._core.scalars import as_tensor
 
 
 def fresh_key(generator: torch.Generator | None, device: torch.device) -> Tensor:
-    """A 0-d int64 on the generator's device, where it can stay unread."""
+    """A random 0-d int64. It stays on the generator's device, so drawing it needs no host sync."""
     if generator is not None:
         checks.instance("generator", generator, torch.Generator)
         return torch.randint(2**63 - 1, (), generator=generator, device=generator.device)
@@ -23,7 +23,7 @@ def fresh_key(generator: torch.Generator | None, device: torch.device) -> Tensor
 
 
 class NoiseStream:
-    """One key and a count of steps: noise that can be saved, and that all ranks share however they were seeded.
+    """One key and a count of steps. This noise can be saved, and all ranks share it however they were seeded.
 
     The functions of `clip` take one as their `generator`.
     """

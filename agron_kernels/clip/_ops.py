@@ -48,7 +48,7 @@ def _clip_at(grads: Sequence[Tensor], positions: Sequence[int], *rest: Any) -> T
     column = [placed.get(i) for i in range(max(positions) + 1)]
     if shared := _gradients.borrowers(
         column, Scan([column], _ANY_ORDER).odd
-    ):  # a graph's input cannot be given new memory
+    ):  # compiled code cannot give a gradient new memory
         raise ValueError(f"parameters[{shared[0]}].grad shares its memory with another gradient; clone it first")
     return _gradients.clip_(column, *rest)
 

@@ -17,14 +17,14 @@ AGRON_INLINE F32 polynomial([[maybe_unused]] F32 x, float c0, Rest... rest) {
   }
 }
 
-// exp(x) = mantissa * power, kept apart so that the product can be fused with a sum.
+// exp(x) = mantissa * power, kept apart so that a caller can multiply and add them in one instruction.
 struct Exp {
   F32 mantissa, power;
 };
 
 // For x <= 0 or NaN. Exactly 1 at 0, and exactly 0 below -87.7.
 AGRON_INLINE Exp split_exp(F32 x) {
-  constexpr float kShift = 0x1.8p23f + 127;  // adding it rounds to an integer, and leaves that plus the exponent's bias
+  constexpr float kShift = 0x1.8p23f + 127;  // adding this leaves the biased exponent in the low bits
   x = max(splat(-88), x);
   const F32 shifted = fma(x, splat(1.44269504f), splat(kShift));
   const F32 r = fma(shifted - kShift, splat(-kLn2), x);  // |r| <= ln(2) / 2: relative error 9e-8

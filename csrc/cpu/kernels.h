@@ -1,4 +1,4 @@
-// The kernels, as the rest of the extension sees them: each works on one run of consecutive elements, on one thread.
+// The interface of the kernels. Each works on one run of consecutive elements, on one thread.
 #pragma once
 
 #include "../dtype.h"
@@ -84,7 +84,7 @@ struct Kernels {
   void (*softmax_grad)(const Segments& segments, const SoftmaxGrad* terms);
 };
 
-// Those of the instruction set in use.
+// The kernels of the instruction set that is in use.
 const Kernels& kernels();
 
 }  // namespace agron::cpu

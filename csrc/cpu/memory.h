@@ -29,10 +29,11 @@ AGRON_INLINE F32 encode(const float*, F32 x) { return x; }
 AGRON_INLINE U16 encode(const Float16*, F32 x) { return to_half(x); }
 AGRON_INLINE U16 encode(const BFloat16*, F32 x) {
   const U32 bits = (U32)x, nearest_even = bits + 0x7FFF + (bits >> 16 & 1);
-  return high_halves(nearest_even | (U32)(x != x));  // the carry could turn a NaN into anything
+  return high_halves(nearest_even | (U32)(x != x));  // without the mask, rounding could turn a NaN into a number
 }
 
-// How much of a vector a step covers. A tail runs the same arithmetic as the rest, so it gets the same bits.
+// How many lanes of a vector are in use. The last few elements of a run go through the same vector arithmetic as the
+// others, so a value does not depend on its place.
 struct Whole {};
 struct Part {
   int size;
@@ -51,14 +52,15 @@ AGRON_INLINE void store(T* p, Whole, F32 x) {
   __builtin_memcpy(p, &raw, sizeof(raw));
 }
 
-// The other lanes read as 0. Compilers make this a masked load.
+// The unused lanes are 0. Compilers turn this loop into a masked load.
 __attribute__((noinline)) inline F32 load(const float* p, Part part) {
   float padded[kLanes] = {};
   for (int i = 0; i < kLanes; ++i) padded[i] = i < part.size ? p[i] : 0;
   return load(padded, Whole{});
 }
 
-// 16 bits have no such load. The vector is put together in registers, since a load waits long for smaller stores.
+// There is no masked load for 16-bit elements. The vector is put together in registers, because a wide load from a
+// buffer that was just filled by narrow stores stalls the processor.
 template <class T>
 __attribute__((noinline)) F32 load(const T* p, Part part) {
   typedef uint64_t Words __attribute__((vector_size(sizeof(U16))));
@@ -107,8 +109,8 @@ AGRON_INLINE void prefetch_step(const T* run, int64_t i) {
 
 // The two orders in which a run can be walked. Each calls step(index) for every whole kStep elements.
 
-// As four interleaved streams, for kernels that wait for memory: the hardware prefetches each stream only so far
-// ahead, and one stream leaves a third of the bandwidth unused.
+// Walks the four quarters of the run side by side, for kernels that are bound by memory. The hardware prefetches only a
+// little ahead in each stream of addresses, and a single stream leaves a third of the bandwidth unused.
 struct InStreams {
   template <class Step>
   AGRON_INLINE void operator()(int64_t size, Step step) const {
@@ -121,7 +123,7 @@ struct InStreams {
   }
 };
 
-// In order, for kernels that compute. Each step prefetches its counterpart in each of `next`.
+// Walks from start to end, for kernels that are bound by arithmetic. Each step prefetches the same index of `next`.
 template <class... T>
 AGRON_INLINE auto in_order(const T*... next) {
   return [=](int64_t size, auto step) AGRON_LAMBDA {
@@ -140,8 +142,8 @@ AGRON_INLINE void for_each_leftover(int64_t size, Body body) {
   if (i < size) body(i, Part{static_cast<int>(size - i)});
 }
 
-// Calls body(index, extent, k) for each vector of a run. k cycles below kUnroll, to pick one of as many sums that
-// do not wait for each other.
+// Calls body(index, extent, k) for each vector of a run. k counts from 0 to kUnroll - 1 again and again, so that a
+// kernel can keep that many sums, whose additions do not wait for each other.
 template <class Walk, class Body>
 AGRON_INLINE void for_each_vector(int64_t size, Walk walk, Body body) {
   walk(size, [&](int64_t i) AGRON_LAMBDA {
@@ -171,8 +173,8 @@ AGRON_INLINE void map_numbers(const T* x, T* out, int64_t size, Walk walk, Funct
   fill(out, size, walk, [=](int64_t i, auto extent) AGRON_LAMBDA { return f(load(x + i, extent)); });
 }
 
-// Converting bfloat16 costs as much as an exponential. Here it takes a third of that: the even and the odd elements
-// stay in the lanes that they were loaded to, and ties round away from 0.
+// The usual conversion of bfloat16 costs as much as an exponential, and this one a third of that. It treats each 32-bit
+// lane as a pair of elements, so nothing is shuffled, and it rounds ties away from 0.
 template <class Walk, class Function>
 AGRON_INLINE void map_numbers(const BFloat16* x, BFloat16* out, int64_t size, Walk walk, Function f) {
   constexpr uint32_t kHigh = 0xFFFF0000, kPairs = kUnroll / 2;

@@ -19,7 +19,7 @@ class NormalStream {
     }
   }
 
-  // The `size` <= kTile numbers from `index` on, good until the next call. Each stage is a loop of its own, as one
+  // Returns `size` <= kTile numbers from `index` on, valid until the next call. Each stage is a loop of its own, as one
   // long chain of dependent operations would not fit the processor's scheduler.
   __attribute__((noinline)) const float* at(uint64_t index, int size) {
     const int skipped = index % 4, groups = (skipped + size + kStep - 1) / kStep;
@@ -30,11 +30,13 @@ class NormalStream {
   }
 
  private:
-  // Which of a group's kLanes blocks a lane computes: the order that rotate_and_order undoes without crossing lanes.
+  // A group is kLanes Philox blocks, and this is the block that a lane computes. With this order, rotate_and_order can
+  // put the numbers in sequence using only cheap shuffles within 128 bits.
   static constexpr uint64_t block_of(unsigned lane) { return lane % 4 * (kLanes / 4) + lane / 4; }
 
-  // Two groups, whose eight products a round hide the multiplier's latency. The words stay in the low halves of
-  // 64-bit lanes, where the widening multiply wants them; the high halves are junk.
+  // Computes two groups at once, so that each round has eight independent products to hide the multiplier's latency.
+  // The words stay in the low halves of 64-bit lanes, where the widening multiply reads them. The high halves are
+  // unused.
   AGRON_INLINE void philox(uint64_t first_block, F32 (*groups)[4]) const {
     U64 c[4][4];
 #pragma GCC unroll 4
@@ -57,7 +59,7 @@ class NormalStream {
     }
   }
 
-  // A shuffle, for which processors have more units than for a shift.
+  // This is a shuffle and not a shift, because processors can run more shuffles at a time.
   static AGRON_INLINE U64 high_words(U64 x) { return (U64)swap_lanes<1>((U32)x); }
 
   static AGRON_INLINE void square_radii(F32 (&v)[4]) {

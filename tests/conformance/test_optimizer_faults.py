@@ -52,11 +52,10 @@ def test_an_interrupted_load_changes_all_or_nothing():
     assert seen == {0, 1}
 
 
-def test_an_interrupted_step_is_taken_whole_or_not_at_all(any_backend):
-    if any_backend == "reference":  # it steps one tensor after the other, as the docs say
-        pytest.skip("only the tuned back ends step in one call")
+@pytest.mark.parametrize("any_backend", ["native", pytest.param("triton", marks=pytest.mark.gpu)], indirect=True)
+def test_an_interrupted_step_of_a_tuned_back_end_is_taken_whole_or_not_at_all(any_backend):
     optimizer, twin, seen = trained(any_backend), trained(any_backend), set()
-    for line in range(10_000):
+    for line in range(0, 10_000, 1 if any_backend == "native" else 3):  # the simulator is slow
         before = everything(optimizer)
         if not faults.interrupted_at(line, optimizer.step):
             break

@@ -14,7 +14,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 import agron_kernels as ak
 
 
-@on_ranks(2, 3)
+@on_ranks(3)  # the third has no parameter
 def test_one_norm_and_one_skip():
     model, twin = (nn.ParameterList([torch.ones(1), torch.ones(1)]) for _ in range(2))
     with warnings.catch_warnings():

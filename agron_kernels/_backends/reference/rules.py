@@ -6,6 +6,7 @@ its hyperparameters by name. It returns what to subtract from the weight, and th
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -16,6 +17,11 @@ from ..protocol import Scalar
 Result = tuple[Tensor, Sequence[Tensor]]
 
 
+def _least_root(dtype: torch.dtype) -> float:
+    """The root of the smallest positive number. It stands in for that of a second moment that is 0, when eps is too."""
+    return math.sqrt(torch.finfo(dtype).tiny) * math.sqrt(torch.finfo(dtype).eps)
+
+
 def adamw(
     g: Tensor, p: Tensor, state: Sequence[Tensor], t: Tensor, *,
     lr: Scalar, beta1: float, beta2: float, eps: float, weight_decay: float,
@@ -23,9 +29,8 @@ def adamw(
     m, v = state
     m = m + (1 - beta1) * (g - m)
     v = beta2 * v + (1 - beta2) * g * g
-    eps = max(eps, torch.finfo(v.dtype).tiny)  # a weight that has had no gradient gets 0 / eps, never 0 / 0
-    update = lr / (1 - beta1**t) * m / (v.sqrt() / (1 - beta2**t).sqrt() + eps)
-    return lr * weight_decay * p + update, (m, v)
+    denominator = (v.sqrt() / (1 - beta2**t).sqrt() + eps).clamp(min=_least_root(v.dtype))
+    return lr * weight_decay * p + lr / (1 - beta1**t) * m / denominator, (m, v)
 
 
 RULES: dict[str, Callable[..., Result]] = {"adamw": adamw}

@@ -1,4 +1,4 @@
-"""Moving values between memory, where they have any dtype, and registers, where they are float32."""
+"""Helpers that move values between memory, where they have any dtype, and registers, where they are float32."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ from .runtime import INTERPRETED, THREADS
 
 INF = tl.constexpr(float("inf"))
 FLOAT32_MAX = tl.constexpr(torch.finfo(torch.float32).max)
-FLOAT32_TINY = tl.constexpr(torch.finfo(torch.float32).tiny)
 _SMALL = tl.constexpr(2.0**-100)
 
 VECTOR_BYTES = tl.constexpr(16)  # the widest access that a thread can make
@@ -19,13 +18,13 @@ VECTOR_BYTES = tl.constexpr(16)  # the widest access that a thread can make
 
 @triton.constexpr_function
 def vector_size(pointer_type: tl.dtype) -> int:
-    """The elements in one 16-byte access."""
+    """How many elements one 16-byte access moves."""
     return 128 // pointer_type.element_ty.primitive_bitwidth
 
 
 @triton.jit
 def widen(x: tl.tensor) -> tl.tensor:
-    """A 16-bit float as float32; anything else as it is."""
+    """Converts a 16-bit float to float32, and leaves anything else as it is."""
     if INTERPRETED and x.dtype == tl.bfloat16:  # the interpreter's own conversion mangles subnormals
         x = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     elif x.dtype == tl.bfloat16 or x.dtype == tl.float16:
@@ -35,7 +34,7 @@ def widen(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def rounded(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """float32 to the nearest value of `dtype`, ties to even."""
+    """Rounds float32 to the nearest value of `dtype`, with ties to even."""
     if INTERPRETED and dtype == tl.bfloat16:  # the interpreter's own conversion truncates
         bits = x.to(tl.uint32, bitcast=True)
         bits = tl.where(x == x, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FFF)
@@ -55,13 +54,13 @@ def store(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
 
 @triton.jit
 def only_if(condition: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """`condition & mask`, which the interpreter cannot do where it must broadcast a comparison of scalars."""
+    """`condition & mask`. Triton's interpreter fails on `&` where a scalar condition has to be broadcast."""
     return tl.where(condition, mask, False)
 
 
 @triton.jit
 def scalar(value: tl.tensor, dtype: tl.constexpr = tl.float32) -> tl.tensor:
-    """A kernel argument that is a number or a 0-d tensor."""
+    """The value of a kernel argument that is either a number or a pointer to one."""
     if not isinstance(value, tl.tensor):  # the interpreter leaves floats as they are
         value = tl.full((), value, dtype)
     elif value.dtype.is_ptr():
@@ -103,7 +102,7 @@ def address(pointer: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def by_middle(x: tl.tensor) -> tl.tensor:
-    """[a, b, c] as [b, a * c]. No data moves: each thread keeps its elements."""
+    """Reshapes [a, b, c] to [b, a * c]. No data moves, because each thread keeps its elements."""
     return tl.reshape(tl.permute(x, (1, 0, 2)), (x.shape[1], x.shape[0] * x.shape[2]))
 
 

@@ -1,4 +1,4 @@
-"""The stream of `reference.noise`, made in registers."""
+"""Makes the noise stream of reference/noise.py in registers, so that the noise never touches memory."""
 
 from __future__ import annotations
 

@@ -13,7 +13,10 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from .elements import FLOAT32_TINY, exact_sqrt
+from .elements import exact_sqrt
+
+# The root of the smallest positive float32. It stands in for that of a second moment that is 0, when eps is too.
+_LEAST_ROOT = tl.constexpr(2.0**-74.5)
 
 
 @triton.jit
@@ -25,7 +28,6 @@ def _bias(beta: tl.tensor, t: tl.tensor) -> tl.tensor:
 @triton.jit
 def _prepare_adamw(t: tl.tensor, settings: tl.tuple) -> tl.tuple:
     lr, beta1, beta2, eps, weight_decay = settings
-    eps = tl.maximum(eps, FLOAT32_TINY)  # a weight that has had no gradient gets 0 / eps, never 0 / 0
     return 1 - beta1, beta2, 1 - beta2, eps, lr * weight_decay, lr / _bias(beta1, t), 1 / tl.sqrt(_bias(beta2, t))
 
 
@@ -35,7 +37,8 @@ def _update_adamw(g: tl.tensor, p: tl.tensor, state: tl.tuple, factors: tl.tuple
     rate1, beta2, rate2, eps, decay, step_size, root_correction = factors
     m = tl.fma(rate1, g - m, m)
     v = tl.fma(rate2 * g, g, beta2 * v)
-    return tl.fma(decay, p, step_size * m / tl.fma(exact_sqrt(v), root_correction, eps)), (m, v)
+    denominator = tl.maximum(tl.fma(exact_sqrt(v), root_correction, eps), _LEAST_ROOT)
+    return tl.fma(decay, p, step_size * m / denominator), (m, v)
 
 
 class TritonRule(NamedTuple):

@@ -110,7 +110,7 @@ def launch(function: Any, device: torch.device, grid: tuple[int, ...], *args: An
 
 
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """Triton launches on the current device, wherever the arguments are."""
+    """Makes `device` the current one for the length of a `with` block."""
     return contextlib.nullcontext() if device.type == "cpu" else torch.accelerator.device_index(device.index)
 
 
@@ -123,7 +123,7 @@ def _without_warnings() -> Iterator[None]:
 
 
 def scalar_argument(value: Scalar) -> Scalar:
-    """What `elements.scalar` takes. An int would have the kernel compiled again."""
+    """A scalar as the argument that `elements.scalar` reads. An int becomes a float, or it would be a new variant."""
     return value if isinstance(value, Tensor) else float(value)
 
 
@@ -139,7 +139,7 @@ def integer_arguments(value: int | Tensor) -> tuple[int, Tensor | None]:
 
 @functools.cache
 def null(dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A null pointer. Unlike None it is tested at run time, so the kernel is the same with and without the operand."""
+    """A null pointer for an optional argument. None would compile another variant, but this is tested at run time."""
     return torch.empty(0, dtype=dtype, device=device)
 
 

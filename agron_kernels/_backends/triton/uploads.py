@@ -42,7 +42,7 @@ class Cache:
     def __init__(self, limit: int) -> None:
         self._limit = self._room = limit
         self._uploads: OrderedDict[Hashable, _Upload] = OrderedDict()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def __len__(self) -> int:
         return len(self._uploads)
