@@ -26,7 +26,7 @@ OPTIMIZERS = {
 SCHEDULERS = [
     functools.partial(lr_scheduler.ExponentialLR, gamma=0.95),
     functools.partial(lr_scheduler.StepLR, step_size=2, gamma=0.5),
-    functools.partial(lr_scheduler.LinearLR, start_factor=0.3, total_iters=4),
+    functools.partial(lr_scheduler.LinearLR, start_factor=1.0, end_factor=0.0, total_iters=4),
 ]
 ACTIONS = {  # and how often each is drawn
     "train": 14,

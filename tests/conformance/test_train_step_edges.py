@@ -152,6 +152,25 @@ def test_guarding_the_statistics_makes_no_host_sync():
 # Extreme loss scales
 
 
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize("weight", [1.0, 1e-3])
+def test_the_largest_loss_scale_keeps_the_gradient(accumulate, weight, buffer_backend):
+    model = Dot(4)
+    backend = None if model.w.is_cuda and buffer_backend == "native" else buffer_backend  # which has no GPU norm
+    step = descent(model, accumulate=accumulate, loss_scale=ak.LossScale(2.0**127), backend=backend)
+    result = [step(*[0.25] * 4, batch_weight=weight) for _ in range(accumulate)][-1]
+    assert result.stepped and result.grad_norm.item() == pytest.approx(0.5, rel=3e-7)
+    assert model.w.tolist() == pytest.approx([-0.25] * 4, rel=3e-7)
+
+
+def test_a_scale_that_grows_without_end_never_loses_the_gradient():
+    model = Dot()
+    optimizer = ak.AdamW(model.parameters())
+    step = ak.TrainStep(model, optimizer, accumulate=2, loss_scale=ak.LossScale(2.0**120, window=1))
+    norms = [step(0.25).grad_norm for _ in range(20)]
+    assert norms[1::2] == [0.25] * 10 and step.loss_scale.value == 2.0**127
+
+
 @pytest.mark.filterwarnings("ignore:unscaled gradients are rounded")
 @pytest.mark.parametrize("accumulate", [1, 2])
 @pytest.mark.parametrize("max_norm", [None, 2.0])
