@@ -100,8 +100,7 @@ class FlatBuffer:
         return weight.float() if self._launcher and isinstance(weight, Tensor) else weight
 
     def add(self, slots: Sequence[int], grads: Sequence[Tensor], weight: Scalar) -> None:
-        """Add `weight` times each gradient to its slot. The slots must be in ascending order."""
-        weight = place(weight, self.flat.device)
+        """Add `weight` times each gradient to its slot. The slots must ascend, and `weight` comes from `place`."""
         if self._native and self._add_natively(slots, grads, weight):
             return
         filled, plans = self.filled, {}

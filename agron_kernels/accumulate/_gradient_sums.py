@@ -122,7 +122,7 @@ class GradientSums:
 
         return switch
 
-    def add_one(self, i: int, grad: Tensor, weight: Weight) -> None:
+    def add_one(self, weight: Weight, i: int, grad: Tensor) -> None:
         """`add` for a single gradient. It runs once for each parameter in a backward pass, so it is kept short."""
         if i in self._layout.places and i not in self._sparse and not grad.is_sparse:
             buffer, slot = self._layout.places[i]
@@ -145,7 +145,8 @@ class GradientSums:
                 slots.append(slot)
                 tensors.append(grad)
         for buffer, (slots, tensors) in dense.items():
-            buffer.add(slots, tensors, weight.converted_for(buffer) if isinstance(weight, Weight) else weight)
+            placed = weight.converted_for(buffer) if isinstance(weight, Weight) else place(weight, buffer.flat.device)
+            buffer.add(slots, tensors, placed)
         for i, grad in sparse.items():
             term = grad.detach().to(compute_dtype(grad.dtype)).coalesce()
             term = _scaled(term, weight.value if isinstance(weight, Weight) else weight)

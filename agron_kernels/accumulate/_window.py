@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -156,8 +157,7 @@ class Window:
         if self.may_be_reduced_unseen:
             loss.backward()
         else:
-            once = Weight(weight)
-            _hooks.backward_into(lambda i, grad: self._sums.add_one(i, grad, once), loss, self.parameters)
+            _hooks.backward_into(functools.partial(self._sums.add_one, Weight(weight)), loss, self.parameters)
         self.take(weight)
 
     def backward_whole(self, loss: Tensor, weight: Scalar, scale: float) -> Scalar:

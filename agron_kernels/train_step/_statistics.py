@@ -61,10 +61,13 @@ class StatisticsGuard:
             self._searched = model, snapshot.take(map(torch_compat.child_table, model.modules()))
 
     def _live(self) -> list[Tensor]:
-        """Like BatchNorm's own kernel, a write through `.data` does not invalidate a graph that has saved them."""
+        """The statistics that exist now. A lazy layer has none before its first forward pass.
+
+        Like BatchNorm's own kernel, a write through `.data` does not invalidate a graph that has saved them.
+        """
         found = {id(t): t for table, name in self._places if (t := table.get(name)) is not None}
-        made = (t for t in found.values() if not nn.parameter.is_lazy(t) and t.is_floating_point())
-        return [distributed.local(t).data for t in made]
+        plain = (t if type(t) is Tensor else distributed.local(t) for t in found.values())
+        return [t.data for t in plain if type(t) is not nn.UninitializedBuffer and t.is_floating_point()]
 
     def _copies_fit(self, live: list[Tensor]) -> bool:
         return [(t.shape, t.dtype, t.device) for t in live] == [(t.shape, t.dtype, t.device) for t in self._copies]
