@@ -7,10 +7,10 @@ give it a `__setstate__` that takes the old ones. tests/test_pickles.py holds bo
 from __future__ import annotations
 
 import sys
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from ._core.modules import Outline, Slot
+from ._core.modules import Slot
 from .accumulate._gradient_sums import GradientSums
 from .accumulate._window import Window
 from .algorithms import GradientClip, GradientNoise
@@ -19,7 +19,7 @@ from .ema._functions import _multi_avg
 
 _OLD_NAMES: dict[str, dict[str, Any]] = {
     "_gradient_sums": {"GradientSums": GradientSums},
-    "_modules": {"Outline": Outline, "Slot": Slot},
+    "_modules": {"Outline": SimpleNamespace, "Slot": Slot},  # an EMA discards its outline when it is loaded
     "_noise": {"NoiseStream": NoiseStream},
     "_window": {"Window": Window},
     "algorithms._clip_and_noise": {"GradientClip": GradientClip, "GradientNoise": GradientNoise},

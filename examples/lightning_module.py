@@ -23,12 +23,11 @@ class Classifier(L.LightningModule):
         self.validating = contextlib.ExitStack()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        # Only now is the net on its device, where the average belongs too.
+        # The net has only now been moved to its device, so the average is made again there.
         earlier, self.ema = self.ema, ak.EMA(self.net, self.hparams.ema_decay)
         if earlier.num_updates:
             self.ema.load_state_dict(earlier.state_dict())
-        # All three go into the optimizer, which is told the loss scale. Under "16-mixed", Lightning's own hooks
-        # see the gradients of a fused optimizer while they are still scaled. Leave gradient_clip_val unset.
+        # The optimizer clips, adds the noise and updates the average in one pass, so gradient_clip_val stays unset.
         return ak.AdamW(
             self.parameters(), lr=1e-2, max_norm=self.hparams.max_norm, noise_std=self.hparams.noise_std, ema=self.ema
         )
@@ -45,7 +44,7 @@ class Classifier(L.LightningModule):
         self.validating.enter_context(self.ema.swapped())
 
     def on_validation_epoch_end(self) -> None:
-        # Not on_validation_end: before that, ModelCheckpoint would save the average as the live weights.
+        # on_validation_end would be too late: ModelCheckpoint saves before it, and would store the averages as weights.
         self.validating.close()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:

@@ -37,10 +37,13 @@ class Slot(NamedTuple):
     key: str
     is_buffer: bool
 
+    @property
+    def tensor(self) -> Any:
+        return self.table[self.key]
 
-def slots(model: nn.Module) -> dict[str, Slot]:
-    """The parameters and persistent buffers by their names in the bare model. A tied tensor has its first name."""
-    found: dict[int, tuple[str, Slot]] = {}
+
+def all_slots(model: nn.Module) -> Iterator[tuple[str, Slot]]:
+    """The parameters and persistent buffers with their names in the bare model. A tied tensor comes once for each."""
     for prefix, module in _walk(model, ""):
         for table, is_buffer in (
             (torch_compat.parameter_table(module), False),
@@ -48,7 +51,14 @@ def slots(model: nn.Module) -> dict[str, Slot]:
         ):
             for key, tensor in table.items():
                 if tensor is not None and key not in torch_compat.non_persistent_buffers(module):
-                    found.setdefault(id(tensor), (prefix + key, Slot(table, key, is_buffer)))
+                    yield prefix + key, Slot(table, key, is_buffer)
+
+
+def slots(model: nn.Module) -> dict[str, Slot]:
+    """As `all_slots`, but a tied tensor has only its first name."""
+    found: dict[int, tuple[str, Slot]] = {}
+    for name, slot in all_slots(model):
+        found.setdefault(id(slot.tensor), (name, slot))
     return dict(found.values())
 
 
@@ -65,20 +75,9 @@ def look_up(wanted: Sequence[Any], keys: Collection[Any], values: Iterable[T], m
     return list(map(dict(zip(map(id, keys), values, strict=True)).get, map(id, wanted), itertools.repeat(missing)))
 
 
-class Outline:
-    """Which module is where in a model. Checking it costs far less than finding the slots again."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._children = [(table, dict(table)) for table in map(torch_compat.child_table, model.modules()) if table]
-
-    def holds(self) -> bool:
-        return all(now == then for now, then in self._children)
-
-
 def names(model: nn.Module) -> dict[int, str]:
     """Maps the id of each tensor in `slots` to its name. Under FSDP2 these are the sharded tensors."""
-    for module in fully_sharded(model):
-        module.reshard()
+    reshard(model)
     return {id(table[key]): name for name, (table, key, _) in slots(model).items()}
 
 
@@ -86,3 +85,11 @@ def fully_sharded(model: nn.Module) -> list[Any]:
     """The model's FSDP2 modules. After a forward pass without a backward pass, they may hold gathered weights."""
     api = sys.modules.get("torch.distributed.fsdp")
     return [] if api is None else [module for module in model.modules() if isinstance(module, api.FSDPModule)]
+
+
+def reshard(model: nn.Module) -> None:
+    """Make the model's FSDP2 modules hold their shards, also after a forward pass that raised."""
+    sharded = fully_sharded(model)
+    torch_compat.end_failed_fsdp_forward(sharded)
+    for module in sharded:
+        module.reshard()

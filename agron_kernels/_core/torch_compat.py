@@ -46,6 +46,11 @@ def may_have_saved_tensor_hooks() -> bool:
     return _saved_tensor_hooks is None or _saved_tensor_hooks(False) is not None
 
 
+def after_this_backward(callback: Callable[[], None]) -> None:
+    """From inside a backward hook, have `callback` called when the whole backward pass has finished."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 # Tensors and devices
 
 _raw_stream = _find("_C._cuda_getCurrentRawStream")
@@ -96,6 +101,10 @@ def forward_pre_hooks(module: nn.Module) -> Collection[Any]:
     return module._forward_pre_hooks.values()
 
 
+def forward_hooks(module: nn.Module) -> Collection[Any]:
+    return module._forward_hooks.values()
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Whether a forward or backward hook is registered on this very module."""
     return any((module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks))
@@ -107,7 +116,16 @@ def has_hooks(module: nn.Module) -> bool:
 class HandlesGradScaler:
     """Mixed into an optimizer, this makes `GradScaler` set `grad_scale` and `found_inf` and leave the rest to it."""
 
-    _step_supports_amp_scaling = True
+    param_groups: list[dict[str, Any]]
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        # Lightning reads this flag too. Where it is set, Lightning refuses `gradient_clip_val`, even without a scaler,
+        # and shows its hooks scaled gradients. So Lightning is told to unscale them first, as for a plain optimizer.
+        # It cannot do that for float16 gradients.
+        if not sys._getframe(1).f_globals.get("__name__", "").startswith(("lightning.", "lightning_fabric.")):
+            return True
+        return any(p.dtype is torch.float16 for group in self.param_groups for p in group["params"])
 
 
 def may_have_step_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
@@ -147,6 +165,22 @@ def is_composable_replica(module: nn.Module) -> bool:
     """Whether the composable `replicate()` was applied to this module."""
     api = sys.modules.get("torch.distributed._composable.replicate")
     return api is not None and isinstance(module, api.DDP)
+
+
+def end_failed_fsdp_forward(sharded_modules: list[Any]) -> None:
+    """Run the forward hooks that an error has kept these FSDP2 modules from running. Parents are listed first.
+
+    Until then FSDP2 takes itself to be in mid-forward, where `reshard()` leaves the root's weights gathered.
+    """
+    states = [module._get_fsdp_state() for module in sharded_modules]
+    if not any(state._training_state.name == "FORWARD" for state in states):
+        return
+    for state in reversed(states):
+        groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+        for group in filter(None, groups):
+            group.wait_for_unshard()  # the next forward would otherwise use what a prefetch has gathered by now
+        if state._training_state.name == "FORWARD":
+            state._post_forward(None, (), None)
 
 
 def has_communication_hook(ddp: DistributedDataParallel) -> bool:

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._backends.protocol import Scalar, compute_dtype
-from .._core import checks, dispatch, distributed, modules, snapshot
+from .._core import atomic, checks, dispatch, distributed, modules
 from .._core.scalars import widen
 from . import _warmups
 from ._averages import is_averaged
+from ._copies import Copies
+from ._finite_buffers import UpdateWithFiniteBuffers
+from ._swap import OpenSwaps, Swap, SwappedBlock
+from ._tracking import Tracked, matching_tensors
 from ._update import Pairs, Schedule, Update
 
 _STATE_VERSION = 1
+# Pickles leave these attributes out. Those of the first release have the last four, which are no longer used.
+_NOT_PICKLED = ("_tracked", "_open_swaps", "_slots", "_sharded_modules", "_outline", "_swaps")
 
 
 class EMA:
@@ -33,6 +39,7 @@ class EMA:
             A function is called as `warmup(decay, t)`, with `t` a 0-d float64 tensor.
         update_every: with a value of k, only every k-th call of `update()` moves the averages.
         buffers: "copy" the buffers, "average" the floating-point ones and copy the rest, or "ignore" them all.
+            Under "average", an element of a buffer that is not finite leaves its average unchanged.
         device: where to keep the averages. By default each is on the device of its tensor.
         backend: "triton", "native" or "reference". None chooses for each tensor.
 
@@ -53,8 +60,6 @@ class EMA:
         >>> model.weight.item()
         4.0
     """
-
-    _kept: tuple[snapshot.Snapshot, dict[str, Tensor], Pairs] | None = None
 
     def __init__(
         self,
@@ -77,9 +82,9 @@ class EMA:
         self._update_every = checks.integer("update_every", update_every, 1)
         self._buffers, self._backend, self._fetch = buffers, backend, device is not None
         self._model = model
-        self._find_slots()
-        self._swaps = 0
-        self.shadow = {name: _shadow_of(name, tensor, device) for name, tensor in self._live().items()}
+        self._tracked: Tracked | None = None
+        self._open_swaps = OpenSwaps()
+        self.shadow = {name: _shadow_of(name, slot.tensor, device) for name, slot in self._slots_of(model).items()}
         if not self.shadow:
             raise ValueError("model has no parameter or buffer to average")
         self.num_updates = torch.zeros((), dtype=torch.int64, device=next(iter(self.shadow.values())).device)
@@ -90,22 +95,21 @@ class EMA:
         plan_update(self).finish()
 
     def copy_to(self, model: nn.Module) -> None:
-        """Overwrite the weights of this model, or of one like it, with the averages."""
-        checks.instance("model", model, nn.Module)
-        _copy("the shadow", _tensors(self._slots_of(model), modules.fully_sharded(model)), self.shadow)
+        """Overwrite the weights of a model with the averages. If any of them does not fit, none is written.
 
-    @contextlib.contextmanager
-    def swapped(self) -> Iterator[None]:
-        """Give the model the averages inside the block. Its own weights return bit for bit, also on an error."""
-        live = self._live()
-        backup = {name: t.detach().to(self.shadow[name].device, copy=True) for name, t in live.items()}
-        _copy("the shadow", live, self.shadow)
-        self._swaps += 1
-        try:
-            yield
-        finally:
-            self._swaps -= 1
-            _copy("the backup", self._live(), backup)
+        Args:
+            model: this EMA's model, or another one with the same names and shapes.
+        """
+        checks.instance("model", model, nn.Module)
+        atomic.commit(Copies("the shadow", _tensors_in(self, model), self.shadow).run)
+
+    def swapped(self) -> SwappedBlock:
+        """Return a context manager that gives the model the averages inside its block.
+
+        Every tensor that was swapped gets its own values back bit for bit, also after an error or a Ctrl-C, and
+        also if the block has changed the model. Until then, they take one more copy of the weights in memory.
+        """
+        return SwappedBlock(functools.partial(plan_swap, self, self._model), self._open_swaps)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the averages and the counts. As in `nn.Module.state_dict`, the tensors are not copies."""
@@ -117,69 +121,94 @@ class EMA:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Load a saved state. Without a warm-up, `{"shadow": {...}}` alone is enough."""
-        checks.state("EMA", state, _STATE_VERSION, ["shadow"] if self._warmup is None else ["shadow", "num_updates"])
-        checks.instance("shadow", state["shadow"], Mapping)
-        updates, calls = (_count(key, state.get(key, 0)) for key in ("num_updates", "calls_since_update"))
-        _copy("the saved shadow", self.shadow, state["shadow"])
-        self.num_updates.fill_(updates)
-        self._calls_since_update.fill_(calls % self._update_every)
+        """Load a saved state. If any part of it does not fit, nothing changes.
 
-    def _slots_of(self, model: nn.Module) -> dict[str, modules.Slot]:
-        return {n: s for n, s in modules.slots(model).items() if not (s.is_buffer and self._buffers == "ignore")}
-
-    def _find_slots(self) -> None:
-        self._slots, self._sharded_modules = self._slots_of(self._model), modules.fully_sharded(self._model)
-        self._outline = modules.Outline(self._model)
-
-    def _live(self) -> dict[str, Tensor]:
-        if not self._outline.holds():  # a submodule was replaced
-            shapes = {name: table[key].shape for name, (table, key, _) in self._slots_of(self._model).items()}
-            checks.same_shapes("the changed model", {name: t.shape for name, t in self.shadow.items()}, shapes)
-            self._find_slots()
-        return _tensors(self._slots, self._sharded_modules)
+        Args:
+            state: what `state_dict` returned. Without a warm-up, `{"shadow": {...}}` alone is enough.
+        """
+        atomic.commit(plan_load(self, state))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_kept"}
+        return {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A copy that is made inside swapped() is not in that block: nothing will ever end the block for it.
+        vars(self).update({name: value for name, value in state.items() if name not in _NOT_PICKLED})
+        self._tracked, self._open_swaps = None, OpenSwaps()
+
+    def _slots_of(self, model: nn.Module) -> dict[str, modules.Slot]:
+        """The slots of the tensors that are averaged. Under FSDP2 they hold the shards."""
+        modules.reshard(model)
+        return {n: s for n, s in modules.slots(model).items() if not (s.is_buffer and self._buffers == "ignore")}
+
+    def _track(self) -> Tracked:
+        """The same object for as long as the model and the shadow hold the same tensors. Every step calls this."""
+        tracked = self._tracked
+        if tracked is not None and tracked.holds(self.shadow):
+            return tracked
+        modules.reshard(self._model)  # FSDP2 may only have put gathered weights in the place of its shards
+        if tracked is None or not tracked.holds(self.shadow):
+            tracked = Tracked(self._model, self._slots_of(self._model), self.shadow, self._buffers == "copy")
+            self._tracked = tracked
+        return tracked
 
     def _pairs(self) -> Pairs:
-        """The same object for as long as the model and the shadow hold the same tensors. Every step calls this."""
-        for module in self._sharded_modules:
-            module.reshard()
-        if self._kept is None or self._kept[1] is not self.shadow or not self._kept[0].holds():
-            live = self._live()
-            copied = [self._buffers == "copy" and self._slots[name].is_buffer for name in live]
-            pairs = Pairs([self.shadow[name] for name in live], list(live.values()), copied)
-            self._kept = snapshot.take([self.shadow, *modules.tables(self._model)]), self.shadow, pairs
-        return self._kept[2]
+        return self._track().pairs
 
 
 def is_beside_model(ema: EMA) -> bool:
     """Whether every average is on the device of its tensor, which an optimizer's kernel needs to update it."""
-    if not ema._fetch:
-        return True
-    pairs = ema._pairs()
-    return all(a.device == t.device for a, t in zip(pairs.averages, pairs.tensors, strict=True))
+    return not ema._fetch or ema._track().is_beside_model()
 
 
 def plan_update(ema: EMA, parameters: tuple[Tensor, ...] = ()) -> Update:
     """Check the next update, and write nothing. An optimizer passes the parameters whose averages it will move."""
-    if ema._swaps:
+    if ema._open_swaps:
         raise RuntimeError("the EMA cannot be updated inside swapped(), where the model holds the averages")
-    if parameters and not is_beside_model(ema):
+    tracked = ema._track()
+    if parameters and ema._fetch and not tracked.is_beside_model():
         raise ValueError(
             "ema is kept on another device than the model; call its update() yourself, or give it to TrainStep"
         )
     decay = widen(checks.scalar("decay", ema.decay, checks.UNIT))
     weight = 1 - _warmups.next_decay(ema._warmup, decay, ema.num_updates)
     schedule = Schedule(weight, ema._update_every, ema.num_updates, ema._calls_since_update)
-    return Update(ema._pairs(), schedule, parameters, ema._backend, ema._fetch)
+    arguments = tracked.pairs, schedule, parameters, ema._backend, ema._fetch
+    try:
+        if (buffers := tracked.finite_buffers) is None:
+            return Update(*arguments)
+        return UpdateWithFiniteBuffers(buffers, buffers.plan(ema._backend, ema._fetch), *arguments)
+    except ValueError:
+        # The list ops know only positions. If a tensor was resized in place, this raises an error with its name.
+        matching_tensors(ema._slots_of(ema._model), ema.shadow)
+        raise
 
 
-def _tensors(slots: dict[str, modules.Slot], sharded_modules: list[Any]) -> dict[str, Tensor]:
-    for module in sharded_modules:
-        module.reshard()
-    return {name: slot.table[slot.key] for name, slot in slots.items()}
+def plan_swap(ema: EMA, model: nn.Module) -> Swap:
+    """Check that `model` can be given the averages, and write nothing."""
+    return Swap(model, _tensors_in(ema, model), ema.shadow)
+
+
+def plan_load(ema: EMA, state: Mapping[str, Any]) -> Callable[[], None]:
+    """Check a saved state, and return the function that loads it. That function cannot fail, and may be repeated."""
+    checks.state("EMA", state, _STATE_VERSION, ["shadow"] if ema._warmup is None else ["shadow", "num_updates"])
+    checks.instance("shadow", state["shadow"], Mapping)
+    updates, calls = (_count(key, state.get(key, 0)) for key in ("num_updates", "calls_since_update"))
+    copies = Copies("the saved shadow", ema.shadow, state["shadow"])
+
+    def load() -> None:
+        copies.run()
+        ema.num_updates.fill_(updates)
+        ema._calls_since_update.fill_(calls % ema._update_every)
+
+    return load
+
+
+def _tensors_in(ema: EMA, model: nn.Module) -> dict[str, Tensor]:
+    slots = ema._slots_of(model)
+    if model is ema._model:
+        return matching_tensors(slots, ema.shadow)
+    return {name: slot.tensor for name, slot in slots.items()}
 
 
 def _shadow_of(name: str, tensor: Tensor, device: torch.device | str | None) -> Tensor:
@@ -190,15 +219,10 @@ def _shadow_of(name: str, tensor: Tensor, device: torch.device | str | None) -> 
 
 
 def _count(name: str, value: Any) -> int:
-    return checks.integer(name, value.item() if isinstance(value, Tensor) else value, 0)
-
-
-@torch.no_grad()
-def _copy(what: str, into: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> None:
-    for name, value in values.items():
-        checks.instance(f"{name} in {what}", value, Tensor)
-    checks.same_shapes(what, *({name: t.shape for name, t in side.items()} for side in (into, values)))
-    sources = [distributed.distributed_like(tensor, values[name]) for name, tensor in into.items()]
-    for tensor, source in zip(into.values(), sources, strict=True):
-        tensor.copy_(source)
-    torch.clear_autocast_cache()  # an open autocast block would otherwise keep using its casts of the old weights
+    if isinstance(value, Tensor):
+        if value.numel() != 1 or value.is_meta or value.layout is not torch.strided:
+            raise ValueError(f"{name} must be one integer, got {value!r}")
+        value = value.item()
+    if (count := checks.integer(name, value, 0)) >= 2**63:
+        raise ValueError(f"{name} must fit into 64 bits, got {count}")
+    return count

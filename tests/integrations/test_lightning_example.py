@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from algorithms.algorithm_support import assert_same_weights, flat
 
+import agron_kernels as ak
+
 L = pytest.importorskip("lightning")
 
 example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "lightning_module.py"))
@@ -68,3 +70,18 @@ def test_a_checkpoint_made_after_validation_resumes_exactly(tmp_path):
     trainer(max_epochs=2).fit(resumed, TRAIN, VALIDATION, ckpt_path=tmp_path / "epoch=0.ckpt", weights_only=True)
     assert_same_weights(resumed, whole, atol=0)
     torch.testing.assert_close(resumed.ema.state_dict(), whole.ema.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
+def test_gradient_clip_val_works_as_with_torchs_plain_adamw(precision):
+    def clipped_gradient(optimizer_class):
+        module = classifier()
+        module.configure_optimizers = lambda: optimizer_class(module.parameters())
+        scaler = torch.amp.GradScaler("cpu", 1024.0) if precision == "16-mixed" else None
+        plugin = L.pytorch.plugins.MixedPrecision(precision, "cpu", scaler)
+        (run := trainer(max_steps=1, plugins=plugin, gradient_clip_val=0.1)).fit(module, TRAIN, VALIDATION)
+        return flat(state["exp_avg"] for state in run.optimizers[0].state.values()) / (1 - 0.9)
+
+    ours = clipped_gradient(ak.AdamW)
+    assert ours.norm().item() == pytest.approx(0.1, rel=1e-3)
+    torch.testing.assert_close(ours, clipped_gradient(torch.optim.AdamW))

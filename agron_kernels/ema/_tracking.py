@@ -1,0 +1,48 @@
+"""Keeps each average paired with the tensor that the model holds under its name."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from torch import Tensor, nn
+
+from .._core import checks, modules, snapshot
+from ._averages import is_averaged
+from ._copies import shapes
+from ._finite_buffers import FiniteBuffers
+from ._update import Pairs
+
+
+def matching_tensors(slots: Mapping[str, modules.Slot], shadow: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors in these slots. Raises ValueError, with the names that differ, unless they fit the shadow."""
+    tensors = {name: slot.tensor for name, slot in slots.items()}
+    checks.same_shapes("the model has changed since the EMA was made, and", shapes(shadow), shapes(tensors))
+    return tensors
+
+
+class Tracked:
+    """The pairs of a model and a shadow. They are valid for as long as both hold the very same tensors."""
+
+    def __init__(
+        self, model: nn.Module, slots: Mapping[str, modules.Slot], shadow: dict[str, Tensor], copy_buffers: bool
+    ) -> None:
+        tensors = matching_tensors(slots, shadow)
+        buffers = {name for name, slot in slots.items() if slot.is_buffer}
+        averaged = [] if copy_buffers else [name for name in tensors if name in buffers and is_averaged(tensors[name])]
+        self.finite_buffers = FiniteBuffers(averaged, shadow, tensors) if averaged else None
+        sources = tensors if self.finite_buffers is None else tensors | self.finite_buffers.stand_ins
+        copied = [copy_buffers and name in buffers for name in tensors]
+        self.pairs = Pairs([shadow[name] for name in tensors], list(sources.values()), copied)
+        self._shadow, self._snapshot = shadow, snapshot.take([shadow, *modules.tables(model)])
+        self._beside = [(shadow[name], tensor) for name, tensor in tensors.items()]
+
+    def holds(self, shadow: dict[str, Tensor]) -> bool:
+        return shadow is self._shadow and self._snapshot.holds()
+
+    def is_beside_model(self) -> bool:
+        """Whether each average is on the device of its tensor."""
+        if any(average.device != tensor.device for average, tensor in self._beside):
+            return False
+        # `.to()` moves parameters without replacing them. From now on, the first pair is enough to notice that.
+        del self._beside[1:]
+        return True
