@@ -110,8 +110,13 @@ def main() -> None:
         report(f"averaged model after {run.steps} steps: loss {model(*make_batch(-1, device)):.3f}")
     if args.checkpoint:
         dcp.save({"run": run}, checkpoint_id=args.checkpoint)
+    dist.barrier()
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main()
+    # DTensor's caches keep the mesh alive, and with it the process group, so gloo's threads outlive
+    # destroy_process_group(). If one of them frees a tensor while Python shuts down, the process aborts. PyTorch has no
+    # public way to stop them. All is saved and printed by now, so the process ends without that shutdown.
+    os._exit(0)

@@ -98,3 +98,4 @@ def as_a_rank(*scenarios):
     torch.save({scenario.__name__: scenario(rank) for scenario in scenarios}, f"{directory}/{rank}.pt")
     dist.barrier()
     dist.destroy_process_group()
+    os._exit(0)  # gloo's threads may abort Python's shutdown: see examples/train_fsdp2.py
