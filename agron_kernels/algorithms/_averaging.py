@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .. import ema
-from .._core import checks, modules
+from .._core import atomic, checks, modules
 from .._core.modules import bare
+from ..ema._ema import plan_swap
 from ._builtin import Builtin
 from ._protocol import AlgorithmContext
 
@@ -19,7 +22,8 @@ class EMA(Builtin):
 
         average += (1 - decay) * (weight - average)
 
-    A run that begins at step 0 starts a new average, unless a state was loaded for it.
+    A run that begins at step 0 starts a new average, unless a state was loaded for it. So does a later run
+    whose model has other names or shapes than in the run before, with a warning.
 
     Args:
         decay: the weight of the old average, in [0, 1].
@@ -60,34 +64,61 @@ class EMA(Builtin):
         self._loaded = False
         self._model: nn.Module | None = None
         self._average: ema.EMA | None = None
-        self._backups: dict[nn.Module, ema.EMA] = {}
+        self._restorers: dict[nn.Module, Callable[[], None]] = {}  # for each model that holds the averages
 
     def on_train_begin(self, ctx: AlgorithmContext) -> None:
         """Start a new average, or continue the one that was loaded or that belongs to a resumed run."""
-        self._follow(ctx.model, self.shadow if self._loaded or ctx.step > 0 else {})
-        self._loaded = False
+        shadow = self.shadow if self._loaded or ctx.step > 0 else {}
+        average = self._copy_of(ctx.model)
+        try:
+            _load(average, shadow, ctx.model)
+        except ValueError as error:
+            if self._loaded or self._bound() is None:  # the user has asked for these very averages
+                raise
+            checks.warn(f"the model has changed since the last run, so a new average starts: {error}")
+        self._follow(ctx.model, average, loaded=False)
 
     def on_step_end(self, ctx: AlgorithmContext, loss: Tensor | None) -> None:
         """Move the averages towards the weights."""
-        if self._backups.pop(bare(ctx.model), None) is not None:
+        if self._restorers.pop(bare(ctx.model), None) is not None:
             checks.warn("the model was trained after apply_shadow() with no restore(); its earlier weights are gone")
-        average, t = self._bound() or self._follow(ctx.model, self.shadow), ctx.step + 1
+        average, t = self._bound(), ctx.step + 1
+        if average is None:
+            self._follow(ctx.model, average := self._average_of(ctx.model, self.shadow), loaded=False)
         average.decay = min(self.decay, (1 + t) / (10 + t)) if self.warmup_steps > 0 else self.decay
         average.update()
         self._loaded = False
 
     def apply_shadow(self, model: nn.Module) -> None:
-        """Give the model the averages. However often this is called, `restore` brings back its own weights."""
+        """Give a model the averages, until `restore`. If this raises, it does not leave any of them in the model.
+
+        Args:
+            model: the trained model, or one with the same names and shapes. It may already hold the averages.
+        """
         if not self.shadow:
             raise RuntimeError("there is no average yet: train first, or load a state")
-        backup = self._backups.get(bare(model)) or self._copy_of(model)
-        (self._bound() or self._average_of(model, self.shadow)).copy_to(model)
-        self._backups[bare(model)] = backup
+        swap = plan_swap(self._bound() or self._average_of(model, self.shadow), model)
+        try:
+            self.restore(model)
+            self._restorers[bare(model)] = swap.end
+            swap.begin()
+        except BaseException:
+            self.restore(model)
+            raise
 
     def restore(self, model: nn.Module) -> None:
-        """Undo `apply_shadow`, bit for bit. Does nothing to a model that holds its own weights."""
-        if (backup := self._backups.pop(bare(model), None)) is not None:
-            backup.copy_to(model)
+        """Undo `apply_shadow`, bit for bit.
+
+        Args:
+            model: the model that was given the averages. Nothing happens to one that holds its own weights.
+        """
+
+        def change() -> None:
+            if bare(model) in self._restorers:
+                self._restorers[bare(model)]()
+                del self._restorers[bare(model)]
+
+        atomic.commit(change)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the averages. As in `nn.Module.state_dict`, the tensors are not copies."""
@@ -99,12 +130,19 @@ class EMA(Builtin):
         shadow: Any = state.get("shadow")
         checks.instance("shadow", shadow, Mapping)
         for name, value in shadow.items():
+            checks.instance("a name in the saved shadow", name, str)
             checks.instance(f"{name} in the saved shadow", value, Tensor)
+            if value.is_meta or value.layout is not torch.strided:
+                raise TypeError(f"{name} in the saved shadow must be a dense tensor with values, got {value!r}")
         if self._model is None:
-            self.shadow = {name: value.detach().clone() for name, value in shadow.items()}
+            self._assign(shadow={name: value.detach().clone() for name, value in shadow.items()}, _loaded=bool(shadow))
         else:
-            self._follow(self._model, shadow)
-        self._loaded = bool(shadow)
+            self._follow(self._model, self._average_of(self._model, shadow), loaded=bool(shadow))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # The first release kept a swapped model's own weights as the shadow of a second EMA.
+        restorers = {model: functools.partial(old.copy_to, model) for model, old in state.get("_backups", {}).items()}
+        vars(self).update({"_restorers": restorers} | {key: state[key] for key in state if key != "_backups"})
 
     def _copy_of(self, model: nn.Module) -> ema.EMA:
         return ema.EMA(model, buffers="copy" if self.use_buffers else "ignore", backend=self.backend)
@@ -112,18 +150,24 @@ class EMA(Builtin):
     def _average_of(self, model: nn.Module, shadow: Mapping[str, Tensor]) -> ema.EMA:
         """A new average of `model`. It starts from `shadow` or, if that is empty, from the weights."""
         average = self._copy_of(model)
-        if shadow:
-            average.load_state_dict({"shadow": _renamed(shadow, model, average)})
+        _load(average, shadow, model)
         return average
 
-    def _follow(self, model: nn.Module, shadow: Mapping[str, Tensor]) -> ema.EMA:
-        average = self._average_of(model, shadow)
-        self._model, self._average, self.shadow = model, average, average.shadow
-        return average
+    def _follow(self, model: nn.Module, average: ema.EMA, loaded: bool) -> None:
+        self._assign(_model=model, _average=average, shadow=average.shadow, _loaded=loaded)
+
+    def _assign(self, **attributes: Any) -> None:
+        """Set several attributes in one call, so that an interrupt cannot come between them."""
+        vars(self).update(attributes)
 
     def _bound(self) -> ema.EMA | None:
         """The average that owns `shadow`. There is none before a run, or once somebody has assigned to `shadow`."""
         return self._average if self._average is not None and self._average.shadow is self.shadow else None
+
+
+def _load(average: ema.EMA, shadow: Mapping[str, Tensor], model: nn.Module) -> None:
+    if shadow:
+        average.load_state_dict({"shadow": _renamed(shadow, model, average)})
 
 
 def _renamed(shadow: Mapping[str, Tensor], model: nn.Module, average: ema.EMA) -> dict[str, Tensor]:

@@ -20,7 +20,7 @@ class ZLoss(Builtin):
     Args:
         weight: the factor of the z-loss.
         ignore_padding: if true, the mean leaves out the tokens whose `attention_mask` is 0 or, in a batch without a
-            mask, whose label is -100.
+            mask, whose label is -100. With "labels", it leaves out those whose label is -100, whatever the mask says.
         backend: "triton", "native" or "reference". None chooses for each tensor.
 
     Example:
@@ -33,10 +33,13 @@ class ZLoss(Builtin):
     category = "stability"
     description = "Pulls each position's log-partition towards 0, from one read of the logits."
 
-    def __init__(self, weight: float = 1e-4, *, ignore_padding: bool = False, backend: str | None = None) -> None:
+    def __init__(self, weight: float = 1e-4, *, ignore_padding: bool | str = False, backend: str | None = None) -> None:
         super().__init__(backend, weight=weight, ignore_padding=ignore_padding)
         self.weight = checks.number("weight", weight, checks.NON_NEGATIVE)
-        self.ignore_padding = bool(ignore_padding)
+        by_name = isinstance(ignore_padding, str)
+        self.ignore_padding = (
+            checks.choice("ignore_padding", ignore_padding, ["labels"]) if by_name else bool(ignore_padding)
+        )
 
     def compute_loss(self, ctx: AlgorithmContext, batch: Batch, outputs: Any, loss: Tensor | None) -> Tensor | None:
         """Return `loss` plus the z-loss of the logits in `outputs`."""
@@ -47,8 +50,18 @@ class ZLoss(Builtin):
                 f"ZLoss needs logits, and the model's {type(outputs).__name__} has none; "
                 "with patch_loss(fuse_linear=True), pass z_weight there instead"
             )
-        mask = _unpadded(batch, logits) if self.ignore_padding else None
+        if self.ignore_padding == "labels":
+            mask: Tensor | None = _labelled(batch, logits)
+        else:
+            mask = _unpadded(batch, logits) if self.ignore_padding else None
         return loss + z_loss(logits, self.weight, mask=mask, backend=self.backend)
+
+
+def _labelled(batch: Batch, logits: Tensor) -> Tensor:
+    labels = batch.get("labels")
+    if labels is None or labels.shape != logits.shape[:-1]:
+        raise ValueError(f'ignore_padding="labels" needs labels of shape {tuple(logits.shape[:-1])} in the batch')
+    return (labels != IGNORED_LABEL).to(logits.device)
 
 
 def _unpadded(batch: Batch, logits: Tensor) -> Tensor | None:

@@ -47,3 +47,17 @@ def test_no_loss_stays_none():
 def test_no_logits_is_an_error():
     with pytest.raises(TypeError, match="needs logits"):
         z_term(ZLoss(), {"logits": None})
+
+
+def test_padding_can_be_read_from_the_labels_under_a_mask_of_ones():
+    keep, outputs = torch.tensor(KEEP), {"logits": torch.randn(2, 3, 19)}
+    batch = {"attention_mask": torch.ones(2, 3), "labels": torch.where(keep, 1, -100)}
+    terms = 0.1 * outputs["logits"].double().logsumexp(-1).square()
+    torch.testing.assert_close(
+        z_term(ZLoss(0.1, ignore_padding="labels"), outputs, **batch), terms[keep].mean().float()
+    )
+    torch.testing.assert_close(z_term(ZLoss(0.1, ignore_padding=True), outputs, **batch), terms.mean().float())
+    with pytest.raises(ValueError, match=r"needs labels of shape \(2, 3\)"):
+        z_term(ZLoss(ignore_padding="labels"), outputs, attention_mask=keep)
+    with pytest.raises(ValueError, match="ignore_padding"):
+        ZLoss(ignore_padding="label")
