@@ -14,6 +14,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from .._core import checks, dispatch, modules, torch_compat
 from ..linear_loss import linear_cross_entropy
 from ..losses import cross_entropy
+from . import _bypass
 from ._deferred_logits import DeferredLogits, DeferringForward, fusable_head
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -32,6 +33,10 @@ class CausalLoss:
     label_smoothing: float = 0.0
     fuse_linear: bool = False
     backend: str | None = None
+    usage: _bypass.Usage = dataclasses.field(default_factory=_bypass.Usage, repr=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"usage": _bypass.Usage()} | state)  # pickles of the first release have none
 
     def __call__(
         self,
@@ -59,6 +64,7 @@ class CausalLoss:
             loss = linear_cross_entropy(hidden, logits.weight, target, linear_bias=bias, softcap=softcap, **options)
         else:
             loss = cross_entropy(logits, target, **options)
+        self.usage.count_backward_passes(loss)
         if num_items_in_batch is None:
             return loss
         # This counts the targets of all accumulated micro-batches. If there are none, the loss is 0.
@@ -98,7 +104,8 @@ def patch_loss(
 
         loss = mean(cross_entropy(logits, next_token) + z_weight * logsumexp(logits) ** 2)
 
-    A later call replaces the options.
+    A later call replaces the options. If the model is then trained on some other loss, as TRL's trainers do, the z-loss
+    and the smoothing cannot be applied, and a warning says so.
 
     Args:
         model: a Transformers model. It may be compiled, or wrapped by DDP, FSDP2, accelerate or peft.
@@ -132,8 +139,10 @@ def patch_loss(
         # An earlier call may have installed a DeferringForward, which accelerate may have wrapped since.
         if not isinstance(inspect.unwrap(inner.forward, stop=_is_deferring), DeferringForward):
             inner.forward = DeferringForward(inner)
-    if z_weight and _warn_if_bypassed not in torch_compat.forward_pre_hooks(model):
-        model.register_forward_pre_hook(_warn_if_bypassed, with_kwargs=True)
+    if z_weight or label_smoothing:
+        _bypass.watch(inner)
+        if _warn_if_bypassed not in torch_compat.forward_pre_hooks(model):
+            model.register_forward_pre_hook(_warn_if_bypassed, with_kwargs=True)
     inner.loss_function = CausalLoss(inner, z_weight, label_smoothing, bool(fuse_linear), backend)
     return model
 
@@ -143,11 +152,8 @@ def _is_deferring(forward: Any) -> bool:
 
 
 def _warn_if_bypassed(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """A forward pre-hook that notices withheld labels. Unlike `_bypass.watch`, it also serves a compiled model."""
     if torch.compiler.is_compiling() or not (model.training and torch.is_grad_enabled()):
         return
-    loss = language_model(model).loss_function
-    if len(args) <= 1 and kwargs.get("labels") is None and isinstance(loss, CausalLoss) and loss.z_weight:
-        checks.warn_once(
-            "the model is training without labels, so its z-loss is not applied. Trainer withholds them under "
-            "label_smoothing_factor and compute_loss_func; use patch_loss(label_smoothing=...) or FusedTrainer"
-        )
+    if len(args) <= 1 and kwargs.get("labels") is None:
+        _bypass.warn_if_options_are_lost(language_model(model).loss_function)

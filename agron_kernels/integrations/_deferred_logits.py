@@ -21,8 +21,15 @@ from .._core import distributed, torch_compat
 from .._core.dispatch import PLAIN_TYPES
 
 
-def _refuse(reason: str) -> NoReturn:
-    raise ValueError(f"fuse_linear=True is not possible here: {reason}. patch_loss works without it")
+class _UnsupportedAttribute(ValueError, AttributeError):
+    """To a model that uses an attribute of the placeholder, this is a ValueError. To `hasattr`, it means no.
+
+    Wrappers of `forward`, such as accelerate's for mixed precision, use `hasattr` to find the tensors in an output.
+    """
+
+
+def _refuse(reason: str, error: type[ValueError] = ValueError) -> NoReturn:
+    raise error(f"fuse_linear=True is not possible here: {reason}. patch_loss works without it")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -78,7 +85,7 @@ class DeferredLogits:
             return lambda: self
         if name.startswith("_") or not hasattr(Tensor, name):
             raise AttributeError(name)
-        _refuse(f"the model uses logits.{name}")
+        _refuse(f"the model uses logits.{name}", _UnsupportedAttribute)
 
     def _unsupported(self, *_: Any) -> NoReturn:
         _refuse("the model indexes its logits, or does more arithmetic on them than a scale and a softcap")

@@ -11,14 +11,16 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
-from .._core import checks, dispatch, distributed
-from ..clip import clip_grad_norm_
+from .._core import atomic, checks, dispatch, distributed
+from ..clip import clip_grad_norm_, grad_norm
 from ..clip._noise import NoiseStream
 from ..ema import EMA
-from . import _trainer_state
+from ..ema._ema import plan_load
+from . import _bypass, _trainer_state
 from ._causal_loss import CausalLoss, language_model, why_unpatchable
 
 _PRIVATE_HOOKS = ("_clip_grad_norm", "_get_grad_norm")
@@ -30,6 +32,7 @@ class FusedTrainer(Trainer):
         g = g * min(1, max_grad_norm / (norm + 1e-6)) + noise_std * N(0, 1)
 
     A step whose gradient is not finite changes neither the weights nor the EMA. It runs on one device or under DDP.
+    If its optimizer is an `ak.AdamW` with an `ema`, that average is saved and resumed with the checkpoints too.
 
     Args:
         *args: the positional arguments of `Trainer`.
@@ -81,6 +84,7 @@ class FusedTrainer(Trainer):
         self._backend = backend
         self.ema: EMA | None = None
         self._noise: NoiseStream | None = None
+        self._hooks: list[RemovableHandle] = []
         self._resumed: Mapping[str, Any] | None = None
         self._finite: bool | None = None  # whether this step's gradient is finite; None until it is clipped
         super().__init__(*args, **kwargs)
@@ -154,10 +158,21 @@ class FusedTrainer(Trainer):
         )
         self._finite = math.isfinite(norm)
         if not self._finite:
-            model.zero_grad()  # optimizers skip parameters that have no gradient
+            if not self._optimizer_will_skip():
+                model.zero_grad()  # optimizers skip parameters that have no gradient
             if self.accelerator.scaler is None:  # under a loss scaler, overflows are routine
                 checks.warn(f"skipped step {self.state.global_step + 1}, whose gradient is non-finite")
         return norm
+
+    def _optimizer_will_skip(self) -> bool:
+        """Whether the optimizer has an EMA and will itself find a non-finite gradient.
+
+        It must then get to see that gradient. A step without any gradients is not skipped, and would move its EMA.
+        """
+        if self.optimizer is None or self._optimizer_ema() is None:
+            return False
+        parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
+        return not math.isfinite(grad_norm(parameters, backend=self._backend))
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: Tensor | None = None) -> Tensor:
         """At `max_grad_norm=0`, Trainer calls this without `_clip_grad_norm`. The noise must still be added."""
@@ -177,7 +192,12 @@ class FusedTrainer(Trainer):
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         """Run Trainer's evaluation, with the averaged weights if `ema_decay` is set."""
-        with contextlib.nullcontext() if self.ema is None else self.ema.swapped():
+        if self.ema is None:
+            return super().evaluation_loop(*args, **kwargs)
+        # A schedule-free optimizer changes the weights in eval(), which Trainer would call while they are swapped.
+        if callable(to_evaluation_mode := getattr(self.optimizer, "eval", None)):
+            to_evaluation_mode()
+        with self.ema.swapped():
             return super().evaluation_loop(*args, **kwargs)
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
@@ -185,16 +205,24 @@ class FusedTrainer(Trainer):
         checkpoint: Any = resume_from_checkpoint
         if checkpoint is True:
             checkpoint = get_last_checkpoint(self.args.output_dir)
-        self._resumed = _trainer_state.load(checkpoint) if checkpoint else None
+        saved = _trainer_state.load(checkpoint) if checkpoint else None
+        if saved is not None and self.model_init is None:  # refuse a bad average before Trainer loads the weights
+            self._plan_loads(saved, self._new_ema())
         try:
+            self._resumed = saved
             return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
             self._resumed = None
+            while self._hooks:
+                self._hooks.pop().remove()
 
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         """Save the live weights and, beside them, the EMA and the noise stream. Checkpoints are saved by this too."""
+        directory = output_dir or str(self.args.output_dir)
         if self.args.should_save and (self.ema or self.noise_std):
-            _trainer_state.save(output_dir or str(self.args.output_dir), self._noise, self.ema)
+            _trainer_state.save(directory, self._noise, self.ema)
+        if self.args.should_save and (optimizer_ema := self._optimizer_ema()) is not None:
+            _trainer_state.save_optimizer_ema(directory, optimizer_ema)
         super().save_model(output_dir, *args, **kwargs)
 
     def _begin(self) -> None:
@@ -205,23 +233,48 @@ class FusedTrainer(Trainer):
         elif saved is not None or self._noise is None:
             fresh = NoiseStream(torch.Generator().manual_seed(self.args.seed))
             self._noise = NoiseStream.from_state(fresh.state_dict() | {"count": self.state.global_step})
-        if self._ema_decay is not None:
-            self.ema = _trainer_state.TrainedEMA(self.model, self._ema_decay, self._backend)
-            if saved is not None:
-                self._load_ema(saved)
+        ema = self._new_ema()
+        if saved is not None:
+            self._load_averages(saved, ema)
+        self.ema = ema
+        if (loss := self._fused_loss()) is not None and (loss.z_weight or loss.label_smoothing):
+            self._hooks += _bypass.watch(loss.model)  # a subclass may compute a loss of its own
 
     def _end(self) -> None:
         """If Trainer has loaded the best checkpoint, load its EMA too, since that is what was evaluated."""
         if self.args.load_best_model_at_end and self.state.best_model_checkpoint is not None:
-            self._load_ema(_trainer_state.load(self.state.best_model_checkpoint))
+            self._load_averages(_trainer_state.load(self.state.best_model_checkpoint), self.ema)
 
-    def _load_ema(self, saved: Mapping[str, Any]) -> None:
-        if self.ema is None:
-            return
-        if saved["ema"] is None:
-            checks.warn(f"the checkpoint has no EMA in {_trainer_state.FILE_NAME}, so none is loaded")
-        else:
-            self.ema.load_state_dict(saved["ema"])
+    def _new_ema(self) -> EMA | None:
+        if self._ema_decay is None:
+            return None
+        return _trainer_state.TrainedEMA(self.model, self._ema_decay, self._backend)
+
+    def _optimizer_ema(self) -> EMA | None:
+        """The average that a fused optimizer updates in its step."""
+        optimizer: Any = self.optimizer
+        while hasattr(optimizer, "optimizer"):  # accelerate wraps it
+            optimizer = optimizer.optimizer
+        ema = getattr(optimizer, "ema", None)
+        return ema if isinstance(ema, EMA) else None
+
+    def _plan_loads(self, saved: Mapping[str, Any], ema: EMA | None) -> dict[str, Callable[[], None] | None]:
+        """Check the saved averages. For each one in use, maps its file to the function that loads it, or to None."""
+        parts = {
+            _trainer_state.FILE_NAME: (ema, saved["ema"]),
+            _trainer_state.OPTIMIZER_EMA_FILE_NAME: (self._optimizer_ema(), saved["optimizer_ema"]),
+        }
+        return {
+            file: None if state is None else plan_load(average, state)
+            for file, (average, state) in parts.items()
+            if average is not None
+        }
+
+    def _load_averages(self, saved: Mapping[str, Any], ema: EMA | None) -> None:
+        loads = self._plan_loads(saved, ema)
+        for file in (file for file, load in loads.items() if load is None):
+            checks.warn(f"the checkpoint has no EMA in {file}, so none is loaded")
+        atomic.commit(lambda: [load() for load in loads.values() if load is not None])
 
 
 @dataclasses.dataclass(eq=False)

@@ -1,0 +1,49 @@
+"""Our loss and optimizer after `accelerator.prepare`."""
+
+import math
+
+import pytest
+import torch
+from algorithms.algorithm_support import batches
+from transformers_support import tiny
+
+import agron_kernels as ak
+from agron_kernels.integrations.transformers import patch_loss
+
+accelerate = pytest.importorskip("accelerate")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state():
+    """Accelerate keeps its precision in a global."""
+    accelerate.state.AcceleratorState._reset_state(True)
+    yield
+    accelerate.state.AcceleratorState._reset_state(True)
+
+
+@pytest.mark.parametrize("return_dict", [True, False])
+def test_fuse_linear_on_a_model_that_was_prepared_for_bf16(return_dict):
+    accelerator, (batch,) = accelerate.Accelerator(mixed_precision="bf16", cpu=True), batches(1)
+    model, stock = patch_loss(accelerator.prepare(tiny()), fuse_linear=True), accelerator.prepare(tiny())
+    outputs, truth = model(**batch, return_dict=return_dict), stock(**batch).loss
+    assert (outputs.logits if return_dict else outputs[1]) is None
+    (outputs[0] + truth).backward()
+    torch.testing.assert_close(
+        (outputs[0], model.lm_head.weight.grad), (truth, stock.lm_head.weight.grad), rtol=0.02, atol=3e-3
+    )
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_the_documented_way_holds_the_scheduler_on_a_skipped_step(scaled):
+    accelerator, model = accelerate.Accelerator(cpu=True), torch.nn.Linear(2, 1)
+    if scaled:  # Accelerate makes a scaler only on a GPU
+        accelerator.scaler = torch.amp.GradScaler("cpu", 1024.0)
+    adamw = ak.AdamW(model.parameters(), lr=1.0)
+    model, optimizer, scheduler = accelerator.prepare(model, adamw, torch.optim.lr_scheduler.StepLR(adamw, 1, 0.5))
+    for value in (1.0, math.inf, 1.0):
+        accelerator.backward(model(torch.full((2,), value)).sum())
+        optimizer.step()
+        if not adamw.skipped:
+            scheduler.step()
+        optimizer.zero_grad()
+    assert scheduler.get_last_lr() == [0.25] and model.weight.isfinite().all()
