@@ -49,17 +49,17 @@ def warn_if_options_are_lost(loss: Any) -> None:
 
 def watch(model: Any) -> list[RemovableHandle]:
     """Watch the backward passes of a Transformers model, and return the handles of the hooks that this has added."""
-    parts = [model.get_decoder()]
-    with contextlib.suppress(NotImplementedError):  # this hook serves callers of `backbone.forward`, who skip the other
+    # The backbone is a child that is itself a Transformers model. Some models skip it, and call its decoder.
+    parts = [*(child for child in model.children() if hasattr(child, "get_decoder")), model.get_decoder()]
+    with contextlib.suppress(NotImplementedError):  # a call of `backbone.forward` skips the backbone's own hooks
         parts.append(model.get_input_embeddings())
     # Some models call their head "decoder", and `fuse_linear` refuses a head that has hooks.
     unsuitable = model, model.get_output_embeddings()
-    parts = [model.base_model if part in unsuitable else part for part in parts]
     return [
         part.register_forward_hook(_Watcher(model))
         for part in parts
         if isinstance(part, nn.Module)
-        and part is not model
+        and part not in unsuitable
         and not any(isinstance(hook, _Watcher) for hook in torch_compat.forward_hooks(part))
     ]
 
