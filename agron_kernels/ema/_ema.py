@@ -84,7 +84,9 @@ class EMA:
         self._model = model
         self._tracked: Tracked | None = None
         self._open_swaps = OpenSwaps()
-        self.shadow = {name: _shadow_of(name, slot.tensor, device) for name, slot in self._slots_of(model).items()}
+        self.shadow: dict[str, Tensor] = {}
+        for name, slot in self._slots_of(model).items():
+            self.shadow[name] = _shadow_of(name, slot.tensor, device)
         if not self.shadow:
             raise ValueError("model has no parameter or buffer to average")
         self.num_updates = torch.zeros((), dtype=torch.int64, device=next(iter(self.shadow.values())).device)
@@ -139,7 +141,9 @@ class EMA:
     def _slots_of(self, model: nn.Module) -> dict[str, modules.Slot]:
         """The slots of the tensors that are averaged. Under FSDP2 they hold the shards."""
         modules.reshard(model)
-        return {n: s for n, s in modules.slots(model).items() if not (s.is_buffer and self._buffers == "ignore")}
+        # A weight that was tied after the EMA was made keeps an average under each of its names.
+        slots = modules.slots(model) | {name: slot for name, slot in modules.all_slots(model) if name in self.shadow}
+        return {n: s for n, s in slots.items() if not (s.is_buffer and self._buffers == "ignore")}
 
     def _track(self) -> Tracked:
         """The same object for as long as the model and the shadow hold the same tensors. Every step calls this."""

@@ -303,6 +303,15 @@ def test_a_change_of_the_model_is_refused_by_name(name):
     assert (run.weights(), run.state()) == before
 
 
+def test_a_weight_that_is_tied_later_is_swapped_and_returns():
+    run = Run()
+    run.model.head.weight = run.model.body.weight
+    run.live = run.weights()
+    with run.ema.swapped():
+        assert torch.equal(run.model.body.weight, run.ema.shadow["head.weight"])
+    run.assert_live()
+
+
 def test_a_tensor_that_was_resized_in_place_is_refused_by_name():
     run = Run()
     run.ema.update()
