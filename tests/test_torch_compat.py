@@ -1,4 +1,4 @@
-"""A canary for each private name of PyTorch. If one of these fails under a new torch, torch_compat.py needs an update."""
+"""A canary for each private name of PyTorch. If one fails under a new torch, torch_compat.py needs an update."""
 
 import ast
 import inspect
@@ -102,6 +102,15 @@ def test_module_hooks_are_seen(kind):
     getattr(module, f"register_{kind}_hook")(print)
     assert torch_compat.has_hooks(module)
     assert (print in torch_compat.forward_pre_hooks(module)) == (kind == "forward_pre")
+    assert (print in torch_compat.forward_hooks(module)) == (kind == "forward")
+
+
+def test_a_callback_runs_after_the_whole_backward_pass():
+    x, seen = torch.ones(1, requires_grad=True), []
+    y = 2 * x
+    y.register_hook(lambda _: torch_compat.after_this_backward(lambda: seen.append(x.grad.item())))
+    y.backward()
+    assert seen == [2]
 
 
 def test_step_pre_hooks_are_seen():
@@ -146,6 +155,18 @@ def test_the_shard_of_a_dtensor_is_its_own(one_rank):
     dtensor = distribute_tensor(torch.ones(2), init_device_mesh("cpu", (1,)), [Shard(0)]).requires_grad_()
     assert torch_compat.local_shard(dtensor) is torch_compat.local_shard(dtensor)
     assert torch_compat.local_shard(dtensor).data_ptr() == dtensor.to_local().data_ptr()
+
+
+def test_a_failed_forward_of_fsdp2_can_be_ended(one_rank):
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import DTensor, init_device_mesh
+
+    model = fully_shard(nn.Linear(2, 2), mesh=init_device_mesh("cpu", (1,)))
+    with pytest.raises(RuntimeError, match="shapes"), torch.no_grad():
+        model(torch.ones(1, 3))
+    torch_compat.end_failed_fsdp_forward([model])
+    model.reshard()
+    assert isinstance(model.weight, DTensor)
 
 
 def test_the_options_of_ddp_are_seen(one_rank):

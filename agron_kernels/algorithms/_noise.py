@@ -63,7 +63,7 @@ class GradientNoise(Builtin):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue the saved noise stream. After one of Agron's states, which has none, a new stream starts."""
         super().load_state_dict(state)
-        self._stream = None if state.get("noise") is None else NoiseStream.from_state(state["noise"])
+        self._stream = None if state.get("noise") is None else NoiseStream.from_state(state["noise"], self._stream)
 
     def _source(self, ctx: AlgorithmContext) -> NoiseStream:
         if self._stream is None:

@@ -165,15 +165,20 @@ def is_beside_model(ema: EMA) -> bool:
     return not ema._fetch or ema._track().is_beside_model()
 
 
+def require_beside_model(ema: EMA) -> None:
+    if not is_beside_model(ema):
+        raise ValueError(
+            "ema is kept on another device than the model; call its update() yourself, or give it to TrainStep"
+        )
+
+
 def plan_update(ema: EMA, parameters: tuple[Tensor, ...] = ()) -> Update:
     """Check the next update, and write nothing. An optimizer passes the parameters whose averages it will move."""
     if ema._open_swaps:
         raise RuntimeError("the EMA cannot be updated inside swapped(), where the model holds the averages")
     tracked = ema._track()
-    if parameters and ema._fetch and not tracked.is_beside_model():
-        raise ValueError(
-            "ema is kept on another device than the model; call its update() yourself, or give it to TrainStep"
-        )
+    if parameters and ema._fetch:
+        require_beside_model(ema)
     decay = widen(checks.scalar("decay", ema.decay, checks.UNIT))
     weight = 1 - _warmups.next_decay(ema._warmup, decay, ema.num_updates)
     schedule = Schedule(weight, ema._update_every, ema.num_updates, ema._calls_since_update)

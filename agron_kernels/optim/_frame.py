@@ -14,7 +14,7 @@ from .._core.scalars import widen
 from ..clip._gradients import is_finite
 from ..clip._noise import NoiseStream
 from ..ema import EMA
-from ..ema._ema import is_beside_model, plan_update
+from ..ema._ema import require_beside_model
 from . import _saving
 from ._handover import StepInput, handed_to
 from ._hyperparameters import Reader
@@ -65,12 +65,11 @@ class FusedOptimizer(torch.optim.Optimizer, NoiseOwner, torch_compat.HandlesGrad
         checks.instance("generator", generator, torch.Generator, optional=True)
         dispatch.requested(backend)
         super().__init__(params, defaults)
-        parameters = Parameters.of(self.param_groups)
-        if ema is not None and not is_beside_model(ema):
-            plan_update(ema, parameters.tensors)
+        if ema is not None:
+            require_beside_model(ema)
         noise_stream_of(self)
         _saving.note_stream(self.param_groups, self._stream)
-        self.grad_norm = zero_norm(parameters)
+        self.grad_norm = zero_norm(Parameters.of(self.param_groups))
 
     @property  # type: ignore[override]
     def state(self) -> Any:
