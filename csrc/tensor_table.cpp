@@ -41,6 +41,17 @@ std::vector<uint32_t> sort_by_address(const std::vector<Extent>& extents) {
   return order;
 }
 
+// The same. Tensors mostly stay where they were in the last step, so the last order of as many extents is tried first.
+const std::vector<uint32_t>& order_by_address(const std::vector<Extent>& extents) {
+  thread_local std::vector<uint32_t> recent[7];
+  std::vector<uint32_t>& order = recent[extents.size() % 7];
+  const auto is_before = [&](uint32_t a, uint32_t b) { return extents[a].begin < extents[b].begin; };
+  if (order.size() != extents.size() || !std::is_sorted(order.begin(), order.end(), is_before)) {
+    order = sort_by_address(extents);
+  }
+  return order;
+}
+
 template <class Fill>
 py::bytes words(size_t count, Fill fill) {
   py::bytes result(nullptr, count * sizeof(int64_t));
@@ -136,7 +147,7 @@ void TensorTable::leave_out_overlaps(const std::vector<Range>& others) {
 
   std::vector<char> overlaps(count + 1);
   Extent furthest{0, 0, count};  // of those so far, the one that ends last
-  for (uint32_t i : sort_by_address(extents)) {
+  for (uint32_t i : order_by_address(extents)) {
     const Extent& extent = extents[i];
     if (extent.begin < furthest.end) overlaps[extent.entry] = overlaps[furthest.entry] = true;
     if (extent.end > furthest.end) furthest = extent;

@@ -38,9 +38,9 @@ def test_every_name_has_a_canary():
 @pytest.mark.parametrize("renamed", [False, True])
 @pytest.mark.parametrize("pre_dispatch", [False, True])
 def test_make_fx_is_noticed(pre_dispatch, renamed, monkeypatch):
-    assert torch_compat._dispatch_mode and torch_compat._pre_dispatch_mode and torch_compat._PROXY_KEY is not None
+    assert torch_compat._count_dispatch_modes and torch_compat._pre_dispatch_modes
     if renamed:
-        monkeypatch.setattr(torch_compat, "_dispatch_mode", None)
+        monkeypatch.setattr(torch_compat, "_count_dispatch_modes", None)
     seen = []
     make_fx(lambda x: seen.append(torch_compat.is_make_fx_tracing()) or x, pre_dispatch=pre_dispatch)(torch.ones(1))
     assert seen == [True] and not torch_compat.is_make_fx_tracing()

@@ -25,8 +25,8 @@ class Interval(NamedTuple):
     brackets: str
 
     def holds(self, x: float) -> bool:
-        above = x >= self.low if self.brackets[0] == "[" else x > self.low
-        return above and (x <= self.high if self.brackets[1] == "]" else x < self.high)
+        low, high, brackets = self
+        return low < x < high or (x == low and brackets[0] == "[") or (x == high and brackets[1] == "]")
 
     def __str__(self) -> str:
         return f"{self.brackets[0]}{self.low:g}, {self.high:g}{self.brackets[1]}"
@@ -53,7 +53,7 @@ def number(name: str, value: Any, interval: Interval) -> float:
 
 def scalar(name: str, value: Any, interval: Interval) -> Scalar:
     """A number or a 0-d tensor. The range of a tensor is checked only where reading it needs no host sync."""
-    if type(value) is float and interval.low < value < interval.high:
+    if type(value) is float and interval.holds(value):
         return value
     if not isinstance(value, Tensor):
         return number(name, value, interval)

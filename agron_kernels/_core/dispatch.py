@@ -21,7 +21,7 @@ PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 def requested(backend: str | None) -> str | None:
     """The back end that the argument names, or else the environment. None stands for the automatic choice."""
     if backend is not None:
-        return checks.choice("backend", backend, NAMES)
+        return backend if type(backend) is str and backend in NAMES else checks.choice("backend", backend, NAMES)
     name = os.environ.get("AGRON_BACKEND")
     return checks.choice("AGRON_BACKEND", name, NAMES) if name else None
 
@@ -67,9 +67,9 @@ def _untuned(tensor: Tensor) -> str | None:
         return f"a {tensor.layout} tensor"
     if tensor.dtype not in TUNED_DTYPES:
         return f"a {tensor.dtype} tensor"
-    return (
-        "being traced by make_fx" if not torch.compiler.is_compiling() and torch_compat.is_make_fx_tracing() else None
-    )
+    if not torch.compiler.is_compiling() and torch_compat.is_make_fx_tracing():
+        return "being traced by make_fx"
+    return None
 
 
 def choose(name: str | None, tensor: Tensor, argument: str) -> str:

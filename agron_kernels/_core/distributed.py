@@ -26,8 +26,11 @@ _HIDDEN_SHARD_MARKS = {
 }
 
 
+_HAS_DISTRIBUTED = dist.is_available()
+
+
 def world_size() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    return dist.get_world_size() if _HAS_DISTRIBUTED and dist.is_initialized() else 1
 
 
 def _api() -> Any:

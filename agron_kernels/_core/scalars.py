@@ -23,7 +23,9 @@ def place(value: T, device: torch.device) -> T:
                 raise RuntimeError("a CUDA graph would freeze a CPU scalar or a CPU generator's key; use CUDA ones")
             moved = value.item() if value.is_cpu else value.to(device)
     elif isinstance(value, tuple) and hasattr(value, "_make"):
-        moved = value._make([field if type(field) in _NEVER_MOVED else place(field, device) for field in value])
+        for field in value:
+            if type(field) not in _NEVER_MOVED and (type(field) is not Tensor or field.device != device):
+                return value._make([place(field, device) for field in value])
     return moved
 
 

@@ -14,17 +14,16 @@ import contextlib
 import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._backends import extension
-from .._backends.protocol import TUNED_DTYPES, Backend, Batch, Column
+from .._backends.protocol import TUNED_DTYPES, Batch, Column
 from . import checks, dispatch, memory
+from .scalars import place
 from .staging import Entries, Entry, Staging, fits_kernels
-
-T = TypeVar("T")
 
 
 class Signature(NamedTuple):
@@ -49,14 +48,14 @@ class Part:
 
 
 class Plan:
-    """Checked work. Making a plan writes nothing, and running one raises no error about its input."""
+    """Checked work. Making a plan writes nothing, and running one raises no error about its input.
+
+    Attributes:
+        is_regular: whether no entry is odd.
+    """
 
     def __init__(self, scan: Scan, parts: list[Part], staging: Staging | None) -> None:
-        self.parts, self._scan, self._staging = parts, scan, staging
-
-    @property
-    def is_regular(self) -> bool:
-        return not self._scan.odd
+        self.parts, self._scan, self._staging, self.is_regular = parts, scan, staging, not scan.odd
 
     @property
     def entries(self) -> int:
@@ -73,35 +72,29 @@ class Plan:
             found.update(entry[column].dtype for entry in part.odd.values())
         return found
 
-    def measure(self, primitive: Callable[[Backend, Batch], T]) -> list[T]:
-        """The result of a primitive that writes nothing, for each part."""
-        return [self._run(part, primitive, write=False) for part in self.parts]
+    def update(self, primitive: str, *arguments: Any) -> None:
+        """`run` on every part. Scalars that are tensors are first brought to each part's device."""
+        work = [(part, [place(argument, part.device) for argument in arguments]) for part in self.parts]
+        for part, placed in work:
+            self.run(part, primitive, *placed)
 
-    def update(self, primitive: Callable[[Backend, Batch], None]) -> None:
-        """Run a primitive that writes on each part."""
-        for part in self.parts:
-            self.update_part(part, primitive)
-
-    def update_part(self, part: Part, primitive: Callable[[Backend, Batch], None]) -> None:
-        # Kernels write through raw pointers, so autograd has to be told.
-        written = self._scan.signature.written
-        if part.odd:
+    def run(self, part: Part, name: str, *arguments: Any) -> Any:
+        """Call the back end's `name(batch, *arguments)` on one part. A name that ends in an underscore writes."""
+        primitive, write = getattr(dispatch.implementation(part.backend), name), name[-1] == "_"
+        batch, written = part.batch, self._scan.signature.written
+        if write and part.odd:  # Kernels write through raw pointers, so autograd has to be told.
             tensors = (t for entry in part.odd.values() for t, flag in zip(entry, written, strict=True) if flag)
             torch.autograd.graph.increment_version([t for t in tensors if t is not None])
-        elif part.batch is not None:
-            part.batch.table.bump_versions(written)
-        self._run(part, primitive, write=True)
-
-    def _run(self, part: Part, primitive: Callable[[Backend, Batch], T], write: bool) -> T:
-        backend = dispatch.implementation(part.backend)
-        if part.batch is not None and part.backend != "reference":
-            return primitive(backend, part.batch)
+        elif write and batch is not None:
+            batch.table.bump_versions(written)
+        if batch is not None and part.backend != "reference":
+            return primitive(batch, *arguments)
         with torch.no_grad():
-            if part.batch is not None:
-                return primitive(backend, part.batch)
+            if batch is not None:
+                return primitive(batch, *arguments)
             assert self._staging is not None
             copies = self._staging.copy_in(part.odd)
-            result = primitive(backend, self._scan.batch_of(copies, part.backend))
+            result = primitive(self._scan.batch_of(copies, part.backend), *arguments)
             if write:
                 self._staging.copy_back(part.odd, copies)
             return result

@@ -26,16 +26,15 @@ def _find(path: str) -> Any:
 
 # Tracing and autograd
 
-_PROXY_KEY = _find("_C._TorchDispatchModeKey.PROXY")
-_dispatch_mode = _find("_C._get_dispatch_mode")
-_pre_dispatch_mode = _find("_ops._get_dispatch_mode_pre_dispatch")
+_count_dispatch_modes = _find("_C._len_torch_dispatch_stack")
+_pre_dispatch_modes = _find("_ops.mode_stack_state_for_pre_dispatch")  # its item 0 is the mode of make_fx
 _saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
 
 
 def is_make_fx_tracing() -> bool:
     """Whether `make_fx` is recording operations. It would not see what a kernel writes through a raw pointer."""
-    if _PROXY_KEY is not None and _dispatch_mode and _pre_dispatch_mode:
-        return bool(_dispatch_mode(_PROXY_KEY) or _pre_dispatch_mode(_PROXY_KEY))
+    if _count_dispatch_modes and _pre_dispatch_modes and not (_count_dispatch_modes() or _pre_dispatch_modes().get(0)):
+        return False
     # The public way is slower. Nothing can be tracing unless its module has been imported.
     tracer = sys.modules.get("torch.fx.experimental.proxy_tensor")
     return tracer is not None and tracer.get_proxy_mode() is not None

@@ -13,7 +13,7 @@ from .._backends import extension
 from .._backends.protocol import Blend, Scalar, compute_dtype
 from .._core import checks, dispatch, tensor_lists, torch_compat
 from .._core.scalars import place
-from .._core.tensor_lists import Plan, Signature
+from .._core.tensor_lists import Signature
 
 _ADD = Signature(("the sum of gradient {}", "gradient {}"), (True, False))
 _DRAIN = Signature(("gradient {}", "the sum of gradient {}"), (True, False))
@@ -33,10 +33,6 @@ class _PlainLayout:
 
     def reset(self) -> None:
         self.filled = [False] * len(self.filled)
-
-
-def blend(plan: Plan, mode: Blend, weight: Scalar) -> None:
-    plan.update(lambda backend, batch: backend.blend_(batch, mode, place(weight, batch.device)))
 
 
 class FlatBuffer:
@@ -109,7 +105,7 @@ class FlatBuffer:
                 sums = [self.slots[slot] if filled[slot] == again else None for slot in slots]
                 plans[mode] = tensor_lists.plan([sums, grads], _ADD, self._backend)
         for mode, plan in plans.items():
-            blend(plan, mode, weight)
+            plan.update("blend_", mode, weight)
         self.mark(slots)
 
     def _add_natively(self, slots: Sequence[int], grads: Sequence[Tensor], weight: Scalar) -> bool:
@@ -131,7 +127,7 @@ class FlatBuffer:
         """New tensors that hold these slots times `scale`, rounded once."""
         sums = [self.slots[slot] for slot in slots]
         outs = [extension.prefer_huge_pages(torch.empty_like(s, dtype=d)) for s, d in zip(sums, dtypes, strict=True)]
-        blend(tensor_lists.plan([outs, sums], _DRAIN, self._backend), Blend.SCALE, scale)
+        tensor_lists.plan([outs, sums], _DRAIN, self._backend).update("blend_", Blend.SCALE, scale)
         return outs
 
 

@@ -32,8 +32,7 @@ def _order(norm_type: float | str) -> float:
 
 def _source(grads: Column, std: Scalar, generator: torch.Generator | NoiseStream | None) -> Tensor | NoiseStream | None:
     """A fresh key or the caller's stream for this call's noise. None if the call adds no noise."""
-    first = next((g for g in grads if g is not None), None)
-    if first is None or checks.is_zero(std):
+    if checks.is_zero(std) or (first := next((g for g in grads if g is not None), None)) is None:
         return None
     if isinstance(generator, NoiseStream):
         return generator

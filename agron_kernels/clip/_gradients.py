@@ -18,7 +18,8 @@ from .._core.tensor_lists import Plan, Scan, Signature
 from ._noise import NoiseStream
 
 _NAMES = ("parameters[{}].grad",)
-_READ = Signature(_NAMES, (False,))
+_SIGNATURES = {(write, noisy): Signature(_NAMES, (write,), noisy) for write in (False, True) for noisy in (False, True)}
+_READ = _SIGNATURES[False, False]
 
 
 class Gradients:
@@ -43,8 +44,11 @@ class Gradients:
         self._values = grads  # the dense local tensor of each gradient
         self._meshes: list[Any] = []
         self._starts: list[int] | None = None
-        self._plan = plan or self._scan(Signature(_NAMES, (write,), noisy)).plan(backend)
-        self.device = next((g.device for g in grads if g is not None), None)
+        self._plan = plan = plan or self._scan(_SIGNATURES[write, noisy]).plan(backend)
+        if plan.is_regular and not self._summed:
+            self.device = plan.parts[0].device if plan.parts else None
+        else:
+            self.device = next((g.device for g in grads if g is not None), None)
 
     def _scan(self, signature: Signature) -> Scan:
         scan = Scan([self._given], signature)
@@ -89,12 +93,12 @@ class Gradients:
         is_wide = not plan.is_regular and torch.float64 in map(real_dtype, plan.dtypes(0))
         dtype = torch.float64 if is_wide else torch.float32
         if len(plan.parts) == 1 and not self._meshes:
-            return plan.measure(lambda backend, batch: backend.norm(batch, p, scale, dtype))[0]
+            return plan.run(plan.parts[0], "norm", p, scale, dtype)
         total = self._sharded_norm(p) if self._meshes else _join(self._norms(plan, p), p)
         return (total * scale if isinstance(scale, Tensor) or scale != 1 else total).to(dtype)
 
     def _norms(self, plan: Plan, p: float) -> list[Tensor]:
-        return [norm.to(self.device) for norm in plan.measure(lambda backend, batch: backend.norm(batch, p))]
+        return [plan.run(part, "norm", p).to(self.device) for part in plan.parts]
 
     def _sharded_norm(self, p: float) -> Tensor:
         """The norm over all ranks, in one all-reduce for each mesh.
@@ -127,8 +131,7 @@ class Gradients:
 
     def adjust_(self, adjustment: Adjustment) -> None:
         """Scale, clamp and add noise, in place."""
-        placed = {part.device: place(adjustment, part.device) for part in self._plan.parts}
-        self._plan.update(lambda backend, batch: backend.scale_noise_(batch, placed[batch.device]))
+        self._plan.update("scale_noise_", adjustment)
         if self._summed:
             self._write_back()
 

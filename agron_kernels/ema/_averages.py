@@ -67,7 +67,7 @@ class Averaging:
             when = None
         if when is not None:
             weight = widen(when) * place(weight, when.device)
-        self.plan.update(lambda backend, batch: backend.blend_(batch, Blend.LERP, place(weight, batch.device)))
+        self.plan.update("blend_", Blend.LERP, weight)
         if self._sharded:
             distributed.mark_written(self._sharded)
         for average, tensor in self._copied:

@@ -10,13 +10,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._backends.protocol import Adjustment, Backend, Batch, Column, GroupSettings, Step
+from .._backends.protocol import Adjustment, Column, GroupSettings, Step
 from .._backends.reference.lists import p_norm
 from .._core import distributed
 from .._core.scalars import place, widen
 from .._core.tensor_lists import Plan, Scan, Signature, gradients_of
 from ..clip._gradients import Gradients, is_finite
+from ..clip._noise import NoiseStream
 from ..ema._ema import plan_update
+from ..ema._update import Update
 from ._handover import StepInput
 from ._hyperparameters import placed
 from ._parameters import Parameters
@@ -56,30 +58,36 @@ def take_step(setup: Setup, given: StepInput) -> Tensor:
     noise = None if stream is None or gradients.device is None else gradients.noise(stabilisers.noise_std, stream)
     adjustment = Adjustment(norm, stabilisers.limit, scale, math.inf, noise)
 
-    # The last kernel also advances the counts of the EMA and of the noise stream, if they lie on its device.
-    counters = [None if ema_update is None else ema_update.counter, None if noise is None else noise.step]
-    last_device = plan.parts[-1].device if plan.parts else None
-    ema_counted, noise_counted = fused = [isinstance(c, Tensor) and c.device == last_device for c in counters]
-    ema_weight, launches = 0.0 if ema_update is None else ema_update.weight, []
-    for part in plan.parts:
-        own: Any = [c for c, counted in zip(counters, fused, strict=True) if counted and part is plan.parts[-1]]
-        step = Step(setup.rule, placed(setup.settings, part.device), place(ema_weight, part.device), own)
-        launches.append((part, functools.partial(_launch, place(adjustment, part.device), step)))
-
-    for part, launch in launches:
-        plan.update_part(part, launch)
-    if ema_update is not None:
-        ema_update.finish(functools.partial(is_finite, norm), counted=ema_counted)
-    if stream is not None and noise is not None and not noise_counted:
-        stream.advance(is_finite(norm))
+    _write(setup, plan, adjustment, ema_update, stream)
     if parameters.is_sharded:
         pairs = zip(grads, parameters.tensors, averages, strict=True)
         distributed.mark_written(t for grad, *written in pairs if grad is not None for t in written)
     return norm
 
 
-def _launch(adjustment: Adjustment, step: Step, backend: Backend, batch: Batch) -> None:
-    backend.step_(batch, adjustment, step)
+def _write(
+    setup: Setup, plan: Plan, adjustment: Adjustment, ema_update: Update | None, stream: NoiseStream | None
+) -> None:
+    """Run the kernels. The last one also advances the counts of the EMA and the noise, if those lie on its device."""
+    norm, noise, last = adjustment.norm, adjustment.noise, plan.parts[-1] if plan.parts else None
+    assert norm is not None
+    ema_weight, ema_count = (0.0, None) if ema_update is None else (ema_update.weight, ema_update.counter)
+    noise_count: Any = None if noise is None else noise.step
+    counts_ema = ema_count is not None and last is not None and ema_count.device == last.device
+    counts_noise = noise_count is not None and last is not None and noise_count.device == last.device
+    counters: Any = [ema_count] * counts_ema + [noise_count] * counts_noise
+
+    work = []  # Placing a scalar may raise, so all of that comes before the first write.
+    for part in plan.parts:
+        settings, weight = placed(setup.settings, part.device), place(ema_weight, part.device)
+        step = Step(setup.rule, settings, weight, counters if part is last else ())
+        work.append((part, place(adjustment, part.device), step))
+    for part, own_adjustment, step in work:
+        plan.run(part, "step_", own_adjustment, step)
+    if ema_update is not None:
+        ema_update.finish(functools.partial(is_finite, norm), counted=counts_ema)
+    if stream is not None and noise is not None and not counts_noise:
+        stream.advance(is_finite(norm))
 
 
 def _norm(setup: Setup, gradients: Gradients, scale: Any) -> Tensor:
@@ -96,32 +104,32 @@ def zero_norm(parameters: Parameters) -> Tensor:
     return torch.zeros((), dtype=torch.float32, device=parameters.tensors[0].device if parameters.tensors else None)
 
 
-@functools.cache
-def _column_names(keys: tuple[str, ...]) -> tuple[str, ...]:
-    return "the gradient of {}", "{}", *(f"{key} of {{}}" for key in keys), "the average of {}"
-
-
 def _plan(setup: Setup, grads: Column, averages: Column, noisy: bool) -> Plan:
-    parameters, storage = setup.parameters, setup.storage
-    names = _column_names(storage.keys)
-    signature = Signature(names, (False, *[True] * (len(names) - 1)), noisy, label=parameters.label)
-
-    def scan() -> Scan:
-        *state, counts = parameters.gather(setup.state, (*storage.keys, "step"))
-        columns = [grads, parameters.tensors, *state, averages]
-        if parameters.is_sharded:
-            columns = [list(map(distributed.local, column)) for column in columns]
-        return Scan(columns, signature, counts)
-
-    found = scan()
-    kinds = [kind for table in found.tables for kind in table.kinds()]
-    if all(storage.suits_kernels(kind[1:-1]) and kind[-1] <= 0 for kind in kinds):  # an average is None or float32
-        suspects = found.odd
-    else:
-        suspects = [i for i, grad in enumerate(grads) if grad is not None]
+    scan = _scan(setup, grads, averages, noisy)
+    suspects = scan.odd
+    for table in scan.tables:
+        for _, *codes, average in table.kinds():
+            if average > 0 or not setup.storage.suits_kernels(codes):  # an average must be None or float32
+                suspects = [i for i, grad in enumerate(grads) if grad is not None]
     if suspects and _renew_state(setup, suspects, averages):
-        found = scan()
-    return found.plan(setup.backend)
+        scan = _scan(setup, grads, averages, noisy)
+    return scan.plan(setup.backend)
+
+
+def _scan(setup: Setup, grads: Column, averages: Column, noisy: bool) -> Scan:
+    parameters, keys = setup.parameters, setup.storage.keys
+    *state, counts = parameters.gather(setup.state, (*keys, "step"))
+    columns = [grads, parameters.tensors, *state, averages]
+    if parameters.is_sharded:
+        columns = [list(map(distributed.local, column)) for column in columns]
+    return Scan(columns, Signature(*_columns(keys), noisy, label=parameters.label), counts)
+
+
+@functools.cache
+def _columns(keys: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[bool, ...]]:
+    """The name of each column, and whether it is written."""
+    written = "{}", *(f"{key} of {{}}" for key in keys), "the average of {}"
+    return ("the gradient of {}", *written), (False, *[True] * len(written))
 
 
 def _renew_state(setup: Setup, positions: list[int], averages: Column) -> bool:

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from .._backends.protocol import Blend
 from .._core import distributed, snapshot, tensor_lists, torch_compat
-from ..accumulate._flat_buffer import blend
 from ..clip._gradients import Gradients, is_finite
 
 _NAMES = ("running_mean", "running_var")
@@ -39,7 +38,7 @@ class StatisticsGuard:
         if not self._copies_fit(live):
             self._copies = [torch.empty_like(t) for t in live]
         if live:
-            blend(tensor_lists.plan([self._copies, live], _COPY, self._backend), Blend.SCALE, 1.0)
+            tensor_lists.plan([self._copies, live], _COPY, self._backend).update("blend_", Blend.SCALE, 1.0)
 
     def restore_if_spoilt(self) -> None:
         """On a GPU the choice is made by the kernel's weight, 0 or 1, so that there is no host sync."""
@@ -51,7 +50,7 @@ class StatisticsGuard:
             return
         # Statistics that were not finite to begin with are never put back. That would stop all others from moving.
         spoilt = self._are_finite(self._copies) > finite
-        blend(tensor_lists.plan([live, self._copies], _COPY, self._backend), Blend.LERP, spoilt.float())
+        tensor_lists.plan([live, self._copies], _COPY, self._backend).update("blend_", Blend.LERP, spoilt.float())
 
     def _search(self, model: nn.Module) -> None:
         """Walking over all modules is slow, so it is repeated only after a submodule was added or replaced."""

@@ -49,7 +49,7 @@ def test_a_shard_starts_anywhere_in_the_stream(backend, start):
     grad = torch.zeros(5000)
     plan = tensor_lists.plan([[grad]], tensor_lists.Signature(("{}",), (True,), row_major=True), backend)
     noise = Noise(1.0, key=2**62 + 5, step=7, first_position=3, starts=[start])
-    plan.update(lambda kernels, batch: kernels.scale_noise_(batch, Adjustment(noise=noise)))
+    plan.update("scale_noise_", Adjustment(noise=noise))
     assert_noise(grad, oracle.normals(2**62 + 5, 3, grad.shape, count=7, start=start))
 
 

@@ -20,7 +20,11 @@ def _scan_tables(columns, row_major, scalars):
         if entry[0] is not None and len(places) > 1:
             return []
         positions[any(places)].append(i)
-    return [extension.module.TensorTable.scan(columns, row_major, scalars, only) for only in positions.values() if only]
+    return [
+        extension.module.TensorTable.scan(columns, row_major, scalars, only)
+        for only in sorted(positions.values())
+        if only
+    ]
 
 
 def _cuda_launcher(device: torch.device) -> tuple[int, str | None]:
