@@ -29,10 +29,11 @@ PYBIND11_MODULE(_C, m) {
   m.def("call_libtorch_directly", &torch_api::set_direct);
   m.def("prefer_huge_pages", &prefer_huge_pages);
 
+  m.def("rows_signature", &rows_signature);
   m.def("row_stats", &row_stats);
   m.def("row_grad", &row_grad);
-  m.def("plain_loss", &plain_loss);
-  m.def("plain_loss_grad", &plain_loss_grad);
+  m.def("reduced_loss", &reduced_loss);
+  m.def("reduced_loss_grad", &reduced_loss_grad);
 
   py::class_<TensorTable>(m, "TensorTable")
       .def(py::init<const py::sequence&, bool, const py::object&>(), "lists"_a, "row_major"_a, "scalars"_a = py::none())

@@ -2,19 +2,23 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 #include <vector>
 
 #include "cpu/kernels.h"
 #include "parallel.h"
+#include "torch_api.h"
 
 namespace agron {
 namespace {
 
-constexpr int64_t kBatchElements = 2048;  // a batch of rows is read twice, and must stay in the L1 cache
+constexpr int64_t kBatchElements = 2048;  // a batch of rows is read twice, so it must fit in the L1 cache
 
+// These two mirror `Stat` and `Factor` of protocol.py.
 enum Stat { kMax, kLogSum, kLogSumExp, kNll, kNllSum };
+enum Factor { kSoftmaxFactor, kZFactor, kOnehotFactor, kUniformFactor, kFactorCount };
 
-// Rows of consecutive classes: an [outer, inner, width] tensor, or a contiguous one of any shape.
+// A matrix whose rows are consecutive in memory: an [outer, inner, width] tensor, or a contiguous one of any shape.
 struct Matrix {
   Span base;
   int64_t rows, inner, width, outer_stride, inner_stride;
@@ -59,7 +63,7 @@ const T* optional_vector(py::handle tensor, Dtype dtype, int64_t size) {
   return tensor.is_none() ? nullptr : vector_of<T>(TensorView(tensor), dtype, size);
 }
 
-// A value for each row, one for all, or None for 0.
+// A field of `Terms` in protocol.py: a value for each row, one value for all rows, or None for 0.
 class Coefficient {
  public:
   Coefficient(py::handle tensor, int64_t rows) {
@@ -75,35 +79,42 @@ class Coefficient {
   int64_t stride_ = 0;
 };
 
-// `Rows` of protocol.py. A wide row is cut into segments, so that a few of them still use every thread.
+template <class T>
+std::optional<T> optional_number(py::handle value) {
+  return value.is_none() ? std::nullopt : std::optional<T>(value.cast<T>());
+}
+
+// `Rows` of protocol.py. A wide row is cut into segments, so that even a few rows keep every thread busy.
 struct Rows : Matrix {
   const uint8_t* keep;
   const int64_t* target;
   const float* class_weight;
-  float softcap;
-  int64_t segments;
+  float softcap;  // 0 for none
+  int64_t ignore_index, segments;
 
-  Rows(py::handle logits, py::handle keep, py::handle target, py::handle class_weight, float softcap)
-      : Matrix(TensorView(logits)),
-        keep(optional_vector<uint8_t>(keep, Dtype::Bool, rows)),
-        target(optional_vector<int64_t>(target, Dtype::Int64, rows)),
-        class_weight(optional_vector<float>(class_weight, Dtype::Float32, width)),
-        softcap(softcap),
+  explicit Rows(py::handle fields)
+      : Matrix(TensorView(fields.attr("logits"))),
+        keep(optional_vector<uint8_t>(fields.attr("keep"), Dtype::Bool, rows)),
+        target(optional_vector<int64_t>(fields.attr("target"), Dtype::Int64, rows)),
+        class_weight(optional_vector<float>(fields.attr("class_weight"), Dtype::Float32, width)),
+        softcap(optional_number<float>(fields.attr("softcap")).value_or(0)),
+        ignore_index(fields.attr("ignore_index").cast<int64_t>()),
         segments((width + kTaskElements - 1) / kTaskElements) {}
 
-  bool is_kept(int64_t row) const { return !keep || keep[row]; }
+  bool is_kept(int64_t row) const { return keep ? keep[row] : !target || target[row] != ignore_index; }
   bool target_is_outside(int64_t row) const { return target && (target[row] < 0 || target[row] >= width); }
 
-  // Calls kept(segments, their rows, index) for each batch of segments, and dropped(row, index, size) for each segment
-  // of the other rows, without the GIL.
+  // Visits every segment, in parallel and without the GIL. `index` is the number of a segment within its row. The rows
+  // that are kept arrive in batches, as kept(segments, row numbers, index), and the others as dropped(row, index,
+  // size).
   template <class Kept, class Dropped>
   void for_each_segment(int threads, const Kept& kept, const Dropped& dropped) const {
     const py::gil_scoped_release unlocked;
-    const int64_t rows_a_task = std::max<int64_t>(1, kTaskElements / width);
-    const int64_t rows_a_batch = std::clamp<int64_t>(kBatchElements / width, 1, cpu::Segments::kMost);
-    parallel_for((rows + rows_a_task - 1) / rows_a_task * segments, threads, [&](int64_t task) {
+    const int64_t rows_per_task = std::max<int64_t>(1, kTaskElements / width);
+    const int64_t rows_per_batch = std::clamp<int64_t>(kBatchElements / width, 1, cpu::Segments::kMost);
+    parallel_for((rows + rows_per_task - 1) / rows_per_task * segments, threads, [&](int64_t task) {
       const FlushDenormals flushed;
-      const int64_t first = task / segments * rows_a_task, end = std::min(rows, first + rows_a_task);
+      const int64_t first = task / segments * rows_per_task, end = std::min(rows, first + rows_per_task);
       const int64_t index = task % segments, begin = index * kTaskElements;
       const int64_t size = std::min(kTaskElements, width - begin);
       cpu::Segments batch{base.dtype, size, class_weight ? class_weight + begin : nullptr, softcap, 0, {}, {}};
@@ -116,7 +127,7 @@ struct Rows : Matrix {
           batch.logits[batch.count] = at(row, begin), batch.target[batch.count] = hit ? target[row] - begin : -1;
           numbers[batch.count++] = row;
         }
-        if (batch.count == rows_a_batch || (batch.count && row + 1 == end)) {
+        if (batch.count == rows_per_batch || (batch.count && row + 1 == end)) {
           kept(batch, numbers, index);
           batch.count = 0;
         }
@@ -125,26 +136,7 @@ struct Rows : Matrix {
   }
 };
 
-// The rows of a plain loss: those of the mask or, with targets, those that are not ignored.
-struct PlainRows : Rows {
-  std::optional<float> z_weight;
-  int64_t divisor = 1;  // at least 1, so that the mean of no row is 0
-  std::vector<uint8_t> not_ignored;
-
-  PlainRows(py::handle logits, py::handle mask, py::handle targets, const LossOptions& options)
-      : Rows(logits, mask, targets, py::none(), 0) {
-    const auto& [ignore_index, reduction, smoothing, z, cap] = options;
-    require(smoothing == 0 && reduction != "none" && !(keep && target), "not a plain loss");
-    z_weight = z, softcap = cap.value_or(0);
-    if (target) {
-      not_ignored.resize(rows);
-      for (int64_t row = 0; row < rows; ++row) not_ignored[row] = target[row] != ignore_index;
-      keep = not_ignored.data();
-    }
-    if (reduction == "mean") divisor = std::max<int64_t>(1, rows - (keep ? std::count(keep, keep + rows, 0) : 0));
-  }
-};
-
+// The sums of a whole row, from those of its segments.
 cpu::SoftmaxSums merged(const cpu::SoftmaxSums* parts, int64_t count) {
   cpu::SoftmaxSums whole{parts[0].max, NAN, 0, 0, 0};
   for (int64_t i = 1; i < count; ++i) whole.max = std::max(whole.max, parts[i].max);
@@ -158,18 +150,19 @@ cpu::SoftmaxSums merged(const cpu::SoftmaxSums* parts, int64_t count) {
   return whole;
 }
 
-// The matrix of `Stat` in protocol.py.
+// The statistics of all rows, as `row_stats` lays them out. The tensor holds `extra` more numbers behind them.
 struct Stats {
   int64_t rows, count;
   float* values;
 
-  Stats(py::handle tensor, int64_t rows, Stat last_needed) : rows(rows) {
+  Stats(py::handle tensor, int64_t rows, Stat last_needed, int64_t extra = 0) : rows(rows) {
     const TensorView view(tensor);
-    count = view.size / rows;
-    require(count > last_needed && count <= kNllSum + 1, "the number of statistics a row is wrong");
-    values = vector_of<float>(view, Dtype::Float32, count * rows);
+    count = (view.size - extra) / rows;
+    require(count > last_needed && count <= kNllSum + 1, "the number of statistics for each row is wrong");
+    values = vector_of<float>(view, Dtype::Float32, count * rows + extra);
   }
   float& operator()(int64_t stat, int64_t row) const { return values[stat * rows + row]; }
+  float* extras() const { return values + count * rows; }
 };
 
 void write_stats(const Rows& x, const Stats& stats, int threads) {
@@ -201,7 +194,7 @@ void write_stats(const Rows& x, const Stats& stats, int threads) {
 }
 
 struct Terms {
-  float a, b, c;
+  float softmax, onehot, uniform;
 };
 
 template <class TermsOf>
@@ -214,9 +207,10 @@ void write_gradient(const Rows& x, const Stats& stats, const TermsOf& terms_of, 
     cpu::SoftmaxGrad terms[cpu::Segments::kMost];
     for (int i = 0; i < batch.count; ++i) {
       const int64_t row = rows[i];
-      const auto [a, b, c] = terms_of(row);
+      const Terms t = terms_of(row);
+      const float softmax = x.target_is_outside(row) ? NAN : t.softmax;
       char* to = grad.at(row, index * kTaskElements);
-      terms[i] = {stats(kMax, row), stats(kLogSum, row), x.target_is_outside(row) ? NAN : a, b, c, to};
+      terms[i] = {stats(kMax, row), stats(kLogSum, row), softmax, t.onehot, t.uniform, to};
     }
     kernel(batch, terms);
   };
@@ -227,43 +221,96 @@ void write_gradient(const Rows& x, const Stats& stats, const TermsOf& terms_of, 
 
 }  // namespace
 
-void row_stats(py::handle logits, py::handle keep, py::handle target, py::handle class_weight, float softcap,
-               py::handle stats, int threads) {
-  const Rows x(logits, keep, target, class_weight, softcap);
+py::object rows_signature(py::handle logits, py::handle keep, py::handle target, py::handle ignore_index,
+                          const py::args& floats) {
+  if (!torch_api::is_plain(logits.ptr())) return py::none();  // spares every DTensor the cost of an exception
+  try {
+    const TensorView x(logits);
+    if (!is_floating(x.dtype) || x.ndim == 0 || x.size == 0) return py::none();
+    const int64_t width = x.shape[x.ndim - 1];
+    const bool is_strided = !x.is_row_major();
+    if (is_strided && !(x.ndim == 3 && x.strides[2] == 1)) return py::none();
+
+    bool fits = true;
+    const auto data_of = [&](py::handle tensor, Dtype dtype, bool one_per_row) -> const char* {
+      if (tensor.is_none()) return nullptr;
+      const TensorView t(tensor);
+      fits &= t.dtype == dtype && !(t.device != x.device) && t.is_row_major();
+      fits &= !one_per_row || std::equal(t.shape, t.shape + t.ndim, x.shape, x.shape + x.ndim - 1);
+      return t.data;
+    };
+    const char* kept = data_of(keep, Dtype::Bool, true);
+    const auto* classes = reinterpret_cast<const int64_t*>(data_of(target, Dtype::Int64, true));
+    for (const py::handle tensor : floats) data_of(tensor, Dtype::Float32, false);
+    if (!fits) return py::none();
+
+    const int64_t rows = x.size / width;
+    if (classes && x.is_cpu() && !ignore_index.is_none()) {
+      const auto ignored = ignore_index.cast<int64_t>();
+      for (int64_t row = 0; row < rows; ++row) {
+        const bool is_outside = static_cast<uint64_t>(classes[row]) >= static_cast<uint64_t>(width);
+        if (is_outside && (kept ? kept[row] : classes[row] != ignored)) return py::none();
+      }
+    }
+    return py::make_tuple(static_cast<int>(x.dtype), x.device.type, x.device.index, rows, width,
+                          is_strided ? x.shape[1] : 0, is_strided ? x.strides[0] : 0, is_strided ? x.strides[1] : 0,
+                          reinterpret_cast<uintptr_t>(x.data) % 16, kept != nullptr, classes != nullptr);
+  } catch (const Irregular&) {
+    return py::none();
+  } catch (const py::cast_error&) {
+    return py::none();
+  }
+}
+
+void row_stats(py::handle rows, py::handle stats, int threads) {
+  const Rows x(rows);
   write_stats(x, Stats(stats, x.rows, kLogSumExp), threads);
 }
 
-void row_grad(py::handle logits, py::handle keep, py::handle target, py::handle class_weight, float softcap,
-              py::handle stats, py::handle a, py::handle b, py::handle c, py::handle out, int threads) {
-  const Rows x(logits, keep, target, class_weight, softcap);
-  const Coefficient softmax(a, x.rows), onehot(b, x.rows), uniform(c, x.rows);
+void row_grad(py::handle rows, py::handle stats, py::handle terms, py::handle out, int threads) {
+  const Rows x(rows);
+  const Coefficient softmax(terms.attr("softmax"), x.rows), onehot(terms.attr("onehot"), x.rows),
+      uniform(terms.attr("uniform"), x.rows);
   const auto terms_of = [&](int64_t row) { return Terms{softmax[row], onehot[row], uniform[row]}; };
   write_gradient(x, Stats(stats, x.rows, kLogSum), terms_of, out, threads);
 }
 
-float plain_loss(py::handle logits, py::handle mask, py::handle target, const LossOptions& options, py::handle stats,
-                 int threads) {
-  const PlainRows x(logits, mask, target, options);
-  const Stats known(stats, x.rows, x.target ? kNll : kLogSumExp);
-  write_stats(x, known, threads);
-  double total = 0;
+std::pair<float, float> reduced_loss(py::handle rows, py::handle loss, py::handle saved, int threads) {
+  const bool mean = loss.attr("mean").cast<bool>();
+  const auto z_weight = optional_number<double>(loss.attr("z_weight"));
+  const double smoothing = loss.attr("label_smoothing").cast<double>();
+  const Rows x(rows);
+  const bool smooths = x.target && smoothing != 0;
+  const Stats stats(saved, x.rows, smooths ? kNllSum : x.target ? kNll : kLogSumExp, kFactorCount);
+  write_stats(x, stats, threads);
+
+  const double hit = x.target ? 1 - smoothing : 0, spread = smooths ? smoothing / x.width : 0;
+  double cross_entropy = 0, squares = 0;
+  int64_t kept = 0;
   for (int64_t row = 0; row < x.rows; ++row) {
-    const float logsumexp = known(kLogSumExp, row);
-    total += (x.target ? known(kNll, row) : 0) + (x.z_weight ? *x.z_weight * logsumexp * logsumexp : 0);
+    const double logsumexp = stats(kLogSumExp, row);
+    cross_entropy += (x.target ? hit * stats(kNll, row) : 0) + (smooths ? spread * stats(kNllSum, row) : 0);
+    squares += logsumexp * logsumexp;
+    kept += x.is_kept(row);
   }
-  return total / x.divisor;
+  const double share = mean ? 1.0 / std::max<int64_t>(kept, 1) : 1;  // the mean of no row is 0
+  float* factors = stats.extras();
+  factors[kSoftmaxFactor] = x.target ? share : 0, factors[kZFactor] = 2 * z_weight.value_or(0) * share;
+  factors[kOnehotFactor] = -hit * share, factors[kUniformFactor] = -spread * share;
+  const double z_term = z_weight ? *z_weight * squares * share : 0;
+  return {cross_entropy * share + z_term, z_term};
 }
 
-void plain_loss_grad(py::handle logits, py::handle mask, py::handle target, const LossOptions& options,
-                     py::handle stats, py::handle upstream, py::handle out, int threads) {
-  const PlainRows x(logits, mask, target, options);
-  const Stats known(stats, x.rows, kLogSumExp);
-  const float g = *vector_of<float>(TensorView(upstream), Dtype::Float32, 1) / x.divisor;
+void reduced_loss_grad(py::handle rows, py::handle saved, py::handle upstream, py::handle out, int threads) {
+  const Rows x(rows);
+  const Stats stats(saved, x.rows, kLogSumExp, kFactorCount);
+  const float g = *vector_of<float>(TensorView(upstream), Dtype::Float32, 1);
+  const float* factors = stats.extras();
   const auto terms_of = [&](int64_t row) {
-    const float z_term = x.z_weight ? g * known(kLogSumExp, row) * (2 * *x.z_weight) : 0;
-    return x.target ? Terms{g + z_term, -g, 0} : Terms{z_term, 0, 0};
+    const float z = factors[kZFactor] == 0 ? 0 : factors[kZFactor] * stats(kLogSumExp, row);
+    return Terms{g * (factors[kSoftmaxFactor] + z), g * factors[kOnehotFactor], g * factors[kUniformFactor]};
   };
-  write_gradient(x, known, terms_of, out, threads);
+  write_gradient(x, stats, terms_of, out, threads);
 }
 
 }  // namespace agron

@@ -1,28 +1,30 @@
 // The row primitives of protocol.py on the CPU.
+//
+// `rows`, `terms` and `loss` are the named tuples `Rows`, `Terms` and `ReducedLoss`, whose fields are read by name. The
+// other handles are tensors, which the caller allocates.
 #pragma once
 
-#include <optional>
-#include <string>
-#include <tuple>
+#include <utility>
 
 #include "tensor.h"
 
 namespace agron {
 
-// The optional tensors may be None, and a softcap of 0 is none.
-void row_stats(py::handle logits, py::handle keep, py::handle target, py::handle class_weight, float softcap,
-               py::handle stats, int threads);
+// Checks in one call that these tensors make valid `Rows` just as they are, on any device. That means plain tensors in
+// live memory, on one device and with the right dtypes and strides, and a mask and a target (or None) in the leading
+// shape of the logits. Targets on the CPU must be in range, unless `ignore_index` is None. Each of `floats` must be
+// None or contiguous float32.
+//
+// Returns None if anything is amiss. Otherwise it returns a tuple that is equal for two calls only if their logits have
+// the same dtype, device, sizes, strides and alignment, and the same tensors are None.
+py::object rows_signature(py::handle logits, py::handle keep, py::handle target, py::handle ignore_index,
+                          const py::args& floats);
 
-void row_grad(py::handle logits, py::handle keep, py::handle target, py::handle class_weight, float softcap,
-              py::handle stats, py::handle a, py::handle b, py::handle c, py::handle out, int threads);
+void row_stats(py::handle rows, py::handle stats, int threads);
+void row_grad(py::handle rows, py::handle stats, py::handle terms, py::handle out, int threads);
 
-// `Options` of _objective.py: ignore_index, reduction, label_smoothing, z_weight and softcap.
-using LossOptions = std::tuple<int64_t, std::string, double, std::optional<float>, std::optional<float>>;
-
-// The row primitives with the arithmetic of `_plain_loss.py` built in.
-float plain_loss(py::handle logits, py::handle mask, py::handle target, const LossOptions& options, py::handle stats,
-                 int threads);
-void plain_loss_grad(py::handle logits, py::handle mask, py::handle target, const LossOptions& options,
-                     py::handle stats, py::handle upstream, py::handle out, int threads);
+// Fills `saved`, and returns the loss and its z term.
+std::pair<float, float> reduced_loss(py::handle rows, py::handle loss, py::handle saved, int threads);
+void reduced_loss_grad(py::handle rows, py::handle saved, py::handle upstream, py::handle out, int threads);
 
 }  // namespace agron

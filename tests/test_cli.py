@@ -81,8 +81,8 @@ def test_every_op_passes_on_the_cpu(tmp_path, capsys):
 
 
 def slightly_large(original):
-    def row_grad(rows, stats, a, b, c, out):
-        original(rows, stats, 1.02 * a, b, c, out)
+    def row_grad(rows, stats, terms, out):
+        original(rows, stats, terms._replace(softmax=1.02 * terms.softmax), out)
 
     return row_grad
 

@@ -15,7 +15,7 @@ import agron_kernels as ak
 from agron_kernels._backends import extension
 from agron_kernels._core import dispatch
 
-PRIMITIVES = ["row_stats", "row_grad", "norm", "scale_noise_", "blend_", "step_"]
+PRIMITIVES = ["row_stats", "row_grad", "reduced_loss", "reduced_loss_grad", "norm", "scale_noise_", "blend_", "step_"]
 needs_extension = pytest.mark.skipif(not extension.module, reason="the extension is not built")
 
 
@@ -31,6 +31,7 @@ def use_every_primitive(backend):
     accumulator = ak.GradAccumulator(model.parameters(), 1, backend=backend)
     accumulator.backward(ak.z_loss(model(torch.ones(2, 3)), reduction="none", backend=backend).sum())
     accumulator.flush()
+    ak.z_loss(model(torch.ones(2, 3)), backend=backend).backward()
     ak.clip_grad_norm_(model.parameters(), 1.0, backend=backend)
     ak.AdamW(model.parameters(), backend=backend).step()
 
@@ -54,12 +55,12 @@ def test_a_named_back_end_runs_everything(any_backend, through, monkeypatch):
 
 
 @needs_extension
-def test_only_the_native_back_end_takes_the_plain_loss(any_backend, monkeypatch):
+def test_only_the_native_back_end_computes_a_loss_in_the_extension(any_backend, monkeypatch):
     spy = mock.Mock(wraps=extension.module, Irregular=extension.module.Irregular)
     monkeypatch.setattr(extension, "module", spy)
     ak.z_loss(torch.ones(2, 3, requires_grad=True), backend=any_backend).backward()
-    expected = ["plain_loss", "plain_loss_grad"] if any_backend == "native" else []
-    assert [name for name, *_ in spy.method_calls] == expected
+    expected = ["reduced_loss", "reduced_loss_grad"] if any_backend == "native" else []
+    assert [name for name, *_ in spy.method_calls if "loss" in name or "row_" in name] == expected
 
 
 def loss_and_average(x, backend=None):

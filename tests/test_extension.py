@@ -13,7 +13,7 @@ from torch._subclasses import FakeTensorMode
 
 import agron_kernels as ak
 from agron_kernels._backends import extension
-from agron_kernels._backends.protocol import Batch
+from agron_kernels._backends.protocol import FACTOR_COUNT, Batch, ReducedLoss, Rows, Terms
 
 C = extension.module
 pytestmark = [
@@ -88,31 +88,53 @@ def test_the_buffer_refuses(make):
 
 @bad_tensors
 def test_the_row_kernels_refuse(make):
-    good = [torch.ones(1, 3, 4), torch.ones(3).bool(), torch.ones(3).long(), torch.ones(4), 0.0, torch.ones(3, 3)]
-    good += [torch.ones(3), torch.ones(3), torch.ones(3), torch.ones(1, 3, 4), 2]
-    C.row_grad(*good)
-    for i, argument in enumerate(good):
-        if isinstance(argument, torch.Tensor) and not (i == 5 and make is BAD["smaller"]):  # two statistics suffice
+    def row_grad(logits, keep, target, class_weight, stats, softmax, onehot, uniform, out):
+        C.row_grad(Rows(logits, keep, target, class_weight), stats, Terms(softmax, onehot, uniform), out, 2)
+
+    rows = {"logits": torch.ones(1, 3, 4), "keep": torch.ones(3).bool(), "target": torch.ones(3).long()}
+    rows["class_weight"] = torch.ones(4)
+    good = rows | {name: torch.ones(3) for name in Terms._fields}
+    good |= {"stats": torch.ones(3, 3), "out": torch.ones(1, 3, 4)}
+    row_grad(**good)
+    for name, argument in good.items():
+        if not (name == "stats" and make is BAD["smaller"]):  # two statistics suffice
             with pytest.raises(C.Irregular):
-                C.row_grad(*good[:i], make(argument.shape), *good[i + 1 :])
+                row_grad(**good | {name: make(argument.shape)})
     with pytest.raises(C.Irregular):
-        C.row_stats(*good[:5], make((3, 3)), 2)
+        C.row_stats(Rows(**rows), make((3, 3)), 2)
 
 
 @pytest.mark.parametrize("flaw", [name for name in BAD if name not in ("smaller", "expanded")])  # those can be valid
 @pytest.mark.parametrize("masked", [False, True])
-def test_the_plain_loss_refuses(flaw, masked):
-    mask_and_target = (torch.ones(3).bool(), None) if masked else (None, torch.ones(3).long())
-    rows = [torch.ones(3, 4), *mask_and_target, (-100, "mean", 0.0, 0.1, None), torch.ones(4, 3)]
+def test_the_reduced_loss_refuses(flaw, masked):
+    def forward(saved, **rows):
+        C.reduced_loss(Rows(**rows), ReducedLoss(mean=True, z_weight=0.1), saved, 2)
+
+    def backward(saved, upstream, out, **rows):
+        C.reduced_loss_grad(Rows(**rows), saved, upstream, out, 2)
+
+    shared = {"logits": torch.ones(3, 4), "saved": torch.ones(4 * 3 + FACTOR_COUNT)}
+    shared |= {"keep": torch.ones(3).bool()} if masked else {"target": torch.ones(3).long()}
     for function, good in (
-        (C.plain_loss, [*rows, 2]),
-        (C.plain_loss_grad, [*rows, torch.ones(1), torch.ones(3, 4), 2]),
+        (forward, shared),
+        (backward, shared | {"upstream": torch.ones(1), "out": torch.ones(3, 4)}),
     ):
-        function(*good)
-        for i, argument in enumerate(good):
-            if isinstance(argument, torch.Tensor):
-                with pytest.raises(C.Irregular):
-                    function(*good[:i], BAD[flaw](argument.shape), *good[i + 1 :])
+        function(**good)
+        for name, argument in good.items():
+            with pytest.raises(C.Irregular):
+                function(**good | {name: BAD[flaw](argument.shape)})
+
+
+@pytest.mark.parametrize("flaw", [name for name in BAD if name != "smaller"])  # smaller logits can be valid
+def test_the_quick_check_of_the_losses_refuses(flaw, either_way):
+    def is_regular(logits, keep, target, vector):
+        return C.rows_signature(logits, keep, target, -100, vector) is not None
+
+    good = {"logits": torch.ones(3, 4), "keep": torch.ones(3).bool(), "target": torch.ones(3).long()}
+    good["vector"] = torch.ones(4)
+    assert is_regular(**good)
+    for name, argument in good.items():
+        assert not is_regular(**good | {name: BAD[flaw](argument.shape)})
 
 
 def test_a_write_is_seen_by_autograd_and_by_no_lazy_clone(either_way):

@@ -8,25 +8,34 @@ import torch
 from torch import Tensor
 
 from . import extension
-from .protocol import CLIP_EPSILON, Adjustment, Batch, Blend, Rows, Scalar, Step
+from .protocol import CLIP_EPSILON, FACTOR_COUNT, Adjustment, Batch, Blend, ReducedLoss, Rows, Scalar, Step, Terms
 
 # A new Python thread does not inherit torch's OpenMP setting, so every call passes it.
 _threads = torch.get_num_threads
-
-
-def _rows(rows: Rows) -> tuple[Any, ...]:
-    return rows.logits, rows.keep, rows.target, rows.class_weight, rows.softcap or 0.0
+_CPU = torch.device("cpu")
 
 
 def row_stats(rows: Rows, count: int) -> Tensor:
-    outer, inner, _ = rows.logits.shape
-    stats = rows.logits.new_empty((count, outer * inner), dtype=torch.float32)
-    extension.module.row_stats(*_rows(rows), stats, _threads())
+    logits = rows.logits
+    stats = torch.empty(count, logits.numel() // logits.shape[-1], dtype=torch.float32, device=_CPU)
+    extension.module.row_stats(rows, stats, _threads())
     return stats
 
 
-def row_grad(rows: Rows, stats: Tensor, a: Tensor, b: Tensor | None, c: Tensor | None, out: Tensor) -> None:
-    extension.module.row_grad(*_rows(rows), stats, a, b, c, out, _threads())
+def row_grad(rows: Rows, stats: Tensor, terms: Terms, out: Tensor) -> None:
+    extension.module.row_grad(rows, stats, terms, out, _threads())
+
+
+def reduced_loss(rows: Rows, loss: ReducedLoss) -> tuple[Tensor, Tensor | None, Tensor]:
+    size = loss.stat_count(rows) * (rows.logits.numel() // rows.logits.shape[-1]) + FACTOR_COUNT
+    saved = torch.empty(size, dtype=torch.float32, device=_CPU)
+    value, z_term = extension.module.reduced_loss(rows, loss, saved, _threads())
+    z_term = torch.scalar_tensor(z_term, dtype=torch.float32, device=_CPU) if loss.wants_z_term else None
+    return torch.scalar_tensor(value, dtype=torch.float32, device=_CPU), z_term, saved
+
+
+def reduced_loss_grad(rows: Rows, saved: Tensor, upstream: Tensor, out: Tensor) -> None:
+    extension.module.reduced_loss_grad(rows, saved, upstream, out, _threads())
 
 
 def norm(batch: Batch, p: float, scale: Scalar = 1.0, dtype: torch.dtype = torch.float64) -> Tensor:

@@ -30,26 +30,73 @@ CLIP_EPSILON = 1e-6
 
 
 class Rows(NamedTuple):
-    """Logits as R = outer * inner rows of V classes, with R, V >= 1. The vectors are contiguous."""
+    """Logits as R rows of V classes, with R, V >= 1, and the contiguous tensors that go with them.
 
-    logits: Tensor  # [outer, inner, V]; the classes have stride 1, the rows any stride
-    keep: Tensor | None = None  # bool [R]; the other rows are never read, and all their outputs are 0
-    target: Tensor | None = None  # int64 [R]; one outside [0, V) makes its row's NLL and gradient NaN
+    A row is left out where `keep` is false or, if there is no `keep`, where its target is `ignore_index`. Such a row is
+    never read, and all its outputs are 0.
+    """
+
+    logits: Tensor  # contiguous of any shape, or [outer, inner, V] with any two strides for the rows
+    keep: Tensor | None = None  # R booleans, in any shape
+    target: Tensor | None = None  # R of int64, in any shape; one outside [0, V) makes its row's NLL and gradient NaN
     class_weight: Tensor | None = None  # [V], in the dtype of the statistics; None means ones
     softcap: float | None = None  # each logit x is read as softcap * tanh(x / softcap); -inf stays -inf
+    ignore_index: int = -100
+    memo: dict[Any, Any] | None = None  # see `Backend.reduced_loss`
 
 
 class Stat(enum.IntEnum):
-    """The rows of the matrix that `row_stats` returns.
+    """The statistics of a row of logits, in the order in which `row_stats` returns them.
 
-    The max stays apart from the log-sum: at logits of 1e8 their float32 sum no longer holds the softmax.
+    The max is kept apart from the log-sum because, at logits of 1e8, their float32 sum is too coarse for a softmax.
     """
 
     MAX = 0  # clamped to the finite range, so that x - max is never inf - inf
     LOG_SUM = 1  # log(sum(exp(x - max)))
     LOGSUMEXP = 2  # max + log_sum
-    NLL = 3  # (max - x[target]) + log_sum
-    NLL_SUM = 4  # sum(class_weight * ((max - x) + log_sum))
+    NLL = 3  # the target's negative log-likelihood: (max - x[target]) + log_sum
+    NLL_SUM = 4  # the same summed over all classes: sum(class_weight * ((max - x) + log_sum))
+
+
+class Terms(NamedTuple):
+    """The coefficients of a gradient: `softmax * softmax(x) + onehot * onehot(target) + uniform * class_weight`.
+
+    Each has the dtype of the statistics, and is 0-d or a contiguous [R]. `onehot` comes exactly when there is a target.
+    """
+
+    softmax: Tensor
+    onehot: Tensor | None = None
+    uniform: Tensor | None = None
+
+
+class ReducedLoss(NamedTuple):
+    """The mean or sum, over the rows that are kept, of
+
+        (1 - label_smoothing) * NLL + label_smoothing / V * NLL_SUM + z_weight * LOGSUMEXP ** 2
+
+    Without a target there is only the last term. The mean of no row is 0.
+    """
+
+    mean: bool
+    z_weight: Scalar | None = None
+    label_smoothing: float = 0.0
+    wants_z_term: bool = False
+
+    def stat_count(self, rows: Rows) -> int:
+        """How many of `Stat` this loss needs."""
+        return 3 if rows.target is None else 5 if self.label_smoothing else 4
+
+
+class Factor(enum.IntEnum):
+    """The numbers that turn the upstream gradient g of a `ReducedLoss` into the `Terms` of each row."""
+
+    SOFTMAX = 0  # softmax = g * (SOFTMAX + Z * logsumexp); where Z is 0, the logsumexp is not used
+    Z = 1
+    ONEHOT = 2  # onehot = g * ONEHOT
+    UNIFORM = 3  # uniform = g * UNIFORM
+
+
+FACTOR_COUNT = len(Factor)
 
 
 class Layout(NamedTuple):
@@ -163,13 +210,25 @@ class Backend(Protocol):
         Reads each logit once. A NaN makes its row's log-sum NaN; otherwise +inf makes it inf, and all -inf, -inf.
         """
 
-    def row_grad(self, rows: Rows, stats: Tensor, a: Tensor, b: Tensor | None, c: Tensor | None, out: Tensor) -> None:
-        """`out = (a * softmax + b * onehot(target) + c * class_weight) * d(softcap)/dx`, row by row.
+    def row_grad(self, rows: Rows, stats: Tensor, terms: Terms, out: Tensor) -> None:
+        """Write the gradient that `terms` describes, times the slope of the softcap, to `out`.
 
-        The softmax is `exp((x - max) - log_sum)`, from `stats`. `a`, `b` and `c` have the dtype of `stats` and are
-        each 0-d or a contiguous [R]; `b` comes exactly when there is a target. `out` is shaped like the logits, with
-        classes at stride 1, and may be the logits themselves.
+        The softmax is `exp((x - max) - log_sum)`, from the contiguous `stats`. `out` has the shape and dtype of the
+        logits and a layout that `Rows` allows. It may be the logits themselves.
         """
+
+    def reduced_loss(self, rows: Rows, loss: ReducedLoss) -> tuple[Tensor, Tensor | None, Tensor]:
+        """`row_stats` and the whole loss in one call, for rows without class weights. The sums are float64.
+
+        Returns the 0-d loss, its 0-d z term if that is wanted, and a vector to save for `reduced_loss_grad`. The vector
+        holds the flattened statistics, followed by one number for each `Factor`.
+
+        This and the next primitive may keep what they have worked out, such as launch arguments, in `rows.memo`. Calls
+        share a memo only if they differ in nothing but the values and addresses of their tensors, at equal alignment.
+        """
+
+    def reduced_loss_grad(self, rows: Rows, saved: Tensor, upstream: Tensor, out: Tensor) -> None:
+        """`row_grad` for that loss, given its 0-d upstream gradient in the dtype of `saved`."""
 
     def norm(self, batch: Batch, p: float, scale: Scalar = 1.0, dtype: torch.dtype = torch.float64) -> Tensor:
         """`scale` times the p-norm (0 < p <= inf) of all of column 0, as a 0-d tensor. The batch may hold no element.

@@ -103,12 +103,12 @@ def linear_loss(
                 h = torch.where(objective.keep[rows, None], h, 0)
             logits = buffer[: len(h)]
             torch.mm(h, weight.T, out=logits) if bias is None else torch.addmm(bias, h, weight.T, out=logits)
-            stats = _rows.row_stats(logits, *part.row_arguments(), part.stat_count(), name)
+            stats = _rows.row_stats(part.rows(logits), part.stat_count(), name)
             losses[rows], z_terms[rows] = part.row_losses(stats), part.z_rows(stats)
             if not any(needs):
                 continue
             coefficients = part.coefficients(stats, upstream[rows] if upstream.ndim else upstream)
-            grad = _rows.row_grad(logits, *part.row_arguments(), stats, *coefficients, name, overwrite=True)
+            grad = _rows.row_grad(part.rows(logits), stats, coefficients, name, overwrite=True)
             if needs[0]:
                 grad_hidden[rows] = grad @ weight
             if needs[1]:

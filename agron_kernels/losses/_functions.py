@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._backends.protocol import Scalar
+from .._backends.protocol import ReducedLoss, Rows, Scalar
 from .._core import checks, torch_compat
-from . import _objective, _plain_loss, _vocabulary
+from . import _objective, _reduced_loss, _vocabulary
 from ._objective import Objective
 from ._row_loss import RowLoss
 
@@ -58,6 +58,11 @@ def z_loss(
     The other rows give exactly 0 loss and 0 gradient whatever they hold, and the mean of no row is 0.
     """
     checks.not_jit_traced()
+    plan = None
+    if vocab_group is None and not torch.compiler.is_compiling():  # a compiler fuses the small ops of an objective
+        plan = _reduced_loss.find_plan(logits, mask, None, None, weight, backend, reduction)
+        if plan.name:
+            return _reduced_loss.apply(logits, (plan, mask, None))
     logits, group = _local(logits, vocab_group)
     weight = checks.scalar("weight", weight, checks.NON_NEGATIVE)
     if mask is not None:
@@ -66,9 +71,8 @@ def z_loss(
         if mask.dtype is not torch.bool:
             raise TypeError(f"mask must be boolean, got {mask.dtype}; pass mask.bool()")
     reduction = _objective.check_reduction(reduction)
-    options = _objective.Options(0, reduction, 0.0, weight, None)
-    if group is None and (plain := _plain_loss.loss_and_stats(logits, mask, None, options, False, backend)):
-        return plain[0]
+    if plan and group is None and _reduced_loss.covers(logits, reduction, weight):
+        return _reduced_loss.run(plan, Rows(logits, mask), ReducedLoss(reduction == "mean", weight), False, backend)
     objective = _objective.z_objective(logits, weight, mask, reduction, group)
     return _shaped(RowLoss.apply(logits, objective, False, backend)[0], logits)
 
@@ -102,17 +106,26 @@ def cross_entropy(
     Ignored rows give exactly 0 loss and 0 gradient whatever they hold, and the mean of no row is 0.
     """
     checks.not_jit_traced()
+    inplace, plan = bool(inplace_backward) and _may_overwrite(), None
+    if weight is None and vocab_group is None and not torch.compiler.is_compiling():
+        plan = _reduced_loss.find_plan(
+            logits, None, target, ignore_index, z_weight, backend,
+            reduction, label_smoothing, softcap, return_z_loss, inplace,
+        )  # fmt: skip
+        if plan.name:
+            return _reduced_loss.apply(logits, (plan, None, target))
     local, group = _local(logits, vocab_group)
     options = _objective.checked_options(ignore_index, reduction, label_smoothing, z_weight, softcap)
     target, weight = _vocabulary.whole(target), _vocabulary.own_weights(weight, logits, local, group)
     _objective.check_labels(target, weight, local.shape[:-1], local.shape[-1], local.device)
-    inplace, plain = bool(inplace_backward) and _may_overwrite(), None
-    if weight is None and group is None:
-        plain = _plain_loss.loss_and_stats(local, None, target, options, inplace, backend)
-    if plain and not return_z_loss:
-        return plain[0]
+    if plan and group is None and _reduced_loss.covers(local, reduction, options.z_weight):
+        if target.dtype is not torch.int64:
+            target = _objective.readable("target", target).long()
+        rows = Rows(local, None, target, None, options.softcap, options.ignore_index)
+        reduced = ReducedLoss(reduction == "mean", options.z_weight, options.label_smoothing, bool(return_z_loss))
+        return _reduced_loss.run(plan, rows, reduced, inplace, backend)
     objective = _objective.cross_entropy_objective(local, local.shape[-1], target, weight, options, group)
-    loss, stats = plain or RowLoss.apply(local, objective, inplace, backend)
+    loss, stats = RowLoss.apply(local, objective, inplace, backend)
     if return_z_loss:
         return _shaped(loss, local), _shaped(objective.reduce(objective.z_rows(stats)), local)
     return _shaped(loss, local)

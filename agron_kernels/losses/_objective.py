@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._backends.protocol import Scalar, Stat, real_dtype, widest_dtype
+from .._backends.protocol import Rows, Scalar, Stat, Terms, real_dtype, widest_dtype
 from .._core import checks, memory
 from .._core.scalars import boxed, reciprocal_or_zero
 from . import _vocabulary
@@ -34,8 +34,8 @@ class Objective(NamedTuple):
     group: Any = None  # over which the classes are split
     owned: Tensor | None = None  # [R]: whether this shard holds the target
 
-    def row_arguments(self) -> tuple[Tensor | None, Tensor | None, Tensor | None, float | None]:
-        return self.keep, self.target, None if self.spread is None else self.class_weight, self.softcap
+    def rows(self, logits: Tensor) -> Rows:
+        return Rows(logits, self.keep, self.target, None if self.spread is None else self.class_weight, self.softcap)
 
     def stat_count(self) -> int:
         return 3 if self.target is None else 4 if self.spread is None else 5
@@ -76,11 +76,11 @@ class Objective(NamedTuple):
         total = rows.sum(dtype=widest_dtype(rows.device))  # wide, so that the order of the sum does not show
         return (total if self.divisor is None else total / self.divisor).to(rows.dtype)
 
-    def coefficients(self, stats: Tensor, upstream: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    def coefficients(self, stats: Tensor, upstream: Tensor) -> Terms:
         """`a`, `b` and `c` of `row_grad`, for a 0-d or [R] upstream gradient."""
         g = upstream if self.divisor is None else upstream / self.divisor
         if self.target is None:
-            return g if self.z_weight is None else g * stats[Stat.LOGSUMEXP] * (2 * self.z_weight), None, None
+            return Terms(g if self.z_weight is None else g * stats[Stat.LOGSUMEXP] * (2 * self.z_weight))
         a = g if self.hit is None else g * self.hit
         b, c = -a if self.owned is None else -a * self.owned, None
         if self.spread is not None:
@@ -88,7 +88,7 @@ class Objective(NamedTuple):
             a = a - c * self.mass
         if self.z_weight is not None:
             a = _add_product(a, 2 * self.z_weight, g, stats[Stat.LOGSUMEXP])
-        return a, b, c
+        return Terms(a, b, c)
 
 
 def _add_product(base: Tensor, weight: Scalar, x: Tensor, y: Tensor) -> Tensor:

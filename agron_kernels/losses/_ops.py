@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._backends.protocol import real_dtype
+from .._backends.protocol import Rows, Terms, real_dtype
 from .._core import library
 from .._core.scalars import boxed
 from . import _chunks, _rows
@@ -15,26 +15,41 @@ from . import _chunks, _rows
 _ROWS = "Tensor logits, Tensor? keep, Tensor? target, Tensor? class_weight, float? softcap"
 
 
-def row_stats(*arguments: Any) -> Tensor:
-    return (library.ops.row_stats if torch.compiler.is_compiling() else _rows.row_stats)(*arguments)
+def row_stats(rows: Rows, count: int, backend: str | None) -> Tensor:
+    if not torch.compiler.is_compiling():
+        return _rows.row_stats(rows, count, backend)
+    return library.ops.row_stats(rows.logits, rows.keep, rows.target, rows.class_weight, rows.softcap, count, backend)
 
 
-def _fake_row_stats(
-    logits: Tensor, keep: Any, target: Any, class_weight: Any, softcap: Any, count: int, _: Any
-) -> Tensor:
+def _row_stats(logits: Tensor, keep: Any, target: Any, weight: Any, softcap: Any, count: int, backend: Any) -> Tensor:
+    return _rows.row_stats(Rows(logits, keep, target, weight, softcap), count, backend)
+
+
+def _fake_row_stats(logits: Tensor, keep: Any, target: Any, weight: Any, softcap: Any, count: int, _: Any) -> Tensor:
     return logits.new_empty((count, logits.numel() // logits.shape[-1]), dtype=real_dtype(logits.dtype))
 
 
-library.define(f"row_stats({_ROWS}, int count, str? backend) -> Tensor", _rows.row_stats, _fake_row_stats)
+library.define(f"row_stats({_ROWS}, int count, str? backend) -> Tensor", _row_stats, _fake_row_stats)
 
 
-def row_grad(*arguments: Any) -> Tensor:
-    return (library.ops.row_grad if torch.compiler.is_compiling() else _rows.row_grad)(*arguments)
+def row_grad(rows: Rows, stats: Tensor, terms: Terms, backend: str | None, overwrite: bool) -> Tensor:
+    if not torch.compiler.is_compiling():
+        return _rows.row_grad(rows, stats, terms, backend, overwrite)
+    return library.ops.row_grad(
+        rows.logits, rows.keep, rows.target, rows.class_weight, rows.softcap, stats, *terms, backend
+    )
+
+
+def _row_grad(
+    logits: Tensor, keep: Any, target: Any, weight: Any, softcap: Any,
+    stats: Tensor, softmax: Tensor, onehot: Any, uniform: Any, backend: Any,
+) -> Tensor:  # fmt: skip
+    return _rows.row_grad(Rows(logits, keep, target, weight, softcap), stats, Terms(softmax, onehot, uniform), backend)
 
 
 library.define(
-    f"row_grad({_ROWS}, Tensor stats, Tensor a, Tensor? b, Tensor? c, str? backend) -> Tensor",
-    _rows.row_grad,
+    f"row_grad({_ROWS}, Tensor stats, Tensor softmax, Tensor? onehot, Tensor? uniform, str? backend) -> Tensor",
+    _row_grad,
     lambda logits, *_: logits.new_empty(logits.shape),
 )
 

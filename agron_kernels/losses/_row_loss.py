@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._backends.protocol import Rows
+from .._backends.protocol import Rows, Terms
 from .._backends.reference import rows as reference
 from . import _ops, _rows
 from ._objective import Objective, readable
@@ -19,7 +19,7 @@ class RowLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, objective: Objective, inplace: bool, backend: str | None) -> Any:
-        stats = _ops.row_stats(logits, *objective.row_arguments(), objective.stat_count(), backend)
+        stats = _ops.row_stats(objective.rows(logits), objective.stat_count(), backend)
         stats = objective.merged(stats, logits.shape[-1])
         # The objective's tensors may be the caller's own. Saved, a change to them before backward is an error.
         ctx.save_for_backward(logits, stats, *[field for field in objective if isinstance(field, Tensor)])
@@ -33,24 +33,20 @@ class RowLoss(torch.autograd.Function):
         logits, stats, *_ = ctx.saved_tensors
         if upstream is None:
             return None, None, None, None
-        return gradient(logits, ctx.objective, stats, upstream, ctx.inplace, ctx.backend), None, None, None
+        objective = ctx.objective
+        if torch.is_grad_enabled() and objective.group is not None:
+            raise RuntimeError("create_graph=True is not supported over a sharded vocabulary")
+        rows = objective.rows(logits)
+        grad = gradient(rows, stats, lambda stats: objective.coefficients(stats, upstream), ctx.inplace, ctx.backend)
+        return grad, None, None, None
 
 
 def gradient(
-    logits: Tensor, objective: Objective, stats: Tensor, upstream: Tensor, inplace: bool, backend: str | None
+    rows: Rows, stats: Tensor, terms_of: Callable[[Tensor], Terms], inplace: bool, backend: str | None
 ) -> Tensor:
-    if torch.is_grad_enabled() and (logits.numel() or objective.group is not None):
-        return _differentiable_gradient(logits, objective, upstream)
-    row_grad: Any = functools.partial(_rows.row_grad, overwrite=True) if inplace else _ops.row_grad
-    return row_grad(logits, *objective.row_arguments(), stats, *objective.coefficients(stats, upstream), backend)
-
-
-def _differentiable_gradient(logits: Tensor, objective: Objective, upstream: Tensor) -> Tensor:
-    if objective.group is not None:
-        raise RuntimeError("create_graph=True is not supported over a sharded vocabulary")
-    for name, t in zip(("logits", "mask", "target", "weight"), (logits, *objective.row_arguments()[:3]), strict=True):
-        if t is not None:
-            readable(name, t)
-    rows = Rows(logits.reshape(1, -1, logits.shape[-1]), *objective.row_arguments())
+    if not (torch.is_grad_enabled() and rows.logits.numel()):
+        return _ops.row_grad(rows, stats, terms_of(stats), backend, inplace)
+    for name, t in _rows.named_tensors(rows):
+        readable(name, t)
     stats = reference.row_stats(rows, 3)
-    return reference.gradient(rows, stats, *objective.coefficients(stats, upstream)).view(logits.shape).to(logits.dtype)
+    return reference.gradient(rows, stats, terms_of(stats)).to(rows.logits.dtype)

@@ -1,25 +1,25 @@
-"""The row primitives for logits of any shape and strides."""
+"""The row primitives for logits of any shape and strides.
+
+The functions here take a `Rows` whose tensors may have any layout. They check it, choose the back end, and copy only
+what that back end cannot read as it is.
+"""
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._backends.extension import prefer_huge_pages
-from .._backends.protocol import Rows, Stat, real_dtype
+from .._backends import extension
+from .._backends.protocol import Rows, Stat, Terms, real_dtype
+from .._backends.reference.rows import kept_rows
 from .._core import dispatch, memory
 
 
-def _viewed(t: Tensor) -> Tensor | None:
-    """`t` as [outer, inner, classes] without a copy. Two row strides cover slices and transposes of a batch."""
+def _with_two_row_strides(t: Tensor) -> Tensor | None:
+    """`t` as [outer, inner, classes], or None if that needs a copy. This covers slices and transposes of a batch."""
     width = t.shape[-1]
-    if t.is_neg():
-        return None
-    if t.is_contiguous():
-        return t.view(1, -1, width)
     axes: list[tuple[int, int]] = []
     for size, stride in zip(t.shape[:-1], t.stride(), strict=False):
         if axes and axes[-1][1] == size * stride:
@@ -32,80 +32,82 @@ def _viewed(t: Tensor) -> Tensor | None:
     return t.as_strided((outer, inner, width), (outer_stride, inner_stride, 1))
 
 
-def _flat(t: Any) -> Any:
+def contiguous(t: Any) -> Any:
+    """A tensor whose memory holds its values in order. None stays None."""
     return t if t is None or (t.is_contiguous() and not t.is_neg()) else t.resolve_neg().contiguous()
 
 
-def _prepare(
-    logits: Tensor,
-    keep: Tensor | None,
-    target: Tensor | None,
-    class_weight: Tensor | None,
-    softcap: float | None,
-    backend: str | None,
-) -> tuple[str, Rows]:
-    name = dispatch.choose(dispatch.requested(backend), logits, "logits")
-    memory.check_storage("logits", logits)
-    for argument, t in (("mask", keep), ("target", target), ("weight", class_weight)):
-        if t is not None and not (name == "native" and t.is_contiguous()):  # the extension checks what it is handed
-            memory.check_storage(argument, t)
-    view = _viewed(logits) if logits.numel() else logits
-    if view is None:
-        view = logits.resolve_neg().contiguous().view(1, -1, logits.shape[-1])
-    return name, Rows(view, _flat(keep), _flat(target), _flat(class_weight), softcap)
+def named_tensors(rows: Rows) -> list[tuple[str, Tensor]]:
+    """The tensors that are present, under the names that the caller of a loss knows."""
+    named = ("logits", rows.logits), ("mask", rows.keep), ("target", rows.target), ("weight", rows.class_weight)
+    return [(name, t) for name, t in named if t is not None]
+
+
+def prepare(rows: Rows, backend: str | None, check_range: bool) -> tuple[str, Rows]:
+    """The name of the back end that takes these rows, and the rows in the form that the protocol asks for."""
+    logits, requested = rows.logits, dispatch.requested(backend)
+    name = dispatch.choose(requested, logits, "logits")
+    if name != "reference" and extension.module is not None:
+        ignore_index = rows.ignore_index if check_range else None
+        if extension.module.rows_signature(logits, rows.keep, rows.target, ignore_index, rows.class_weight):
+            return name, rows  # the extension has made all the checks below, several times faster
+    for argument, t in named_tensors(rows):
+        memory.check_storage(argument, t)
+    if check_range and rows.target is not None and is_on_host(rows.target) and logits.numel():
+        check_targets(rows.target, kept_rows(rows), logits.shape[-1])
+    view = None if logits.is_contiguous() or logits.is_neg() else _with_two_row_strides(logits)
+    return name, rows._replace(
+        logits=contiguous(logits) if view is None else view,
+        keep=contiguous(rows.keep),
+        target=contiguous(rows.target),
+        class_weight=contiguous(rows.class_weight),
+    )
+
+
+def is_on_host(t: Tensor) -> bool:
+    """Whether the values of a tensor can be read without a host sync."""
+    return type(t) is Tensor and t.is_cpu
 
 
 def check_targets(target: Tensor, keep: Tensor | None, classes: int | Tensor) -> None:
-    """Raise for a target out of range where looking is free. On a GPU, its loss becomes NaN."""
-    if type(target) is Tensor and target.is_cpu and target.numel():
-        low, high = map(int, torch.aminmax(target if keep is None else target * keep))
+    """Raise for a target out of range, unless that needs a host sync. On a GPU, its loss becomes NaN instead."""
+    if is_on_host(target) and target.numel():
+        low, high = map(int, torch.aminmax(target if keep is None else target.flatten() * keep))
         if low < 0 or high >= classes:
             raise ValueError(f"target holds {low if low < 0 else high}, which is no class in [0, {int(classes)})")
 
 
-def row_stats(
-    logits: Tensor,
-    keep: Tensor | None,
-    target: Tensor | None,
-    class_weight: Tensor | None,
-    softcap: float | None,
-    count: int,
-    backend: str | None,
-) -> Tensor:
-    name, rows = _prepare(logits, keep, target, class_weight, softcap, backend)
+def row_stats(rows: Rows, count: int, backend: str | None) -> Tensor:
+    """The first `count` of `Stat`, as [count, R]."""
+    name, rows = prepare(rows, backend, check_range=True)
+    logits = rows.logits
     if logits.numel():
-        stats = dispatch.implementation(name).row_stats(rows, count)
-        if target is not None and type(stats) is Tensor and stats.is_cpu and math.isnan(stats[Stat.NLL].sum()):
-            check_targets(target, keep, logits.shape[-1])
-        return stats
+        return dispatch.implementation(name).row_stats(rows, count)
+    # There are no rows, or this is a shard without classes, whose sum of exponentials is 0.
     stats = logits.new_zeros((count, logits.shape[:-1].numel()), dtype=real_dtype(logits.dtype))
-    stats[Stat.MAX] = torch.finfo(stats.dtype).min  # no row, or the sum over a shard without classes
+    stats[Stat.MAX] = torch.finfo(stats.dtype).min
     stats[Stat.LOG_SUM : Stat.NLL] = -torch.inf
-    return stats if keep is None else torch.where(keep, stats, 0)
+    return stats if rows.keep is None else torch.where(rows.keep, stats, 0)
 
 
-def row_grad(
-    logits: Tensor,
-    keep: Tensor | None,
-    target: Tensor | None,
-    class_weight: Tensor | None,
-    softcap: float | None,
-    stats: Tensor,
-    a: Tensor,
-    b: Tensor | None,
-    c: Tensor | None,
-    backend: str | None,
-    overwrite: bool = False,
-) -> Tensor:
-    """The gradient of the logits: a new contiguous tensor or, if `overwrite` and their layout allow, themselves."""
-    name, rows = _prepare(logits, keep, target, class_weight, softcap, backend)
-    if not logits.numel():
-        return logits.new_empty(logits.shape)
-    if overwrite and rows.logits.data_ptr() == logits.data_ptr() and not memory.may_overlap_itself(logits):
+def gradient_memory(logits: Tensor, prepared: Tensor, overwrite: bool) -> tuple[Tensor, Tensor]:
+    """The tensor that will be the gradient of `logits`, and the same memory in the shape of the `prepared` logits.
+
+    It is new and contiguous or, if `overwrite` is set and their layout allows it, the logits themselves.
+    """
+    if overwrite and prepared.data_ptr() == logits.data_ptr() and not memory.may_overlap_itself(logits):
         torch.autograd.graph.increment_version(logits)
-        grad, out = logits.detach(), rows.logits.detach()
-    else:
-        grad = prefer_huge_pages(logits.new_empty(logits.shape))
-        out = grad.view(rows.logits.shape)
-    dispatch.implementation(name).row_grad(rows, stats, _flat(a), _flat(b), _flat(c), out)
+        return logits.detach(), prepared.detach()
+    grad = torch.empty_like(logits) if logits.is_contiguous() else logits.new_empty(logits.shape)
+    extension.prefer_huge_pages(grad)
+    return grad, grad if prepared is logits else grad.view(prepared.shape)
+
+
+def row_grad(rows: Rows, stats: Tensor, terms: Terms, backend: str | None, overwrite: bool = False) -> Tensor:
+    """The gradient of the logits, in memory that `gradient_memory` chooses."""
+    name, prepared = prepare(rows, backend, check_range=False)
+    if not rows.logits.numel():
+        return rows.logits.new_empty(rows.logits.shape)
+    grad, out = gradient_memory(rows.logits, prepared.logits, overwrite)
+    dispatch.implementation(name).row_grad(prepared, contiguous(stats), Terms(*map(contiguous, terms)), out)
     return grad

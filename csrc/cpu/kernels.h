@@ -47,8 +47,8 @@ struct RuleKernels {
                float ema_weight);
 };
 
-// The same run of classes in each of a few rows of logits. Narrow rows come many at a time, so that one need not wait
-// for the last one's max and sum.
+// The same range of classes in each of a few rows of logits. Narrow rows come many at a time, so that the processor can
+// work on the next row while it still waits for the max and the sum of the last.
 struct Segments {
   static constexpr int kMost = 16;
 
@@ -58,20 +58,21 @@ struct Segments {
   float softcap;              // 0 for none
   int count;
   char* logits[kMost];
-  int64_t target[kMost];  // -1 if it is not here
+  int64_t target[kMost];  // counted from the start of the range; -1 if it lies outside
 };
 
 struct SoftmaxSums {
   float max;       // clamped to the finite range
-  float picked;    // the target's logit; NaN if it is not here
+  float picked;    // the target's logit; NaN if the target lies outside the range
   double exp_sum;  // of exp(x - max)
   double gap_sum;  // of class_weight * (max - x)
   double mass;     // of class_weight
 };
 
-// The gradient is a * exp((x - max) - log_sum) + b * onehot + c * class_weight, times the slope of the cap.
+// The gradient is softmax * exp((x - max) - log_sum) + onehot * [is the target] + uniform * class_weight, times the
+// slope of the softcap.
 struct SoftmaxGrad {
-  float max, log_sum, a, b, c;
+  float max, log_sum, softmax, onehot, uniform;
   char* out;
 };
 

@@ -1,4 +1,4 @@
-// The kernels of the row primitives.
+// The CPU kernels behind `row_stats` and `row_grad`. Each call works on a batch of segments, on one thread.
 #pragma once
 
 #include "functions.h"
@@ -16,7 +16,7 @@ AGRON_INLINE Capped cap(F32 x, float softcap) {
   return {x == -kInfinity ? x : softcap * t, fma(-t, t, splat(1))};
 }
 
-// The max of a block and `floor`. It skips NaNs, which reach the sum instead.
+// The largest element of a block, or `floor` if that is larger. NaNs are skipped here and make the sum NaN later.
 template <class T>
 AGRON_INLINE float largest(const T* x, int64_t size, float floor) {
   F32 top[kUnroll] = {splat(floor), splat(floor), splat(floor), splat(floor)};
@@ -36,6 +36,7 @@ AGRON_INLINE float sum_of_exps(const T* x, int64_t size, float top, Walk walk) {
   return sum_of_lanes((sum[0] + sum[1]) + (sum[2] + sum[3]));
 }
 
+// The sum of exponentials of a block that holds +inf: NaN if the block also holds a NaN, and otherwise inf.
 template <class T>
 __attribute__((noinline)) float infinity_or_nan(const T* x, int64_t size) {
   F32 sum{};
@@ -43,6 +44,7 @@ __attribute__((noinline)) float infinity_or_nan(const T* x, int64_t size) {
   return sum_of_lanes(sum);
 }
 
+// Adds a block to the two sums that label smoothing needs. A gap is the distance of a logit below the max.
 template <class T>
 __attribute__((noinline)) void add_gaps(SoftmaxSums& sums, const T* x, int64_t size, const float* class_weight) {
   F32 gaps[kUnroll] = {}, mass[kUnroll] = {};
@@ -54,7 +56,7 @@ __attribute__((noinline)) void add_gaps(SoftmaxSums& sums, const T* x, int64_t s
   sums.mass += sum_of_lanes((mass[0] + mass[1]) + (mass[2] + mass[3]));
 }
 
-// Restates the sums so far for a larger max.
+// Converts the sums so far, which are relative to the old max, to a larger max.
 __attribute__((noinline)) inline void rebase(SoftmaxSums& sums, float top) {
   const double rise = static_cast<double>(top) - sums.max;
   if (sums.exp_sum < kInfinity) sums.exp_sum *= __builtin_exp(-rise);
@@ -120,18 +122,19 @@ inline void softmax_sums(const Segments& segments, bool with_gaps, SoftmaxSums* 
 
 constexpr int kGradientPrefetch = 2048;  // bytes
 
-// The gradient of a segment with any options and values. `scale` is a * exp(-log_sum).
+// The gradient of one segment. `scale` is the softmax term times exp(-log_sum). `write` handles all options and values,
+// and `write_plain` is a faster loop for finite logits without a softcap or class weights.
 template <class T>
 struct Gradient {
   const T* x;
   const float* class_weight;
-  float softcap, top, scale, c;
+  float softcap, top, scale, uniform;
 
   template <class Extent, class Onehot>
   AGRON_INLINE F32 at(int64_t i, Extent extent, Onehot plus_onehot) const {
     const F32 logit = load(x + i, extent);
     const Capped capped = softcap != 0 ? cap(logit, softcap) : Capped{logit, splat(1)};
-    const F32 rest = plus_onehot(class_weight ? c * load(class_weight + i, extent) : splat(c));
+    const F32 rest = plus_onehot(class_weight ? uniform * load(class_weight + i, extent) : splat(uniform));
     return fma(splat(scale), exp(capped.value - top), rest) * capped.slope;
   }
 
@@ -140,14 +143,15 @@ struct Gradient {
          [*this](int64_t i, auto extent) AGRON_LAMBDA { return this->at(i, extent, [](F32 v) { return v; }); });
   }
 
-  // A NaN or an infinity among the logits has made `scale` NaN or `top` the largest float.
+  // The logits need not be searched: a NaN among them has made `scale` NaN, and +inf has made `top` the largest float.
   bool is_plain() const {
-    return softcap == 0 && !class_weight && top < kLargest && __builtin_fabsf(scale) + __builtin_fabsf(c) < kInfinity;
+    return softcap == 0 && !class_weight && top < kLargest &&
+           __builtin_fabsf(scale) + __builtin_fabsf(uniform) < kInfinity;
   }
 
   AGRON_INLINE void write_plain(T* out, int64_t size) const {
     map_numbers(x, out, size, in_order(beyond(x, kGradientPrefetch)),
-                [*this](F32 logit) AGRON_LAMBDA { return fma(splat(scale), exp(logit - top), splat(c)); });
+                [*this](F32 logit) AGRON_LAMBDA { return fma(splat(scale), exp(logit - top), splat(uniform)); });
   }
 };
 
@@ -160,11 +164,11 @@ void softmax_grad_typed(const T*, const Segments& segments, const SoftmaxGrad* t
   for (int row = 0; row < segments.count; ++row) {
     const auto* x = reinterpret_cast<const T*>(segments.logits[row]);
     const SoftmaxGrad& t = terms[row];
-    const Gradient<T> gradient{x, segments.class_weight, segments.softcap, t.max, t.a * shares[row], t.c};
+    const Gradient<T> gradient{x, segments.class_weight, segments.softcap, t.max, t.softmax * shares[row], t.uniform};
     T* out = reinterpret_cast<T*>(t.out);
     // The target's gradient is made before the loop, which may overwrite its logit, and stored after it.
     const int64_t target = segments.target[row];
-    const F32 at_target = target < 0 ? F32{} : gradient.at(target, Part{1}, [&](F32 v) { return v + t.b; });
+    const F32 at_target = target < 0 ? F32{} : gradient.at(target, Part{1}, [&](F32 v) { return v + t.onehot; });
     gradient.is_plain() ? gradient.write_plain(out, segments.size) : gradient.write(out, segments.size);
     if (target >= 0) store(out + target, Part{1}, at_target);
   }

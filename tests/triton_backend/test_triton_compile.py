@@ -13,7 +13,7 @@ from adamw_settings import adamw
 from triton_support import DEVICE, batch, kernels, needs_ptxsim, randn, tensor
 
 import agron_kernels as ak
-from agron_kernels._backends.protocol import Adjustment, Blend, Noise, Rows
+from agron_kernels._backends.protocol import Adjustment, Blend, Noise, ReducedLoss, Rows, Terms
 
 triton = pytest.importorskip("triton")
 
@@ -31,9 +31,9 @@ def launch_every_kernel() -> None:
     one = tensor(1.0)
     kernels.probe(DEVICE)
     narrow = Rows(randn(1, 1, 7), None, tensor([0]), randn(7), 30.0)
-    kernels.row_grad(narrow, kernels.row_stats(narrow, 5), one, one, one, narrow.logits)
+    kernels.row_grad(narrow, kernels.row_stats(narrow, 5), Terms(one, one, one), narrow.logits)
     wide = Rows(randn(1, 1, 5000, dtype=BF16))
-    kernels.row_grad(wide, kernels.row_stats(wide, 3), one, None, None, wide.logits)
+    kernels.reduced_loss_grad(wide, kernels.reduced_loss(wide, ReducedLoss(True, one))[2], one, wide.logits)
 
     column = [randn(8)]
     kernels.norm(batch(column), 2)

@@ -9,6 +9,7 @@ import torch
 from triton_support import needs_ptxsim, randn
 
 import agron_kernels as ak
+from agron_kernels._backends.triton.shapes import SHAPES
 
 triton = pytest.importorskip("triton")
 ptxsim = pytest.importorskip("ptxsim")
@@ -45,6 +46,37 @@ def test_few_wide_rows_fill_the_gpu():
     assert min(forward, backward) >= MULTIPROCESSORS
 
 
+USUAL_LOSSES = {
+    "z-loss": lambda x, target, mask, z: ak.z_loss(x, mask=mask, reduction="sum", backend="triton"),
+    "cross-entropy": lambda x, target, mask, z: ak.cross_entropy(x, target, inplace_backward=True, backend="triton"),
+    "every option": lambda x, target, mask, z: ak.cross_entropy(
+        x, target, label_smoothing=0.1, z_weight=z, softcap=5.0, return_z_loss=True, backend="triton"
+    )[0],
+}
+
+
+@pytest.mark.parametrize("width", [64, 9000], ids=["narrow", "cut into segments"])
+@pytest.mark.parametrize("loss", USUAL_LOSSES.values(), ids=USUAL_LOSSES)
+def test_a_usual_loss_of_sliced_logits_takes_three_launches(loss, width):
+    logits, upstream = randn(2, 4, width, dtype=torch.bfloat16)[:, :-1].requires_grad_(), torch.tensor(0.5)
+    target, z = torch.tensor([[0, -100, 2], [3, 4, 5]]), torch.tensor(0.01)
+    mask = target > 0
+    with ptxsim.record() as launches, triton_counts.TorchKernels() as torch_kernels:
+        torch.autograd.grad(loss(logits, target, mask, z), logits, upstream)
+    # The range of a z weight is checked only if it is a CPU tensor, as ptxsim's are.
+    assert len(launches) == 3 and set(torch_kernels.names) <= {"_local_scalar_dense"}
+
+
+def test_a_repeated_loss_follows_the_launch_shapes(monkeypatch):
+    logits, grids = randn(4, 262144, dtype=torch.bfloat16).requires_grad_(), []
+    for programs in (8, 8, 16):
+        monkeypatch.setattr(SHAPES, "wide_programs", programs)
+        with ptxsim.record() as launches:
+            ak.z_loss(logits, backend="triton").backward()
+        grids.append([launch.grid[0] * launch.grid[1] for launch in launches])
+    assert grids == [[8, 4, 8], [8, 4, 8], [16, 4, 16]]
+
+
 def test_one_huge_tensor_fills_the_gpu():
     parameter = torch.empty(2**22, requires_grad=True)
     parameter.grad = torch.ones(2**22)
@@ -65,7 +97,7 @@ def test_narrow_rows_share_programs(width):
     logits = randn(1024, width, dtype=torch.bfloat16).requires_grad_()
     with ptxsim.record() as launches:
         ak.z_loss(logits, backend="triton").backward()
-    assert [launch.grid[0] <= 1024 // 8 for launch in launches] == [True, True]
+    assert [launch.grid[0] <= 1024 // 8 for launch in launches] == [True, True, True]
     assert sum(launch.instructions for launch in launches) <= 70 * logits.numel()
 
 

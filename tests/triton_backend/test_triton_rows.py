@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 
+import oracle
 import pytest
 import torch
 from triton_support import DEVICE, assert_close, assert_same, kernels, needs_ptxsim, randn, tensor
 
-from agron_kernels._backends.protocol import Rows, Stat
+from agron_kernels._backends.protocol import ReducedLoss, Rows, Stat, Terms
+from agron_kernels._backends.triton.shapes import SHAPES
 
 BF16 = torch.bfloat16
 BOTH_KERNELS = pytest.mark.parametrize("width", [7, 5001], ids=["narrow", "wide"])
@@ -31,7 +33,7 @@ def run(rows: Rows, out=None):
     factors = randn(count, seed=1), tensor(-0.75), randn(count, seed=2) / 64 if smooth else None
     stats = kernels.row_stats(rows, 4 + smooth)
     out = torch.full(rows.logits.shape, math.nan, dtype=rows.logits.dtype, device=DEVICE) if out is None else out
-    kernels.row_grad(rows, stats, *factors, out)
+    kernels.row_grad(rows, stats, Terms(*factors), out)
     return stats, out, factors
 
 
@@ -66,7 +68,7 @@ def test_wide_rows_cut_into_segments(width):
     check(plain(randn(1, 3, width, dtype=BF16)))
 
 
-@pytest.mark.parametrize(("count", "width"), [(255, 4097), (256, 1025), (256, 4096), (257, 8193), (1, 2**20 + 1)])
+@pytest.mark.parametrize(("count", "width"), [(1023, 4097), (256, 1025), (1024, 4097), (257, 8193), (1, 2**20 + 1)])
 def test_either_side_of_the_cut(count, width):
     check(plain(randn(1, count, width, dtype=BF16)))
 
@@ -206,3 +208,54 @@ def test_same_bits_in_any_order_of_threads(width, monkeypatch):
         logits = randn(2, 5, width, dtype=BF16)
         results.append(run(plain(logits), logits)[:2])
     assert_same(results[1:], results[:1] * 2)
+
+
+def check_reduced_loss(rows: Rows, loss: ReducedLoss) -> list[torch.Tensor]:
+    x = oracle.wide(rows.logits).requires_grad_()
+    options = {"reduction": "mean" if loss.mean else "sum", "label_smoothing": loss.label_smoothing}
+    truth, true_z = oracle.cross_entropy(x, rows.target, z_weight=loss.z_weight, softcap=rows.softcap, **options)
+    value, z_term, saved = kernels.reduced_loss(rows, loss._replace(wants_z_term=True))
+    grad = torch.full(x.shape, math.nan, dtype=rows.logits.dtype, device=DEVICE)
+    kernels.reduced_loss_grad(rows, saved, tensor(3.0), grad)
+    oracle.assert_close(value, truth)
+    oracle.assert_close(z_term, true_z)
+    oracle.assert_close(grad, *torch.autograd.grad(3 * truth, x))
+    return [value, z_term, grad]
+
+
+def with_ignored_rows(count: int, width: int, shift: int = 0) -> Rows:
+    rows = plain(randn(1, count, width, dtype=BF16, shift=shift))
+    rows.target[1::3] = -100
+    return rows._replace(target=rows.target.view(1, -1))
+
+
+@pytest.mark.parametrize("mean", [True, False])
+@pytest.mark.parametrize(("count", "width"), [(1, 7), (512, 7), (513, 7), (70_000, 7), (130, 4097), (2, 300_000)])
+def test_a_reduced_loss_over_any_number_of_programs_and_segments(count, width, mean):
+    check_reduced_loss(with_ignored_rows(count, width), ReducedLoss(mean, 0.01))
+
+
+@needs_ptxsim
+@pytest.mark.parametrize(("count", "width"), [(3000, 7), (9, 9001)])
+def test_a_reduced_loss_has_the_same_bits_whichever_program_is_last(count, width, monkeypatch):
+    results = []
+    for order in ("forward", "reverse", "shuffle:1"):
+        monkeypatch.setenv("PTXSIM_ORDER", order)
+        results.append(check_reduced_loss(with_ignored_rows(count, width), ReducedLoss(True, 0.01)))
+    assert_same(results[1:], results[:1] * 2)
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        {"narrow_warps": 1, "narrow_tile": 4096, "wide_warps": 1, "wide_loads": 2, "finish_tile": 256},
+        {"narrow_warps": 16, "narrow_tile": 1024, "wide_warps": 16, "wide_loads": 1, "finish_warps": 16},
+    ],
+    ids=["few threads", "many threads"],
+)
+def test_other_launch_shapes(shapes, monkeypatch):
+    for name, value in shapes.items():
+        monkeypatch.setattr(SHAPES, name, value)
+    # At a shift of 1 and this width, the head and the tail of the first row hold more elements than a warp has threads.
+    for count, width, shift in (600, 16, 0), (3, 9006, 1):
+        check_reduced_loss(with_ignored_rows(count, width, shift), ReducedLoss(True, 0.01))

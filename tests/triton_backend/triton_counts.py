@@ -76,20 +76,16 @@ def _adamw() -> Work:
 
 
 CASES = (
-    Case("z-loss, bf16, 32,000 wide", partial(_loss, 32000, False), 6, 4, 20, 12),
-    Case("z-loss, bf16, 50,257 wide", partial(_loss, 50257, False), 6, 4, 20, 12),
-    Case("cross-entropy + z-loss, bf16, 32,000 wide", partial(_loss, 32000, True), 6, 4, 22, 12),
-    Case("cross-entropy + z-loss, bf16, 50,257 wide", partial(_loss, 50257, True), 6, 4, 22, 12),
+    Case("z-loss, bf16, 32,000 wide", partial(_loss, 32000, False), 6, 3, 20, 0),
+    Case("z-loss, bf16, 50,257 wide", partial(_loss, 50257, False), 6, 3, 20, 0),
+    Case("cross-entropy + z-loss, bf16, 32,000 wide", partial(_loss, 32000, True), 6, 3, 22, 0),
+    Case("cross-entropy + z-loss, bf16, 50,257 wide", partial(_loss, 50257, True), 6, 3, 22, 0),
     Case("clip, fp32", partial(_clip, 1.0), 12, 3, 20, 0),
     Case("clip with nothing to clip, fp32", partial(_clip, 1e9), 4, 3, 12, 0),
     Case("clip + noise, fp32", partial(_clip, 1.0, 1e-3), 12, 3, 60, 1),
     Case("EMA, bf16 into fp32", _ema, 10, 1, 15, 0),
     Case("clip + AdamW + EMA, fp32", _adamw, 40, 4, 70, 0),
 )
-
-
-# Only CPU tensors, as ptxsim's are, have their targets checked on the host. A GPU runs none of these.
-_TARGET_CHECK = ["sum", "_local_scalar_dense"]
 
 
 class TorchKernels(TorchDispatchMode):
@@ -103,8 +99,6 @@ class TorchKernels(TorchDispatchMode):
         name = func.overloadpacket.__name__
         if func.namespace == "aten" and not (func.is_view or "empty" in name or name == "_unsafe_view"):
             self.names.append(name)
-        if self.names[-len(_TARGET_CHECK) :] == _TARGET_CHECK:
-            del self.names[-len(_TARGET_CHECK) :]
         return func(*args, **(kwargs or {}))
 
 

@@ -10,7 +10,7 @@ from adamw_settings import adamw
 
 from agron_kernels._backends import reference
 from agron_kernels._backends import triton as kernels
-from agron_kernels._backends.protocol import Adjustment, Batch, Blend, Noise, Rows
+from agron_kernels._backends.protocol import Adjustment, Batch, Blend, Noise, ReducedLoss, Rows, Terms
 
 CPU, BF16 = torch.device("cpu"), torch.bfloat16
 
@@ -27,8 +27,11 @@ def results(backend) -> list[object]:
         logits[0, 0, 1] = -math.inf
         rows = Rows(logits, torch.tensor([True, width == 64]), torch.tensor([3, 4]), torch.rand(width), softcap)
         stats, out = backend.row_stats(rows, 5), torch.empty_like(logits)
-        backend.row_grad(rows, stats, torch.rand(2), torch.tensor(-1.0), torch.tensor(0.01), out)
-        found += [stats, out]
+        backend.row_grad(rows, stats, Terms(torch.rand(2), torch.tensor(-1.0), torch.tensor(0.01)), out)
+        rows, grad = Rows(logits.clamp(-9), target=torch.tensor([3, -100]), softcap=softcap), torch.empty_like(logits)
+        loss, z_term, saved = backend.reduced_loss(rows, ReducedLoss(True, 0.1, 0.1, wants_z_term=True))
+        backend.reduced_loss_grad(rows, saved, torch.tensor(0.5), grad)
+        found += [stats, out, loss, z_term, saved, grad]
 
     grads = column()
     found += [backend.norm(Batch([grads], CPU), p).float() for p in (0.5, 2, math.inf)]

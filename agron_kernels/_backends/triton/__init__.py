@@ -2,10 +2,21 @@
 
 from .adjust import scale_noise_
 from .blend import blend_
-from .gradient import row_grad
+from .gradient import reduced_loss_grad, row_grad
 from .norms import norm
 from .runtime import accepts, probe
-from .stats import row_stats
+from .stats import reduced_loss, row_stats
 from .step import step_
 
-__all__ = ["accepts", "blend_", "norm", "probe", "row_grad", "row_stats", "scale_noise_", "step_"]
+__all__ = [
+    "accepts",
+    "blend_",
+    "norm",
+    "probe",
+    "reduced_loss",
+    "reduced_loss_grad",
+    "row_grad",
+    "row_stats",
+    "scale_noise_",
+    "step_",
+]

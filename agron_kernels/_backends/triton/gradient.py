@@ -1,7 +1,7 @@
-"""`row_grad`: one read and one write of each logit.
+"""`row_grad` and `reduced_loss_grad`: one read and one write of each logit.
 
-It is safe in place, since an element's gradient needs no other logit: the one-hot term is a comparison of column
-numbers, not a second visit to the target.
+The gradient may overwrite the logits, since an element's gradient depends on no other logit. The one-hot term comes
+from comparing column numbers, not from a second visit to the target.
 """
 
 from __future__ import annotations
@@ -11,47 +11,51 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..protocol import Rows
+from ..protocol import FACTOR_COUNT, Rows, Terms
 from .elements import INF, VECTOR_BYTES, address, load, only_if, store, vector_size
 from .rows import (
     LOG2_E,
-    WIDE_ACCESSES,
     capped,
     class_weights,
     is_kept,
-    is_narrow,
-    narrow_plan,
     narrow_pointers,
     narrow_tile,
     peel,
+    planned,
     row_offset,
-    strides,
-    wide_plan,
+    row_strides,
+    tiling_for,
     wide_segment,
 )
-from .runtime import THREADS, kernel, launch, null
+from .runtime import Kernel, Launch, null
 
 
 @triton.jit
 def _row_terms(
-    row: tl.tensor, kept: tl.tensor, rows: tl.tensor, width: tl.tensor, stats: tl.tensor, target: tl.tensor,
-    a: tl.tensor, a_stride: tl.tensor, b: tl.tensor, b_stride: tl.tensor, c: tl.tensor, c_stride: tl.tensor,
+    row: tl.tensor, kept: tl.tensor, rows: tl.tensor, width: tl.tensor, target: tl.tensor,
+    stats: tl.tensor, factors_at: tl.tensor, softmax: tl.tensor, softmax_stride: tl.tensor,
+    onehot: tl.tensor, onehot_stride: tl.tensor, uniform: tl.tensor, uniform_stride: tl.tensor,
 ) -> tl.tuple:  # fmt: skip
-    """Each row's (max, log2 of the sum, a, b), then c if there is one; and its target, or -1.
+    """For each row: (max, log2 of the sum, softmax term, one-hot term, uniform term if any), and its target or -1.
 
-    A row that is not kept gets zeros, which make its gradient 0.
+    For a reduced loss all three terms point at the upstream gradient, and its factors start at `stats[factors_at]`.
+    Otherwise `factors_at` is 0. A row that is not kept gets zeros, which make its gradient 0.
     """
     top = tl.load(stats + row, kept, 0.0)
-    log2_sum = tl.load(stats + rows + row, kept, 0.0) * LOG2_E
-    a_row = tl.load(a + row * a_stride, kept, 0.0)
-    b_row, hit = tl.zeros_like(a_row), tl.full(row.shape, -1, tl.int64)
+    log_sum = tl.load(stats + rows + row, kept, 0.0)
+    factors, is_reduced = stats + factors_at, factors_at != 0
+    a = tl.load(softmax + row * softmax_stride, kept, 0.0)
+    if is_reduced:
+        z = tl.load(factors + 1)
+        a = tl.where(kept, a * (tl.load(factors) + z * tl.where(z == 0, 0.0, top + log_sum)), 0.0)
+    b, hit = tl.zeros_like(a), tl.full(row.shape, -1, tl.int64)
     if address(target) != 0:
         hit = tl.load(target + row, kept, 0)
-        a_row = tl.where((hit >= 0) & (hit < width), a_row, float("nan"))
-        b_row = tl.load(b + row * b_stride, kept, 0.0)
-    terms: tl.tuple = (top, log2_sum, a_row, b_row)
-    if c is not None:
-        terms += (tl.load(c + row * c_stride, kept, 0.0),)
+        a = tl.where((hit >= 0) & (hit < width), a, float("nan"))
+        b = tl.load(onehot + row * onehot_stride, kept, 0.0) * tl.load(factors + 2, is_reduced, 1.0)
+    terms: tl.tuple = (top, log_sum * LOG2_E, a, b)
+    if uniform is not None:
+        terms += (tl.load(uniform + row * uniform_stride, kept, 0.0) * tl.load(factors + 3, is_reduced, 1.0),)
     return terms, hit
 
 
@@ -60,33 +64,36 @@ def _gradient(
     logits: tl.tensor, first: tl.tensor, i: tl.tensor, mask: tl.tensor, hit: tl.tensor, may_hit: tl.tensor,
     terms: tl.tuple, weight: tl.tensor, softcap: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
-    """Of the columns `first + i`. The scalar `may_hit` spares most tiles of a wide row the search for the target."""
+    """The gradient of the columns `first + i`. Where the scalar `may_hit` is false, the target is not looked for."""
     x, slope = capped(load(logits, mask, -INF), softcap)
-    top, log2_sum, a, b = terms[:4]
-    grad = a * tl.exp2(tl.fma(x - top, LOG2_E, -log2_sum))
+    top, log2_sum, softmax, onehot = terms[:4]
+    grad = softmax * tl.exp2(tl.fma(x - top, LOG2_E, -log2_sum))
     if may_hit:
-        grad = tl.where(i == hit - first, grad + b, grad)
+        grad = tl.where(i == hit - first, grad + onehot, grad)
     if len(terms) > 4:
-        c = terms[4]
-        grad += c if weight is None else c * class_weights(weight + first, i, mask)
+        uniform = terms[4]
+        grad += uniform if weight is None else uniform * class_weights(weight + first, i, mask)
     return grad * slope
 
 
-@kernel
+@Kernel
 def narrow_grad_kernel(
-    logits: tl.tensor, outer_stride: tl.int64, inner_stride: tl.int64,
-    out: tl.tensor, out_outer_stride: tl.int64, out_inner_stride: tl.int64,
-    inner: tl.int64, rows: tl.int64, width: tl.int64,
-    keep: tl.tensor, target: tl.tensor, weight: tl.tensor, softcap: tl.tensor, stats: tl.tensor,
-    a: tl.tensor, a_stride: tl.int32, b: tl.tensor, b_stride: tl.int32, c: tl.tensor, c_stride: tl.int32,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, VECTOR: tl.constexpr,
+    logits: tl.tensor, keep: tl.tensor, target: tl.tensor, weight: tl.tensor, stats: tl.tensor, out: tl.tensor,
+    softmax: tl.tensor, onehot: tl.tensor, uniform: tl.tensor,
+    softmax_stride: tl.int32, onehot_stride: tl.int32, uniform_stride: tl.int32, factors_at: tl.int64,
+    inner: tl.int64, outer_stride: tl.int64, inner_stride: tl.int64, rows: tl.int64, width: tl.int64,
+    out_outer_stride: tl.int64, out_inner_stride: tl.int64, ignore_index: tl.int64, softcap: tl.tensor,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, VECTOR: tl.constexpr, THREADS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, column, inside = narrow_tile(width, ROWS, COLUMNS, VECTOR)
+    row, column, inside = narrow_tile(width, ROWS, COLUMNS, VECTOR, THREADS)
     logits = narrow_pointers(logits, row_offset(row, inner, outer_stride, inner_stride), column, VECTOR)
     out = narrow_pointers(out, row_offset(row, inner, out_outer_stride, out_inner_stride), column, VECTOR)
     row = row[None, :, None]
-    kept = is_kept(keep, row, row < rows)
-    terms, hit = _row_terms(row, kept, rows, width, stats, target, a, a_stride, b, b_stride, c, c_stride)
+    kept = is_kept(keep, target, ignore_index, row, rows)
+    terms, hit = _row_terms(
+        row, kept, rows, width, target, stats, factors_at,
+        softmax, softmax_stride, onehot, onehot_stride, uniform, uniform_stride,
+    )  # fmt: skip
     grad = _gradient(logits, 0, column, kept & inside, hit.to(tl.int32), address(target) != 0, terms, weight, softcap)
     store(out, grad, (row < rows) & inside)
 
@@ -96,7 +103,7 @@ def _write_body(
     logits: tl.tensor, out: tl.tensor, head: tl.tensor, body: tl.tensor, kept: tl.tensor, hit: tl.tensor,
     terms: tl.tuple, weight: tl.tensor, softcap: tl.tensor, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`logits` and `out` point at the body; `hit` and `weight` count from the start of the segment."""
+    """`logits` and `out` point at the body, while `hit` and `weight` count from the start of the segment."""
     i = tl.arange(0, TILE)
     for start in range(0, body, TILE):
         first, mask = head + start, i < body - start
@@ -105,26 +112,29 @@ def _write_body(
         store(out + start + i, grad, mask)
 
 
-@kernel
+@Kernel
 def wide_grad_kernel(
-    logits: tl.tensor, outer_stride: tl.int64, inner_stride: tl.int64,
-    out: tl.tensor, out_outer_stride: tl.int64, out_inner_stride: tl.int64,
-    inner: tl.int64, rows: tl.int64, width: tl.int64,
-    keep: tl.tensor, target: tl.tensor, weight: tl.tensor, softcap: tl.tensor, stats: tl.tensor,
-    a: tl.tensor, a_stride: tl.int32, b: tl.tensor, b_stride: tl.int32, c: tl.tensor, c_stride: tl.int32,
-    segment: tl.int64,
+    logits: tl.tensor, keep: tl.tensor, target: tl.tensor, weight: tl.tensor, stats: tl.tensor, out: tl.tensor,
+    softmax: tl.tensor, onehot: tl.tensor, uniform: tl.tensor,
+    softmax_stride: tl.int32, onehot_stride: tl.int32, uniform_stride: tl.int32, factors_at: tl.int64,
+    inner: tl.int64, outer_stride: tl.int64, inner_stride: tl.int64, rows: tl.int64, width: tl.int64,
+    out_outer_stride: tl.int64, out_inner_stride: tl.int64, ignore_index: tl.int64, softcap: tl.tensor,
+    segment: tl.int64, LOADS: tl.constexpr, THREADS: tl.constexpr,
 ) -> None:  # fmt: skip
-    TILE: tl.constexpr = WIDE_ACCESSES * THREADS * vector_size(out.dtype)
+    TILE: tl.constexpr = LOADS * THREADS * vector_size(out.dtype)
     row, first, length = wide_segment(width, segment)
     logits += row_offset(row, inner, outer_stride, inner_stride) + first
     out += row_offset(row, inner, out_outer_stride, out_inner_stride) + first
     if weight is not None:
         weight += first
-    kept = is_kept(keep, row, row < rows)
-    terms, hit = _row_terms(row, kept, rows, width, stats, target, a, a_stride, b, b_stride, c, c_stride)
+    kept = is_kept(keep, target, ignore_index, row, rows)
+    terms, hit = _row_terms(
+        row, kept, rows, width, target, stats, factors_at,
+        softmax, softmax_stride, onehot, onehot_stride, uniform, uniform_stride,
+    )  # fmt: skip
     hit = tl.where((hit >= first) & (hit < first + length), hit - first, -1).to(tl.int32)
 
-    head, body, edge = peel(out, length)
+    head, body, edge = peel(out, length, THREADS)
     if body < length:
         grad = _gradient(logits + edge, 0, edge, only_if(kept, edge < length), hit, True, terms, weight, softcap)
         store(out + edge, grad, edge < length)
@@ -132,27 +142,39 @@ def wide_grad_kernel(
     if address(logits + head) % VECTOR_BYTES == 0:
         aligned = tl.multiple_of(logits + head, VECTOR_BYTES)
         _write_body(aligned, out, head, body, kept, hit, terms, weight, softcap, TILE)
-    else:  # as for `logits[:, :-1]` at an odd width: only the stores can be wide
+    else:  # The logits are aligned differently from `out`, as `x[:, :-1]` is at an odd width. Only the stores are wide.
         _write_body(logits + head, out, head, body, kept, hit, terms, weight, softcap, TILE // 2)
 
 
-def _per_row(factor: Tensor | None) -> tuple[Tensor | None, int]:
-    """A 0-d factor is a vector of stride 0."""
-    return factor, 0 if factor is None else factor.dim()
+class _Pass:
+    """The launch that writes a gradient. `term_strides` and `factors_at` are as in `_row_terms`."""
+
+    def __init__(self, rows: Rows, out: Tensor, term_strides: tuple[int, ...], factors_at: int) -> None:
+        device, tiling = out.device, tiling_for(rows.logits, out)
+        self.write = Launch(
+            wide_grad_kernel if tiling.is_wide else narrow_grad_kernel, device, tiling.grid, tiling.warps,
+            *term_strides, factors_at, *tiling.layout, *row_strides(out), rows.ignore_index, rows.softcap, *tiling.tile,
+        )  # fmt: skip
+        self.nulls = null(torch.bool, device), null(torch.int64, device)
+        self.smooths = factors_at == 5 * tiling.rows  # only a loss with label smoothing saves all five statistics
+
+    def run(self, rows: Rows, stats: Tensor, out: Tensor, *terms: Tensor | None) -> None:
+        no_keep, no_target = self.nulls
+        keep, target = no_keep if rows.keep is None else rows.keep, no_target if rows.target is None else rows.target
+        self.write(rows.logits, keep, target, rows.class_weight, stats, out, *terms)
 
 
-def row_grad(rows: Rows, stats: Tensor, a: Tensor, b: Tensor | None, c: Tensor | None, out: Tensor) -> None:
-    logits, device = rows.logits, rows.logits.device
-    outer, inner, width = logits.shape
-    keep = null(torch.bool, device) if rows.keep is None else rows.keep
-    target, b = (null(torch.int64, device), null(torch.float32, device)) if b is None else (rows.target, b)
-    weight = None if c is None else rows.class_weight
-    softcap = None if rows.softcap is None else float(rows.softcap)
-    common = (logits, *strides(logits), out, *strides(out), inner, outer * inner, width)
-    operands = (keep, target, weight, softcap, stats.contiguous(), *_per_row(a), *_per_row(b), *_per_row(c))
-    if is_narrow(logits):
-        programs, constants = narrow_plan(logits, out)
-        launch(narrow_grad_kernel, device, programs, *common, *operands, **constants)
-    else:
-        grid, segment = wide_plan(logits)
-        launch(wide_grad_kernel, device, grid, *common, *operands, segment)
+def row_grad(rows: Rows, stats: Tensor, terms: Terms, out: Tensor) -> None:
+    if terms.onehot is None:  # it is not read then, and None would be another kernel to compile
+        terms = terms._replace(onehot=terms.softmax)
+    strides = tuple(0 if term is None else term.ndim for term in terms)  # a 0-d term is a vector of stride 0
+    _Pass(rows, out, strides, 0).run(rows, stats, out, *terms)
+
+
+def _plan_loss(rows: Rows, saved: Tensor, out: Tensor) -> _Pass:
+    return _Pass(rows, out, (0, 0, 0), saved.numel() - FACTOR_COUNT)
+
+
+def reduced_loss_grad(rows: Rows, saved: Tensor, upstream: Tensor, out: Tensor) -> None:
+    plan = planned(_plan_loss, rows, saved, out)
+    plan.run(rows, saved, out, upstream, upstream, upstream if plan.smooths else None)

@@ -1,64 +1,93 @@
-"""What the row kernels share: how rows are dealt to programs, and how a logit is read.
+"""What the row kernels share: how rows are assigned to programs, and how a logit is read.
 
-Narrow rows go many to a program, as one tile. A wide row is cut into segments, one to a program,
-which streams through it in 16-byte accesses. Where there are rows enough to fill the GPU, a segment is a whole row.
+A program takes many narrow rows at once, as one tile. It streams through a wide row in 16-byte accesses. If there are
+too few wide rows to fill the GPU, each is cut into segments, and each segment gets a program of its own.
 """
 
 from __future__ import annotations
 
 import math
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .elements import INF, VECTOR_BYTES, address, only_if, vector_size
-from .runtime import THREADS
+from ..protocol import Rows
+from .elements import INF, VECTOR_BYTES, address, vector_size
+from .shapes import SHAPES
+
+T = TypeVar("T")
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 
-NARROW_WIDTHS = (16, 64, 256, 1024)  # each is a kernel to compile, so they are few
-NARROW_TILE = 2048  # elements
-WIDE_ACCESSES = tl.constexpr(4)  # 16-byte loads that a thread has in flight
-MIN_PROGRAMS = tl.constexpr(256)  # about two for each multiprocessor of the largest GPUs
+_NARROW_WIDTHS = (16, 64, 256, 1024)  # each is a kernel to compile, so there are few
 
-# Whole memory sectors, but no more than every PyTorch allocator aligns to. The head decides the order of the sums,
-# which must not depend on where a tensor happened to be allocated.
+# The main loop over a wide row starts at a multiple of this many bytes. That covers whole memory sectors, but is no
+# more than every PyTorch allocator guarantees: the start decides the order of the sums, and that order must not depend
+# on where a tensor happened to be allocated.
 _BODY_ALIGNMENT = tl.constexpr(64)
+_MOST_EDGE_ELEMENTS = tl.constexpr(64)  # before and after the main loop, rounded up to a power of two
 
 
-def is_narrow(logits: Tensor) -> bool:
-    return logits.shape[2] <= NARROW_WIDTHS[-1]
+_row_shapes = operator.attrgetter(
+    "narrow_warps", "narrow_tile", "wide_warps", "wide_loads", "wide_programs", "finish_warps", "finish_tile"
+)
 
 
-def narrow_plan(*matrices: Tensor) -> tuple[tuple[int], dict[str, int]]:
-    """The grid and the constants for narrow rows. Accesses are 16 bytes wide if every row of every matrix allows it."""
-    outer, inner, width = matrices[0].shape
-    columns = next(n for n in NARROW_WIDTHS if n >= width)
-    vector = VECTOR_BYTES.value // matrices[0].element_size()
-    if any(m.data_ptr() % VECTOR_BYTES.value or math.gcd(width, *strides(m)) % vector for m in matrices):
+def planned(make: Callable[..., T], rows: Rows, *args: Any) -> T:
+    """`make(rows, *args)`, or its result from an earlier call with the same memo and the same launch shapes."""
+    memo = rows.memo
+    if memo is None:
+        return make(rows, *args)
+    key = make, _row_shapes(SHAPES)
+    return memo.get(key) or memo.setdefault(key, make(rows, *args))
+
+
+class Tiling(NamedTuple):
+    """How a kernel covers a matrix of logits."""
+
+    is_wide: bool
+    grid: tuple[int, int]  # for wide rows: the rows, and the segments of each
+    warps: int
+    rows: int
+    layout: tuple[int, ...]  # the kernel's arguments `inner`, `outer_stride`, `inner_stride`, `rows` and `width`
+    tile: tuple[int, ...]  # the kernel's last arguments: `segment` and LOADS, or ROWS, COLUMNS and VECTOR
+
+
+def tiling_for(logits: Tensor, out: Tensor) -> Tiling:
+    """For a kernel that reads `logits` and writes `out`. One that only reads passes the logits twice."""
+    shape, strides, vector = logits.shape, row_strides(logits), VECTOR_BYTES.value // logits.itemsize
+    rows, width = shape[:-1].numel(), shape[-1]
+    layout = (shape[1] if len(shape) == 3 else rows, *strides, rows, width)
+
+    if width > _NARROW_WIDTHS[-1]:
+        # The cut depends on the shape of the logits and not on the GPU, because it decides the order of the sums.
+        tile = SHAPES.wide_loads * 32 * SHAPES.wide_warps * vector
+        segment = math.ceil(width / (math.ceil(SHAPES.wide_programs / rows) * tile)) * tile
+        grid = rows, math.ceil(width / segment)
+        return Tiling(True, grid, SHAPES.wide_warps, rows, layout, (segment, SHAPES.wide_loads))
+
+    is_misaligned = (logits.data_ptr() | out.data_ptr()) % VECTOR_BYTES.value
+    if is_misaligned or math.gcd(width, *strides, *row_strides(out)) % vector:
         vector = 1
-    # With one column to an access, the compiler would spread the threads along the wrong axis of `narrow_tile`.
-    rows = min(NARROW_TILE // columns, THREADS.value * vector // 2)
-    return (-(-outer * inner // rows),), {"ROWS": rows, "COLUMNS": columns, "VECTOR": vector}
+    threads, columns = 32 * SHAPES.narrow_warps, next(n for n in _NARROW_WIDTHS if n >= width)
+    # Each thread needs at least one access, and works on one row only. Without vectors a row gets at least two threads,
+    # since otherwise the compiler would spread the threads along the wrong axis of `narrow_tile`.
+    tile = max(SHAPES.narrow_tile, threads * vector, columns)
+    tile_rows = min(tile // columns, threads if vector > 1 else threads // 2)
+    grid = math.ceil(rows / tile_rows), 1
+    return Tiling(False, grid, SHAPES.narrow_warps, rows, layout, (tile_rows, columns, vector))
 
 
-def wide_plan(logits: Tensor) -> tuple[tuple[int, int], int]:
-    """The grid (rows, segments) and the length of a segment.
-
-    The cut follows from the shape and not from the GPU, because it decides the order of the sums.
-    """
-    outer, inner, width = logits.shape
-    tile = WIDE_ACCESSES.value * THREADS.value * VECTOR_BYTES.value // logits.element_size()
-    wanted = -(-MIN_PROGRAMS.value // (outer * inner))
-    segment = -(-width // (wanted * tile)) * tile
-    return (outer * inner, -(-width // segment)), segment
-
-
-def strides(matrix: Tensor) -> tuple[int, int]:
-    """The two leading strides. That of a dimension of size 1 is arbitrary, and must not spoil the alignment."""
-    outer, inner, _ = matrix.shape
-    return matrix.stride(0) if outer > 1 else 0, matrix.stride(1) if inner > 1 else 0
+def row_strides(matrix: Tensor) -> tuple[int, int]:
+    """The two strides of the rows. That of a dimension of size 1 is arbitrary, and must not look misaligned."""
+    shape, strides = matrix.shape, matrix.stride()
+    if len(shape) != 3:
+        return 0, shape[-1]
+    return strides[0] if shape[0] > 1 else 0, strides[1] if shape[1] > 1 else 0
 
 
 @triton.jit
@@ -67,13 +96,21 @@ def row_offset(row: tl.tensor, inner: tl.tensor, outer_stride: tl.tensor, inner_
 
 
 @triton.jit
-def is_kept(keep: tl.tensor, row: tl.tensor, exists: tl.tensor) -> tl.tensor:
-    return exists & (tl.load(keep + row, only_if(address(keep) != 0, exists), 1) != 0)
+def is_kept(keep: tl.tensor, target: tl.tensor, ignore_index: tl.tensor, row: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """Whether these rows exist and are kept, by the rule of `Rows`. `keep` and `target` may be null."""
+    kept = row < rows
+    if address(keep) != 0:
+        kept = tl.load(keep + row, kept, 0) != 0
+    elif address(target) != 0:
+        kept = kept & (tl.load(target + row, kept, 0) != ignore_index)
+    return kept
 
 
 @triton.jit
-def narrow_tile(width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, VECTOR: tl.constexpr) -> tl.tuple:
-    """This program's row numbers, the column numbers, and which of those exist.
+def narrow_tile(
+    width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, VECTOR: tl.constexpr, THREADS: tl.constexpr
+) -> tl.tuple:
+    """This program's row numbers, the column numbers, and which of those columns exist.
 
     The tile is [accesses, rows, columns of one access]. Its last two axes hold one access for each thread, so all of a
     thread's elements lie in one row, and it does the work that a row needs (a division, a logarithm) only once.
@@ -81,7 +118,8 @@ def narrow_tile(width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, VEC
     STEP: tl.constexpr = THREADS // ROWS * VECTOR
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     column = tl.arange(0, COLUMNS // STEP)[:, None, None] * STEP + tl.arange(0, STEP)[None, None, :]
-    return row, column, column < width.to(tl.int32) // VECTOR * VECTOR  # shows that no vector is masked in part
+    # The width is a multiple of VECTOR already. Rounding it tells the compiler that no vector is masked in part.
+    return row, column, column < width.to(tl.int32) // VECTOR * VECTOR
 
 
 @triton.jit
@@ -100,7 +138,7 @@ def wide_segment(width: tl.tensor, segment: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def peel(pointer: tl.tensor, length: tl.tensor) -> tl.tuple:
+def peel(pointer: tl.tensor, length: tl.tensor, THREADS: tl.constexpr) -> tl.tuple:
     """Split a segment into a head, an aligned body of whole vectors, and a tail.
 
     Returns the lengths of head and body, and one tile of indices for head and tail together, to be masked by `length`.
@@ -109,13 +147,13 @@ def peel(pointer: tl.tensor, length: tl.tensor) -> tl.tuple:
     head_bytes = (-address(pointer) & (_BODY_ALIGNMENT - 1)).to(tl.int32)
     head = tl.minimum(head_bytes // (VECTOR_BYTES // VECTOR), length)
     body = (length - head) // VECTOR * VECTOR
-    lane = tl.arange(0, THREADS)
+    lane = tl.arange(0, THREADS if THREADS > _MOST_EDGE_ELEMENTS else _MOST_EDGE_ELEMENTS)
     return head, body, tl.where(lane < head, lane, lane + body)
 
 
 @triton.jit
 def class_weights(weight: tl.tensor, column: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """In the shape of `mask`, and 0 outside it."""
+    """The weights of these columns (ones if there are none), in the shape of `mask` and 0 outside it."""
     if weight is None:  # noqa: SIM108
         w = tl.where(mask, 1.0, 0.0)
     else:
@@ -125,8 +163,9 @@ def class_weights(weight: tl.tensor, column: tl.tensor, mask: tl.tensor) -> tl.t
 
 @triton.jit
 def _tanh(y: tl.tensor) -> tl.tensor:
-    """To a few ulp. The GPU's own tanh has 11 bits, and the softcap multiplies its error by 30 or 50."""
-    s = y * y  # near 0 the quotient below cancels, so a polynomial, fitted on |y| < 0.625, stands in
+    """tanh to a few ulp. The GPU's own has only 11 bits, and a softcap of 30 or 50 would multiply that error."""
+    # Near 0 the quotient below loses its digits to cancellation, so a polynomial is used where |y| < 0.625.
+    s = y * y
     series = tl.fma(tl.fma(tl.fma(tl.fma(s, -0.005691936, 0.020626249), s, -0.053735305), s, 0.1333138), s, -0.3333328)
     e = tl.exp2(tl.abs(y) * (-2 * LOG2_E))
     far = (1 - e) / (1 + e)

@@ -67,12 +67,15 @@ class Kernel:
         self._compiled: dict[Hashable, Any] = {}
         self._last: tuple[Hashable, Any] = None, None
 
-    def launch(self, device: torch.device, grid: tuple[int, int], warps: int, *args: Any) -> None:
-        """Run `grid[0] * grid[1]` programs of `warps` warps on the current stream of `device`. THREADS is appended."""
+    def launch(self, device: torch.device, grid: tuple[int, int], warps: int, *args: Any) -> Any:
+        """Run `grid[0] * grid[1]` programs of `warps` warps on the current stream of `device`. THREADS is appended.
+
+        Returns the compiled kernel if that may be called directly, and otherwise None.
+        """
         if INTERPRETED.value:
             with _without_warnings():
                 self.jit[grid](*args, 32 * warps)
-            return
+            return None
         driver = _driver.active
         current = driver.get_current_device()
         if device.index is not None and device.index != current:  # Triton launches on the current device
@@ -90,9 +93,30 @@ class Kernel:
             compiled = self.jit[grid](*args, 32 * warps, num_warps=warps, enable_fp_fusion=False)
             if _CAN_CALL_DIRECTLY and int not in map(type, typed):  # Triton's type for an int depends on its value
                 self._compiled[key] = compiled
-            return
+            return self._compiled.get(key)
         stream, no_hooks = driver.get_current_stream(current), (None, None, None)
         compiled.run(*grid, 1, stream, compiled.function, compiled.packed_metadata, *no_hooks, *args, 32 * warps)
+        return compiled
+
+
+class Launch:
+    """A launch that is repeated with other leading arguments of the same types, so its variant is looked up once."""
+
+    def __init__(self, kernel: Kernel, device: torch.device, grid: tuple[int, int], warps: int, *rest: Any) -> None:
+        self._kernel, self._device, self._grid, self._warps, self._rest = kernel, device, grid, warps, rest
+        self._direct: Any = None
+
+    def __call__(self, *args: Any) -> None:
+        if self._direct and not _has_launch_hooks():
+            driver, index, run, handles, rest = self._direct
+            if driver is _driver.active and driver.get_current_device() == index:
+                run(*self._grid, 1, driver.get_current_stream(index), *handles, *args, *rest)
+                return
+        compiled = self._kernel.launch(self._device, self._grid, self._warps, *args, *self._rest)
+        if compiled is not None:
+            handles = compiled.function, compiled.packed_metadata, None, None, None
+            index = self._device.index or 0
+            self._direct = _driver.active, index, compiled.run, handles, (*self._rest, 32 * self._warps)
 
 
 def _has_launch_hooks() -> bool:

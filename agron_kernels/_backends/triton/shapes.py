@@ -18,7 +18,9 @@ class Shapes:
     narrow_tile: int = 2048  # elements, from several rows of logits
     wide_warps: int = 4
     wide_loads: int = 4  # how many 16-byte loads of a row each thread has in flight
-    wide_programs: int = 256  # with fewer rows than this, rows are cut into segments to keep the GPU busy
+    wide_programs: int = 1024  # with fewer rows than this, rows are cut into segments to keep the GPU busy
+    finish_warps: int = 1
+    finish_tile: int = 512  # the rows whose losses one program adds up
 
     chunk: int = 1 << 14  # the elements of a list that one program takes, unless the list is very long
     most_chunks: int = 1 << 14  # beyond this many full chunks, the chunks grow and their table does not

@@ -1,195 +1,151 @@
-"""`row_stats`: an online softmax that reads each logit once.
+"""`row_stats` and `reduced_loss`: an online softmax that reads each logit once.
 
-Any set of logits is summed up by four numbers, and the summaries of disjoint sets can be merged:
-
-    top     the max, clamped to the finite range
-    total   sum(exp(x - top))
-    gap     sum(w * (top - x)), for class weights w; only NLL_SUM needs this and the next
-    mass    sum(w)
-
-Threads keep summaries of their own, so the loop over a wide row holds no shuffle and no barrier.
+Each thread keeps a summary of its own (see summary.py), so the loop over a wide row has no shuffle and no barrier.
 """
 
 from __future__ import annotations
+
+import functools
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..protocol import Rows, Stat
-from .elements import FLOAT32_MAX, INF, VECTOR_BYTES, address, by_middle, by_thread, load, vector_size
+from ..protocol import FACTOR_COUNT, ReducedLoss, Rows
+from .elements import INF, VECTOR_BYTES, address, by_middle, by_thread, load, only_if, vector_size
+from .finish import clear_counter, plan_finish, store_segment
 from .rows import (
-    LOG2_E,
-    MIN_PROGRAMS,
-    WIDE_ACCESSES,
     capped,
     class_weights,
     is_kept,
-    is_narrow,
-    narrow_plan,
     narrow_pointers,
     narrow_tile,
     peel,
+    planned,
     row_offset,
-    strides,
-    wide_plan,
+    tiling_for,
     wide_segment,
 )
-from .runtime import THREADS, kernel, launch, null
-
-_FIELDS = tl.constexpr(4)
-
-
-@triton.jit
-def _empty(N: tl.constexpr) -> tl.tuple:
-    zero = tl.zeros((N,), tl.float32)
-    return tl.full((N,), -FLOAT32_MAX, tl.float32), zero, zero, zero
+from .runtime import Kernel, Launch, null
+from .summary import absorb, empty, merge_all, store_stats
 
 
 @triton.jit
-def _raised(summary: tl.tuple, new_top: tl.tensor) -> tl.tuple:
-    """The total, gap and mass of the same logits, measured from a higher top."""
-    top, total, gap, mass = summary
-    rise = new_top - top  # may overflow, and 0 * inf is NaN
-    return total * tl.exp2(rise * -LOG2_E), tl.where(mass == 0, gap, tl.fma(mass, rise, gap)), mass
-
-
-@triton.jit
-def _absorb(summary: tl.tuple, x: tl.tensor, w: tl.tensor, mask: tl.tensor, NLL_SUM: tl.constexpr) -> tl.tuple:
-    """Add each row of `x`, which is -inf outside `mask`, to its summary. The max skips a NaN; the total does not."""
-    top = tl.minimum(tl.maximum(summary[0], tl.max(x, 1)), FLOAT32_MAX)
-    total, gap, mass = _raised(summary, top)
-    below = top[:, None] - x  # before any scaling, while the difference of two large logits is still exact
-    total += tl.sum(tl.exp2(below * -LOG2_E), 1)
-    if NLL_SUM:
-        gap += tl.sum(tl.where(mask, w * below, 0.0), 1)
-        mass += tl.sum(w, 1)
-    return top, total, gap, mass
-
-
-@triton.jit
-def _merge(summaries: tl.tuple) -> tl.tuple:
-    top = tl.max(summaries[0], 0)
-    total, gap, mass = _raised(summaries, top)
-    return top, tl.sum(total, 0), tl.sum(gap, 0), tl.sum(mass, 0)
-
-
-@triton.jit
-def _finish(
-    summary: tl.tuple, stats: tl.tensor, rows: tl.tensor, row: tl.tensor, kept: tl.tensor,
-    logits: tl.tensor, width: tl.tensor, target: tl.tensor, softcap: tl.tensor, NLL_SUM: tl.constexpr,
-) -> None:  # fmt: skip
-    """Store the statistics of whole rows, in the order of `Stat`. `logits` points at each row's start."""
-    top, total, gap, mass = summary
-    log_sum = tl.log(total)
-    exists = row < rows
-    stats += row
-    tl.store(stats, tl.where(kept, top, 0.0), exists)
-    tl.store(stats + rows, tl.where(kept, log_sum, 0.0), exists)
-    tl.store(stats + 2 * rows, tl.where(kept, top + log_sum, 0.0), exists)
+def _target_logit(
+    logits: tl.tensor, width: tl.tensor, target: tl.tensor, row: tl.tensor, kept: tl.tensor, softcap: tl.tensor
+) -> tl.tensor:
+    """The target's logit, or NaN if there is no such class. `logits` points at the start of each row."""
+    picked = tl.full(row.shape, float("nan"), tl.float32)
     if address(target) != 0:
         column = tl.load(target + row, kept, -1)
         inside = (column >= 0) & (column < width)
         x, _ = capped(load(logits + column, inside), softcap)
-        nll = tl.where(inside, (top - x) + log_sum, float("nan"))
-        tl.store(stats + 3 * rows, tl.where(kept, nll, 0.0), exists)
-    if NLL_SUM:
-        tl.store(stats + 4 * rows, tl.where(kept, tl.fma(mass, log_sum, gap), 0.0), exists)
+        picked = tl.where(inside, x, picked)
+    return picked
 
 
-@kernel
+@Kernel
 def narrow_stats_kernel(
-    logits: tl.tensor, inner: tl.int64, outer_stride: tl.int64, inner_stride: tl.int64, rows: tl.int64, width: tl.int64,
-    keep: tl.tensor, target: tl.tensor, softcap: tl.tensor, stats: tl.tensor, weight: tl.tensor,
-    NLL_SUM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, VECTOR: tl.constexpr,
+    logits: tl.tensor, keep: tl.tensor, target: tl.tensor, weight: tl.tensor, stats: tl.tensor, scratch: tl.tensor,
+    inner: tl.int64, outer_stride: tl.int64, inner_stride: tl.int64, rows: tl.int64, width: tl.int64,
+    ignore_index: tl.int64, softcap: tl.tensor, count: tl.int32, NLL_SUM: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, VECTOR: tl.constexpr, THREADS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, column, inside = narrow_tile(width, ROWS, COLUMNS, VECTOR)
+    row, column, inside = narrow_tile(width, ROWS, COLUMNS, VECTOR, THREADS)
     offset = row_offset(row, inner, outer_stride, inner_stride)
-    kept = is_kept(keep, row, row < rows)
+    kept = is_kept(keep, target, ignore_index, row, rows)
     mask = kept[None, :, None] & inside
     x, _ = capped(load(narrow_pointers(logits, offset, column, VECTOR), mask, -INF), softcap)
     w = class_weights(weight, column, mask)
-    summary = _absorb(_empty(ROWS), by_middle(x), by_middle(w), by_middle(mask), NLL_SUM)
-    _finish(summary, stats, rows, row, kept, logits + offset, width, target, softcap, NLL_SUM)
+    summary = absorb(empty(ROWS), by_middle(x), by_middle(w), by_middle(mask), NLL_SUM)
+    picked = _target_logit(logits + offset, width, target, row, kept, softcap)
+    store_stats(summary, picked, stats, count, rows, row, kept, NLL_SUM)
+    clear_counter(scratch)
 
 
 @triton.jit
 def _absorb_tile(
     summary: tl.tuple, logits: tl.tensor, column: tl.tensor, mask: tl.tensor, weight: tl.tensor, softcap: tl.tensor,
-    NLL_SUM: tl.constexpr, VECTOR: tl.constexpr,
+    NLL_SUM: tl.constexpr, VECTOR: tl.constexpr, THREADS: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     x, _ = capped(load(logits, mask, -INF), softcap)
-    w = class_weights(weight, column, mask)
-    return _absorb(summary, by_thread(x, VECTOR), by_thread(w, VECTOR), by_thread(mask, VECTOR), NLL_SUM)
+    w = by_thread(class_weights(weight, column, mask), VECTOR, THREADS)
+    return absorb(summary, by_thread(x, VECTOR, THREADS), w, by_thread(mask, VECTOR, THREADS), NLL_SUM)
 
 
-@kernel
+@Kernel
 def wide_stats_kernel(
-    logits: tl.tensor, inner: tl.int64, outer_stride: tl.int64, inner_stride: tl.int64, rows: tl.int64, width: tl.int64,
-    keep: tl.tensor, target: tl.tensor, softcap: tl.tensor, stats: tl.tensor, weight: tl.tensor,
-    segment: tl.int64, summaries: tl.tensor, NLL_SUM: tl.constexpr,
+    logits: tl.tensor, keep: tl.tensor, target: tl.tensor, weight: tl.tensor, stats: tl.tensor, scratch: tl.tensor,
+    inner: tl.int64, outer_stride: tl.int64, inner_stride: tl.int64, rows: tl.int64, width: tl.int64,
+    ignore_index: tl.int64, softcap: tl.tensor, count: tl.int32, NLL_SUM: tl.constexpr,
+    segment: tl.int64, LOADS: tl.constexpr, THREADS: tl.constexpr,
 ) -> None:  # fmt: skip
     VECTOR: tl.constexpr = vector_size(logits.dtype)
-    TILE: tl.constexpr = WIDE_ACCESSES * THREADS * VECTOR
+    TILE: tl.constexpr = LOADS * THREADS * VECTOR
     row, first, length = wide_segment(width, segment)
     logits += row_offset(row, inner, outer_stride, inner_stride)
-    kept = is_kept(keep, row, row < rows)
+    kept = is_kept(keep, target, ignore_index, row, rows)
     length = tl.where(kept, length, 0)
-    head, body, edge = peel(logits + first, length)
+    head, body, edge = peel(logits + first, length, THREADS)
 
-    summary = _empty(THREADS)
+    summary = empty(THREADS)
     aligned = tl.multiple_of(logits + (first + head), VECTOR_BYTES)
     for start in range(0, body, TILE):
         i = start + tl.arange(0, TILE)
-        summary = _absorb_tile(summary, aligned + i, first + head + i, i < body, weight, softcap, NLL_SUM, VECTOR)
+        column = first + head + i
+        summary = _absorb_tile(summary, aligned + i, column, i < body, weight, softcap, NLL_SUM, VECTOR, THREADS)
     if body < length:
-        summary = _absorb_tile(summary, logits + first + edge, first + edge, edge < length, weight, softcap, NLL_SUM, 1)
-    summary = _merge(summary)
+        ends = first + edge
+        summary = _absorb_tile(summary, logits + ends, ends, edge < length, weight, softcap, NLL_SUM, 1, THREADS)
+    summary = merge_all(summary)
 
+    picked = _target_logit(logits, width, target, row, only_if(first == 0, kept), softcap)
     if tl.num_programs(1) == 1:
-        _finish(summary, stats, rows, row, kept, logits, width, target, softcap, NLL_SUM)
+        store_stats(summary, picked, stats, count, rows, row, kept, NLL_SUM)
     else:
-        summaries += (row * tl.num_programs(1) + tl.program_id(1)) * _FIELDS
-        for field in tl.static_range(_FIELDS):
-            tl.store(summaries + field, summary[field])
+        store_segment(scratch, row * tl.num_programs(1) + tl.program_id(1), summary, picked)
+    clear_counter(scratch)
 
 
-@kernel
-def merge_stats_kernel(
-    logits: tl.tensor, inner: tl.int64, outer_stride: tl.int64, inner_stride: tl.int64, rows: tl.int64, width: tl.int64,
-    keep: tl.tensor, target: tl.tensor, softcap: tl.tensor, stats: tl.tensor,
-    segments: tl.int32, summaries: tl.tensor, NLL_SUM: tl.constexpr,
-) -> None:  # fmt: skip
-    """Merge the segments of a row. A launch of its own keeps the order fixed, which atomics would not."""
-    row = tl.program_id(0).to(tl.int64)
-    i = tl.arange(0, MIN_PROGRAMS)  # no row has more segments
-    summaries += (row * segments + i) * _FIELDS
-    empty = _empty(MIN_PROGRAMS)
-    summary = _merge([tl.load(summaries + field, i < segments, empty[field]) for field in (0, 1, 2, 3)])
-    logits += row_offset(row, inner, outer_stride, inner_stride)
-    _finish(summary, stats, rows, row, is_kept(keep, row, row < rows), logits, width, target, softcap, NLL_SUM)
+class _Pass:
+    """The launches that make `count` statistics and, unless it is None, a loss."""
+
+    def __init__(self, rows: Rows, count: int, loss: ReducedLoss | None) -> None:
+        device, tiling = rows.logits.device, tiling_for(rows.logits, rows.logits)
+        self.read = Launch(
+            wide_stats_kernel if tiling.is_wide else narrow_stats_kernel, device, tiling.grid, tiling.warps,
+            *tiling.layout, rows.ignore_index, rows.softcap, count, count == 5, *tiling.tile,
+        )  # fmt: skip
+        self.finish, self.scratch_size = None, 0
+        if loss is not None or tiling.grid[1] > 1:
+            self.finish, self.scratch_size = plan_finish(rows, tiling, count, loss or ReducedLoss(mean=False))
+        self.stats_size = count * tiling.rows + (0 if loss is None else FACTOR_COUNT)
+        self.empty = functools.partial(torch.empty, dtype=torch.float32, device=device)
+        self.nulls = null(torch.bool, device), null(torch.int64, device), null(torch.float32, device)
+
+    def run(self, rows: Rows, weight: Tensor | None, loss: ReducedLoss | None) -> tuple[Tensor, Tensor | None, Tensor]:
+        """Returns the results of `reduced_loss`, of which only the statistics mean anything without a loss."""
+        no_keep, no_target, absent = self.nulls
+        keep, target = no_keep if rows.keep is None else rows.keep, no_target if rows.target is None else rows.target
+        stats, scratch = self.empty(self.stats_size), self.empty(self.scratch_size) if self.finish else absent
+        value = self.empty(()) if loss else absent
+        z_term = self.empty(()) if loss and loss.wants_z_term else None
+        self.read(rows.logits, keep, target, weight, stats, scratch)
+        if self.finish:
+            z_weight = loss.z_weight if loss else None
+            self.finish(keep, target, stats, scratch, value, absent if z_term is None else z_term, z_weight)
+        return value, z_term, stats
 
 
 def row_stats(rows: Rows, count: int) -> Tensor:
-    logits, device = rows.logits, rows.logits.device
-    outer, inner, width = logits.shape
-    stats = torch.empty(count, outer * inner, dtype=torch.float32, device=device)
-    nll_sum = count > Stat.NLL_SUM
-    keep = null(torch.bool, device) if rows.keep is None else rows.keep
-    target = null(torch.int64, device) if rows.target is None or count <= Stat.NLL else rows.target
-    softcap = None if rows.softcap is None else float(rows.softcap)
-    weight = rows.class_weight if nll_sum else None
-    common = (logits, inner, *strides(logits), outer * inner, width, keep, target, softcap, stats)
+    _, _, stats = _Pass(rows, count, None).run(rows, rows.class_weight if count == 5 else None, None)
+    return stats.view(count, -1)
 
-    if is_narrow(logits):
-        programs, constants = narrow_plan(logits)
-        launch(narrow_stats_kernel, device, programs, *common, weight, NLL_SUM=nll_sum, **constants)
-        return stats
-    grid, segment = wide_plan(logits)
-    is_cut = grid[1] > 1
-    summaries = stats.new_empty(*grid, _FIELDS.value) if is_cut else null(torch.float32, device)
-    launch(wide_stats_kernel, device, grid, *common, weight, segment, summaries, NLL_SUM=nll_sum)
-    if is_cut:
-        launch(merge_stats_kernel, device, grid[:1], *common, grid[1], summaries, NLL_SUM=nll_sum)
-    return stats
+
+def _plan_loss(rows: Rows, loss: ReducedLoss) -> _Pass:
+    return _Pass(rows, loss.stat_count(rows), loss)
+
+
+def reduced_loss(rows: Rows, loss: ReducedLoss) -> tuple[Tensor, Tensor | None, Tensor]:
+    return planned(_plan_loss, rows, loss).run(rows, None, loss)

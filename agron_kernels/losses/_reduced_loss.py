@@ -1,0 +1,131 @@
+"""The usual losses, which a back end computes from start to finish: see `ReducedLoss` in protocol.py.
+
+An objective does the same arithmetic with about a dozen small tensor ops. Each of those is a launch on a GPU, and on
+small logits they take several times as long as the kernels.
+
+What is left is Python's time for checking the arguments, choosing a back end and planning the launches. All three
+depend only on the settings and on the layout of the tensors, which a training loop repeats. So their outcome is kept in
+a `Plan`. What can change under an equal layout (storage, targets, tracing) is still checked on every call.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._backends import extension
+from .._backends.protocol import FACTOR_COUNT, ReducedLoss, Rows
+from .._backends.reference import rows as reference
+from .._core import dispatch, memory, torch_compat
+from .._core.scalars import place
+from . import _row_loss, _rows
+
+
+class Plan:
+    """The checked settings of a loss, and the back end that runs it. It is blank until `run` has filled it in."""
+
+    name: str | None = None  # of the back end
+    loss: ReducedLoss
+    softcap: float | None
+    ignore_index: int
+    inplace: bool
+    backend: str | None  # as the caller gave it
+
+    def __init__(self, signature: Hashable = None) -> None:
+        self.signature = signature  # from the extension; None for a plan that serves one call only
+        self.memo: dict[Any, Any] | None = {} if signature else None
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _kept_plan(signature: Hashable, *settings: Hashable) -> Plan:
+    return Plan(signature)
+
+
+def find_plan(logits: Any, mask: Any, target: Any, ignore_index: Any, z_weight: Any, backend: Any, *rest: Any) -> Plan:
+    """The plan of earlier calls like this one, or a blank plan. `rest` are all the other settings.
+
+    The arguments are unchecked. If the plan has a `name`, they are known to be valid and can go straight to `apply`.
+    """
+    module = extension.module
+    if module is None or type(z_weight) is not float or torch_compat.is_make_fx_tracing():
+        return Plan()
+    if not (signature := module.rows_signature(logits, mask, target, ignore_index)):
+        return Plan()
+    try:
+        return _kept_plan(signature, ignore_index, z_weight, backend or dispatch.requested(backend), *rest)
+    except TypeError:  # an unhashable setting, which the checks will refuse
+        return Plan()
+
+
+def covers(logits: Tensor, reduction: str, z_weight: Any) -> bool:
+    """Whether a loss without class weights or a sharded vocabulary can take this path."""
+    is_plain = not isinstance(z_weight, Tensor) or type(z_weight) in dispatch.PLAIN_TYPES
+    return reduction != "none" and is_plain and logits.numel() > 0
+
+
+def run(plan: Plan, rows: Rows, loss: ReducedLoss, inplace: bool, backend: str | None) -> Any:
+    """Fill in a blank plan from checked arguments, and apply it."""
+    if isinstance(loss.z_weight, Tensor):
+        memory.check_storage("z_weight", loss.z_weight)
+        loss = loss._replace(z_weight=place(loss.z_weight.resolve_neg(), rows.logits.device))
+    plan.loss, plan.softcap, plan.ignore_index = loss, rows.softcap, rows.ignore_index
+    plan.inplace, plan.backend = inplace, backend
+    return apply(rows.logits, (plan, rows.keep, rows.target))
+
+
+class _Function(torch.autograd.Function):
+    """Returns the loss or, if its z term is wanted, both. Each argument costs host time, so most come in a tuple."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, call: tuple[Plan, Tensor | None, Tensor | None]) -> Any:
+        plan, keep, target = call
+        name, rows = plan.name, Rows(logits, keep, target, None, plan.softcap, plan.ignore_index, plan.memo)
+        if name is None:
+            name, rows = _rows.prepare(rows, plan.backend, check_range=True)
+            plan.name = None if name == "reference" else name  # a fallback is looked at again on each call
+        value, z_term, saved = dispatch.implementation(name).reduced_loss(rows, plan.loss)
+        ctx.save_for_backward(logits, rows.keep, rows.target, saved)
+        ctx.plan = plan
+        ctx.set_materialize_grads(False)
+        if z_term is None:
+            return value
+        ctx.mark_non_differentiable(z_term)
+        return value, z_term
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor | None, *_: Any) -> Any:
+        logits, keep, target, saved = ctx.saved_tensors
+        if upstream is None:
+            return None, None
+        plan = ctx.plan
+        name, rows = plan.name, Rows(logits, keep, target, None, plan.softcap, plan.ignore_index, plan.memo)
+        if torch.is_grad_enabled() or torch.compiler.is_compiling() or torch_compat.is_make_fx_tracing():
+            return _recordable_gradient(rows, saved, upstream, plan.backend), None
+        # Saved-tensor hooks may have changed the layout since forward, and a storage may have been freed.
+        module = extension.module if name and plan.signature else None
+        if module is None or module.rows_signature(logits, keep, target, None, saved, upstream) != plan.signature:
+            memory.check_storage("the upstream gradient", upstream)
+            name, rows = _rows.prepare(rows._replace(memo=None), plan.backend, check_range=False)
+            saved, upstream = _rows.contiguous(saved), _rows.contiguous(upstream)
+        grad, out = _rows.gradient_memory(logits, rows.logits, plan.inplace)
+        dispatch.implementation(name).reduced_loss_grad(rows, saved, upstream, out)
+        return grad, None
+
+
+apply = _Function.apply
+"""`apply(logits, (plan, mask, target))` runs a plan that has been filled in."""
+
+
+def _recordable_gradient(rows: Rows, saved: Tensor, upstream: Tensor, backend: str | None) -> Tensor:
+    """The gradient by way of its terms, from ops that autograd or a tracer can record."""
+    for name, t in _rows.named_tensors(rows):
+        _row_loss.readable(name, t)
+    rows = rows._replace(keep=reference.kept_rows(rows), memo=None)
+    stats = saved[:-FACTOR_COUNT].view(-1, rows.logits.shape[:-1].numel())
+    return _row_loss.gradient(
+        rows, stats, lambda stats: reference.reduced_loss_terms(rows, saved, stats, upstream), False, backend
+    )
