@@ -231,12 +231,16 @@ py::object rows_signature(py::handle logits, py::handle keep, py::handle target,
     const bool is_strided = !x.is_row_major();
     if (is_strided && !(x.ndim == 3 && x.strides[2] == 1)) return py::none();
 
-    bool fits = true;
+    const int64_t rows = x.size / width;
+    bool fits = true, has_leading_shape = true;
     const auto data_of = [&](py::handle tensor, Dtype dtype, bool one_per_row) -> const char* {
       if (tensor.is_none()) return nullptr;
       const TensorView t(tensor);
       fits &= t.dtype == dtype && !(t.device != x.device) && t.is_row_major();
-      fits &= !one_per_row || std::equal(t.shape, t.shape + t.ndim, x.shape, x.shape + x.ndim - 1);
+      if (one_per_row) {
+        fits &= t.size == rows;
+        has_leading_shape &= std::equal(t.shape, t.shape + t.ndim, x.shape, x.shape + x.ndim - 1);
+      }
       return t.data;
     };
     const char* kept = data_of(keep, Dtype::Bool, true);
@@ -244,7 +248,6 @@ py::object rows_signature(py::handle logits, py::handle keep, py::handle target,
     for (const py::handle tensor : floats) data_of(tensor, Dtype::Float32, false);
     if (!fits) return py::none();
 
-    const int64_t rows = x.size / width;
     if (classes && x.is_cpu() && !ignore_index.is_none()) {
       const auto ignored = ignore_index.cast<int64_t>();
       for (int64_t row = 0; row < rows; ++row) {
@@ -254,7 +257,8 @@ py::object rows_signature(py::handle logits, py::handle keep, py::handle target,
     }
     return py::make_tuple(static_cast<int>(x.dtype), x.device.type, x.device.index, rows, width,
                           is_strided ? x.shape[1] : 0, is_strided ? x.strides[0] : 0, is_strided ? x.strides[1] : 0,
-                          reinterpret_cast<uintptr_t>(x.data) % 16, kept != nullptr, classes != nullptr);
+                          reinterpret_cast<uintptr_t>(x.data) % 16, kept != nullptr, classes != nullptr,
+                          has_leading_shape);
   } catch (const Irregular&) {
     return py::none();
   } catch (const py::cast_error&) {

@@ -10,13 +10,13 @@
 
 namespace agron {
 
-// Checks in one call that these tensors make valid `Rows` just as they are, on any device. That means plain tensors in
-// live memory, on one device and with the right dtypes and strides, and a mask and a target (or None) in the leading
-// shape of the logits. Targets on the CPU must be in range, unless `ignore_index` is None. Each of `floats` must be
-// None or contiguous float32.
+// Checks in one call that these make valid `Rows` just as they are, on any device: plain tensors in live memory, on one
+// device, with the right dtypes, sizes and strides. Targets on the CPU must be in range, unless `ignore_index` is None.
+// Each of `floats` must be None or contiguous float32.
 //
-// Returns None if anything is amiss. Otherwise it returns a tuple that is equal for two calls only if their logits have
-// the same dtype, device, sizes, strides and alignment, and the same tensors are None.
+// Returns None if anything is amiss, and otherwise a tuple. Two tuples are equal only if the logits agree in dtype,
+// device, sizes, strides and alignment, the same tensors are None, and both or neither have their mask and target in
+// the leading shape of the logits.
 py::object rows_signature(py::handle logits, py::handle keep, py::handle target, py::handle ignore_index,
                           const py::args& floats);
 

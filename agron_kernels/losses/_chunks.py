@@ -1,13 +1,14 @@
-"""The chunk loop of linear + cross-entropy.
+"""Any criterion on the output of a linear layer, a chunk of rows at a time.
 
-Each chunk rewrites all of dW, so chunks are few and large. They share one buffer, which holds first a chunk's logits
-and then their gradient.
+Every chunk reads and writes the whole weight gradient, so chunks are few and large. They share one buffer, which holds
+first a chunk's logits and then their gradient.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,104 +16,144 @@ from torch import Tensor
 from .._backends.extension import prefer_huge_pages
 from .._backends.protocol import real_dtype
 from .._core import dispatch
-from . import _objective, _rows
+from . import _rows
+from ._criterion import Criterion
 
 _BUDGET_BYTES = 512 << 20
-_FEWEST_ROWS = 1024  # below this the matrix products wait for dW
+_FEWEST_ROWS = 1024  # with fewer, moving the weight gradient through memory takes longer than the products
 _WIDENED_ELEMENTS = 1 << 22
+_PRODUCT_ALIGNMENT = 16  # bytes
 
 
-def _chunk_rows(rows: int, row_bytes: int, chunk_size: int | None) -> int:
-    if chunk_size is None:  # equal chunks, so that the last is no sliver
+class Layer(NamedTuple):
+    """The inputs of `F.linear`."""
+
+    hidden: Tensor  # [R, features]
+    weight: Tensor  # [classes, features]
+    bias: Tensor | None
+
+
+class Gradients(NamedTuple):
+    """Those of a `Layer`. One that is not needed is empty."""
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor
+
+
+class Chunking(NamedTuple):
+    """How to run the loop."""
+
+    chunk_size: int | None  # in rows; None chooses by memory
+    dtype: torch.dtype  # of the matrix products
+    needs: Sequence[bool]  # which of `Gradients` to make
+    backend: str | None
+
+
+def empty_gradients(layer: Layer, chunking: Chunking) -> Gradients:
+    """The gradients of weight and bias are sums over all chunks, so they are at least float32."""
+    hidden, weight, wide = layer.hidden, layer.weight, real_dtype(chunking.dtype)
+    needs_hidden, needs_weight, needs_bias = chunking.needs
+    return Gradients(
+        hidden.new_empty(hidden.shape if needs_hidden else (0,), dtype=chunking.dtype),
+        hidden.new_empty(weight.shape if needs_weight else (0,), dtype=wide),
+        hidden.new_empty(weight.shape[:1] if needs_bias else (0,), dtype=wide),
+    )
+
+
+def _rows_per_chunk(rows: int, row_bytes: int, chunk_size: int | None) -> int:
+    if chunk_size is None:  # make the chunks equal, so that the last one is not tiny
         chunk_size = math.ceil(rows / max(1, math.ceil(rows / max(_FEWEST_ROWS, _BUDGET_BYTES // row_bytes))))
     return max(1, min(rows, chunk_size))
 
 
-def _add_weight_gradient_(total: Tensor, grad_logits: Tensor, hidden: Tensor, first: bool) -> None:
-    """`total += grad_logits.T @ hidden`, with no rounding to 16 bits on the way."""
-    beta = 0 if first else 1
+def _class_blocks(width: int, multiple: int) -> list[slice]:
+    """The classes, cut into a block whose size is such a multiple and a block of the rest, if both have any.
+
+    cuBLAS's fast kernels need each operand's address, row stride and row length to be multiples of 16 bytes. The logits
+    are an operand of all three products. Padding their buffer aligns the stride. Multiplying the last few classes
+    apart aligns the length, without a padded copy of the weight.
+    """
+    body = width - width % multiple
+    return [slice(0, body), slice(body, width)] if 0 < body < width else [slice(0, width)]
+
+
+def _write_logits(layer: Layer, blocks: list[slice], logits: Tensor) -> None:
+    for block in blocks:
+        if layer.bias is None:
+            torch.mm(layer.hidden, layer.weight[block].T, out=logits[:, block])
+        else:
+            torch.addmm(layer.bias[block], layer.hidden, layer.weight[block].T, out=logits[:, block])
+
+
+def _hidden_gradient(grad_logits: Tensor, weight: Tensor, blocks: list[slice]) -> Tensor:
+    """`grad_logits @ weight`. The small block comes first, so that the bulk of the sum is rounded only once."""
+    grad = grad_logits[:, blocks[-1]] @ weight[blocks[-1]]
+    for block in blocks[:-1]:
+        grad.addmm_(grad_logits[:, block], weight[block])
+    return grad
+
+
+def _add_weight_gradient_(total: Tensor, grad_logits: Tensor, hidden: Tensor, is_first: bool) -> None:
+    """`total += grad_logits.T @ hidden`, with no rounding to 16 bits on the way. The first call overwrites `total`."""
+    beta = 0 if is_first else 1
     if total.dtype == hidden.dtype:
         total.addmm_(grad_logits.T, hidden, beta=beta)
     elif total.is_cuda and torch.version.hip is None and torch.cuda.get_device_capability(total.device)[0] >= 8:
         torch.addmm(total, grad_logits.T, hidden, beta=beta, out_dtype=total.dtype, out=total)
-    else:  # no mixed-precision product here: widen a block of classes at a time
+    else:  # this device has no product from 16 bits into float32, so widen a limited number of classes at a time
         wide, classes = hidden.to(total.dtype), max(1, _WIDENED_ELEMENTS // len(hidden))
         for block, grad_block in zip(total.split(classes), grad_logits.split(classes, 1), strict=True):
             block.addmm_(grad_block.to(total.dtype).T, wide, beta=beta)
 
 
-def blank_outputs(
-    hidden: Tensor, weight: Tensor, reduction: str, dtype: torch.dtype, needs: Sequence[bool]
-) -> list[Tensor]:
-    """Loss, z term, and the gradients of hidden, weight and bias, unwritten; one that is not needed is empty."""
-    wide, loss_shape = real_dtype(dtype), hidden.shape[:1] if reduction == "none" else ()
-    grads = ((hidden.shape, dtype), (weight.shape, wide), (weight.shape[:1], wide))
-    return [hidden.new_empty(loss_shape, dtype=wide) for _ in range(2)] + [
-        hidden.new_empty(shape if needed else (0,), dtype=kind)
-        for (shape, kind), needed in zip(grads, needs, strict=True)
-    ]
+def run(layer: Layer, criterion: Criterion, upstream: Tensor | None, chunking: Chunking) -> tuple[Tensor, Gradients]:
+    """The statistics of all rows, and the gradients of the loss. An upstream gradient of None means 1."""
+    hidden, dtype, width, keep = layer.hidden, chunking.dtype, len(layer.weight), criterion.keep
+    like = hidden.new_empty(0, dtype=dtype)
+    backend = dispatch.choose(dispatch.requested(chunking.backend), like, "hidden")
+    uses_gpu_kernels = not hidden.is_cpu or backend == "triton"
+    if (target := criterion.objective.request().target) is not None:
+        _rows.check_targets(target, keep, width)
 
-
-def linear_loss(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    target: Tensor,
-    class_weight: Tensor | None,
-    upstream: Tensor | None,
-    ignore_index: int,
-    reduction: str,
-    label_smoothing: float,
-    z_weight: Tensor | float | None,
-    softcap: float | None,
-    chunk_size: int | None,
-    dtype: torch.dtype,
-    needs: Sequence[bool],
-    backend: str | None,
-) -> tuple[Tensor, ...]:
-    """What `blank_outputs` lists, for [R, H] hidden states, products in `dtype`, and an upstream gradient (None: 1)."""
-    options = _objective.Options(ignore_index, reduction, label_smoothing, z_weight, softcap)
-    _, _, grad_hidden, grad_weight, grad_bias = map(
-        prefer_huge_pages, blank_outputs(hidden, weight, reduction, dtype, needs)
-    )
-    like, width = hidden.new_empty(0, dtype=dtype), len(weight)
-    objective = _objective.cross_entropy_objective(like, width, target, class_weight, options)
-    assert objective.keep is not None and objective.target is not None
-    _rows.check_targets(objective.target, objective.keep, width)
-
-    # Where finding the kept rows makes nobody wait, the products skip the others.
-    name = dispatch.choose(dispatch.requested(backend), like, "hidden")
-    kept = objective.keep.nonzero()[:, 0] if type(hidden) is Tensor and hidden.is_cpu and name != "triton" else None
+    # On the CPU, finding the rows that are kept needs no host sync, so there the products skip all others.
+    kept = keep.nonzero()[:, 0] if keep is not None and type(hidden) is Tensor and not uses_gpu_kernels else None
     count = len(hidden) if kept is None else len(kept)
-    step = _chunk_rows(count, width * dtype.itemsize, chunk_size)
-    buffer = prefer_huge_pages(like.new_empty((step, width)))
-    losses, z_terms = like.new_zeros((2, len(hidden)), dtype=real_dtype(dtype))
-    upstream = losses.new_ones(()) if upstream is None else upstream
-    weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
-    grad_bias.zero_()
+    step = _rows_per_chunk(count, width * dtype.itemsize, chunking.chunk_size)
+    multiple = _PRODUCT_ALIGNMENT // dtype.itemsize if uses_gpu_kernels else 1
+    blocks = _class_blocks(width, multiple)
+    buffer = prefer_huge_pages(like.new_empty((step, math.ceil(width / multiple) * multiple)))
+
+    all_stats = like.new_zeros((criterion.stat_count(), len(hidden)), dtype=real_dtype(dtype))
+    upstream = all_stats.new_ones(()) if upstream is None else upstream
+    weight, bias = layer.weight.to(dtype), None if layer.bias is None else layer.bias.to(dtype)
+    needs_hidden, needs_weight, needs_bias = chunking.needs
+    grads = Gradients(*map(prefer_huge_pages, empty_gradients(layer, chunking)))
+    grads.bias.zero_()
     if count < len(hidden):
-        grad_hidden.zero_()
+        grads.hidden.zero_()
     if count == 0:
-        grad_weight.zero_()
+        grads.weight.zero_()
 
     with torch.autocast(hidden.device.type if not hidden.is_meta else "cpu", enabled=False):
         for begin in range(0, count, step):
             rows = slice(begin, begin + step) if kept is None else kept[begin : begin + step]
-            part, h = objective.take(rows), hidden[rows].to(dtype)
-            if kept is None:  # a NaN in an ignored row would reach dW as 0 * NaN
-                h = torch.where(objective.keep[rows, None], h, 0)
-            logits = buffer[: len(h)]
-            torch.mm(h, weight.T, out=logits) if bias is None else torch.addmm(bias, h, weight.T, out=logits)
-            stats = _rows.row_stats(part.rows(logits), part.stat_count(), name)
-            losses[rows], z_terms[rows] = part.row_losses(stats), part.z_rows(stats)
-            if not any(needs):
+            part, inputs = criterion.take(rows), hidden[rows].to(dtype)
+            if kept is None and part.keep is not None:  # a NaN in an ignored row would reach the weight as 0 * NaN
+                inputs = torch.where(part.keep[:, None], inputs, 0)
+            logits = buffer[: len(inputs), :width]
+            _write_logits(Layer(inputs, weight, bias), blocks, logits)
+            all_stats[:, rows] = stats = part.stats(logits, backend)
+            if not any(chunking.needs):
                 continue
-            coefficients = part.coefficients(stats, upstream[rows] if upstream.ndim else upstream)
-            grad = _rows.row_grad(part.rows(logits), stats, coefficients, name, overwrite=True)
-            if needs[0]:
-                grad_hidden[rows] = grad @ weight
-            if needs[1]:
-                _add_weight_gradient_(grad_weight, grad, h, first=begin == 0)
-            if needs[2]:
-                _add_weight_gradient_(grad_bias[:, None], grad, h.new_ones((len(h), 1)), first=False)
-    return objective.reduce(losses).clone(), objective.reduce(z_terms).clone(), grad_hidden, grad_weight, grad_bias
+            terms = part.terms(stats, upstream[rows] if upstream.ndim else upstream)
+            grad = _rows.row_grad(part.rows(logits), stats, terms, backend, overwrite=True)
+            if needs_hidden:
+                grads.hidden[rows] = _hidden_gradient(grad, weight, blocks)
+            for block in blocks:
+                if needs_weight:
+                    _add_weight_gradient_(grads.weight[block], grad[:, block], inputs, is_first=begin == 0)
+                if needs_bias:
+                    ones = inputs.new_ones((len(inputs), 1))
+                    _add_weight_gradient_(grads.bias[block, None], grad[:, block], ones, is_first=False)
+    return all_stats, grads

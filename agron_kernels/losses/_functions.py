@@ -9,21 +9,21 @@ from torch import Tensor
 
 from .._backends.protocol import ReducedLoss, Rows, Scalar
 from .._core import checks, torch_compat
-from . import _objective, _reduced_loss, _vocabulary
-from ._objective import Objective
+from . import _arguments, _criterion, _reduced_loss, _rows, _vocabulary
 from ._row_loss import RowLoss
 
 
 def _may_overwrite() -> bool:
-    """Overwriting is safe only where another op that saved the logits would notice.
+    """Overwriting the logits is safe only if another op that saved them would notice.
 
-    Saved-tensor hooks, such as those of activation checkpointing, switch off autograd's version check.
+    Saved-tensor hooks, such as those of activation checkpointing, switch off the version check by which it would.
     """
     return not torch.compiler.is_compiling() and not torch_compat.may_have_saved_tensor_hooks()
 
 
 def _local(logits: Tensor, vocab_group: Any) -> tuple[Tensor, Any]:
-    _objective.check_logits("logits", logits)
+    """This rank's checked logits, and the group over which the classes are split, if any."""
+    _arguments.check_logits("logits", logits)
     logits, group = _vocabulary.unwrap(logits, vocab_group)
     if group is None and logits.shape[-1] == 0:
         raise ValueError("logits has no classes: its last dimension is 0")
@@ -37,11 +37,19 @@ def _shaped(loss: Tensor, logits: Tensor) -> Tensor:
 def logsumexp(logits: Tensor, *, vocab_group: Any = None, backend: str | None = None) -> Tensor:
     """`log(sum(exp(logits)))` over the last dimension, in float32 (float64 for float64), from one read.
 
-    With `vocab_group`, each rank of that process group holds a consecutive slice of the classes, and all get the
-    result for whole rows. A DTensor that is sharded on its last dimension needs no such argument.
+    Args:
+        logits: [..., classes].
+        vocab_group: A process group whose ranks each hold a consecutive slice of the classes. All of them get the
+            result for whole rows. A DTensor that is sharded on its last dimension needs no group.
+        backend: "triton", "native" or "reference". None chooses by device and dtype.
+
+    Example:
+        >>> ak.logsumexp(torch.zeros(2, 4))
+        tensor([1.3863, 1.3863])
     """
     logits, group = _local(logits, vocab_group)
-    return _shaped(RowLoss.apply(logits, Objective(group=group), False, backend)[0], logits)
+    loss, _ = RowLoss.apply(logits, _criterion.for_logsumexp(group), False, backend)
+    return _shaped(loss, logits)
 
 
 def z_loss(
@@ -53,9 +61,20 @@ def z_loss(
     vocab_group: Any = None,
     backend: str | None = None,
 ) -> Tensor:
-    """`weight * logsumexp(logits) ** 2`, reduced over the rows where the boolean `mask` is true.
+    """`weight * logsumexp(logits) ** 2` for each row, which keeps the softmax's normaliser near 1.
 
-    The other rows give exactly 0 loss and 0 gradient whatever they hold, and the mean of no row is 0.
+    Args:
+        logits: [..., classes].
+        weight: A number or a 0-d tensor.
+        mask: Boolean, [...]. Rows where it is false give exactly 0 loss and 0 gradient, whatever they hold.
+        reduction: "mean", "sum" or "none". The mean of no row is 0.
+        vocab_group: A process group whose ranks each hold a consecutive slice of the classes. All of them get the
+            result for whole rows. A DTensor that is sharded on its last dimension needs no group.
+        backend: "triton", "native" or "reference". None chooses by device and dtype.
+
+    Example:
+        >>> ak.z_loss(torch.zeros(2, 4), 0.1, mask=torch.tensor([True, False]))
+        tensor(0.1922)
     """
     checks.not_jit_traced()
     plan = None
@@ -67,14 +86,14 @@ def z_loss(
     weight = checks.scalar("weight", weight, checks.NON_NEGATIVE)
     if mask is not None:
         mask = _vocabulary.whole(mask)
-        _objective.check_companion("mask", mask, logits.shape[:-1], logits.device, "one a row")
+        _arguments.check_companion("mask", mask, logits.shape[:-1], logits.device, "one for each row")
         if mask.dtype is not torch.bool:
             raise TypeError(f"mask must be boolean, got {mask.dtype}; pass mask.bool()")
-    reduction = _objective.check_reduction(reduction)
+    reduction = _arguments.check_reduction(reduction)
     if plan and group is None and _reduced_loss.covers(logits, reduction, weight):
         return _reduced_loss.run(plan, Rows(logits, mask), ReducedLoss(reduction == "mean", weight), False, backend)
-    objective = _objective.z_objective(logits, weight, mask, reduction, group)
-    return _shaped(RowLoss.apply(logits, objective, False, backend)[0], logits)
+    loss, _ = RowLoss.apply(logits, _criterion.for_z_loss(logits, weight, mask, reduction, group), False, backend)
+    return _shaped(loss, logits)
 
 
 def cross_entropy(
@@ -92,18 +111,28 @@ def cross_entropy(
     vocab_group: Any = None,
     backend: str | None = None,
 ) -> Any:
-    """`F.cross_entropy` over the last dimension, plus `z_weight * logsumexp ** 2` on the rows that are not ignored.
+    """`-log(softmax(logits)[target]) + z_weight * logsumexp(logits) ** 2` for each row.
+
+    The first term is `F.cross_entropy`, except that the classes are the last dimension.
 
     Args:
         logits: [..., classes].
-        target: class indices, [...]. One out of range raises on the CPU, and makes its loss NaN on a GPU.
-        weight: of each class. The z term takes none, and its mean divides by the number of rows.
-        softcap: first map each logit to `softcap * tanh(logit / softcap)`; -inf stays -inf.
-        return_z_loss: return `(loss, z_term)`. The term is detached, and `loss` includes it.
-        inplace_backward: backward may write the gradient over `logits`, and so allocate nothing of their size.
-        vocab_group: as for `logsumexp`; `weight` is this rank's slice, and targets are global indices.
+        target: Class indices, [...]. One that is out of range raises on the CPU, and makes its loss NaN on a GPU.
+        weight: The weight of each class, [classes].
+        ignore_index: Rows with this target give exactly 0 loss and 0 gradient, whatever they hold.
+        reduction: "mean", "sum" or "none". The mean of no row is 0.
+        label_smoothing: The share of the target's probability that is spread evenly over all classes.
+        z_weight: The weight of the z term, a number or a 0-d tensor. The term takes no class weight, and its mean
+            divides by the number of rows that are not ignored.
+        softcap: If given, each logit is first mapped to `softcap * tanh(logit / softcap)`. -inf stays -inf.
+        return_z_loss: Return `(loss, z_term)`. The term is detached, and `loss` includes it.
+        inplace_backward: Let backward write the gradient over `logits`, so that it allocates nothing of their size.
+        vocab_group: As for `logsumexp`. `weight` is then this rank's slice, and targets index all classes.
+        backend: "triton", "native" or "reference". None chooses by device and dtype.
 
-    Ignored rows give exactly 0 loss and 0 gradient whatever they hold, and the mean of no row is 0.
+    Example:
+        >>> ak.cross_entropy(torch.zeros(2, 4), torch.tensor([0, -100]), z_weight=0.1, return_z_loss=True)
+        (tensor(1.5785), tensor(0.1922))
     """
     checks.not_jit_traced()
     inplace, plan = bool(inplace_backward) and _may_overwrite(), None
@@ -115,17 +144,17 @@ def cross_entropy(
         if plan.name:
             return _reduced_loss.apply(logits, (plan, None, target))
     local, group = _local(logits, vocab_group)
-    options = _objective.checked_options(ignore_index, reduction, label_smoothing, z_weight, softcap)
+    options = _arguments.checked_options(ignore_index, reduction, label_smoothing, z_weight, softcap)
     target, weight = _vocabulary.whole(target), _vocabulary.own_weights(weight, logits, local, group)
-    _objective.check_labels(target, weight, local.shape[:-1], local.shape[-1], local.device)
+    _arguments.check_labels(target, weight, local.shape[:-1], local.shape[-1], local.device)
     if plan and group is None and _reduced_loss.covers(local, reduction, options.z_weight):
         if target.dtype is not torch.int64:
-            target = _objective.readable("target", target).long()
-        rows = Rows(local, None, target, None, options.softcap, options.ignore_index)
+            target = _rows.readable("target", target).long()
+        rows = Rows(local, target=target, softcap=options.softcap, ignore_index=options.ignore_index)
         reduced = ReducedLoss(reduction == "mean", options.z_weight, options.label_smoothing, bool(return_z_loss))
         return _reduced_loss.run(plan, rows, reduced, inplace, backend)
-    objective = _objective.cross_entropy_objective(local, local.shape[-1], target, weight, options, group)
-    loss, stats = RowLoss.apply(local, objective, inplace, backend)
+    criterion = _criterion.for_cross_entropy(local, local.shape[-1], target, weight, options, group)
+    loss, stats = RowLoss.apply(local, criterion, inplace, backend)
     if return_z_loss:
-        return _shaped(loss, local), _shaped(objective.reduce(objective.z_rows(stats)), local)
+        return _shaped(loss, local), _shaped(_criterion.z_term(criterion, stats), local)
     return _shaped(loss, local)

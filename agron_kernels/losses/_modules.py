@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from .._backends.protocol import Scalar
 from .._core import checks, dispatch
-from . import _objective
+from . import _arguments
 from ._functions import cross_entropy, z_loss
-from ._linear import _check_chunk_size, linear_cross_entropy
+from ._linear import linear_cross_entropy
 
 
 class _Loss(nn.Module):
@@ -30,24 +30,37 @@ class _Loss(nn.Module):
 
 
 class ZLoss(_Loss):
-    """`z_loss` as a module: `ZLoss(1e-4)(logits, mask)`."""
+    """`z_loss` as a module: `weight * logsumexp(logits) ** 2`. The settings are attributes that may be changed.
+
+    Args:
+        weight: A number or a 0-d tensor.
+        reduction: "mean", "sum" or "none". The mean of no row is 0.
+        vocab_group: A process group whose ranks each hold a consecutive slice of the classes. All of them get the
+            result for whole rows. A DTensor that is sharded on its last dimension needs no group.
+        backend: "triton", "native" or "reference". None chooses by device and dtype.
+
+    Example:
+        >>> ak.ZLoss(0.1)(torch.zeros(2, 4))
+        tensor(0.1922)
+    """
 
     def __init__(
         self, weight: Scalar = 1e-4, *, reduction: str = "mean", vocab_group: Any = None, backend: str | None = None
     ) -> None:
         super().__init__()
         weight = checks.scalar("weight", weight, checks.NON_NEGATIVE)
-        reduction = _objective.check_reduction(reduction)
+        reduction = _arguments.check_reduction(reduction)
         self._keep(weight=weight, reduction=reduction, vocab_group=vocab_group, backend=backend)
 
     def forward(self, logits: Tensor, mask: Tensor | None = None) -> Tensor:
+        """The loss of `logits` [..., classes], over the rows where the boolean `mask` [...] is true."""
         return z_loss(logits, mask=mask, **self._settings())
 
 
 class _CrossEntropy(_Loss):
     weight: Tensor | None
 
-    def __init__(self, weight: Tensor | None, options: _objective.Options, **settings: Any) -> None:
+    def __init__(self, weight: Tensor | None, options: _arguments.Options, **settings: Any) -> None:
         super().__init__()
         self.register_buffer("weight", weight)
         self._keep(
@@ -56,7 +69,28 @@ class _CrossEntropy(_Loss):
 
 
 class CrossEntropyLoss(_CrossEntropy):
-    """`cross_entropy` as a module: `CrossEntropyLoss(z_weight=1e-4)(logits, target)`."""
+    """`cross_entropy` as a module: `-log(softmax(logits)[target]) + z_weight * logsumexp(logits) ** 2`.
+
+    The settings are attributes that may be changed.
+
+    Args:
+        weight: The weight of each class, [classes].
+        ignore_index: Rows with this target give exactly 0 loss and 0 gradient, whatever they hold.
+        reduction: "mean", "sum" or "none". The mean of no row is 0.
+        label_smoothing: The share of the target's probability that is spread evenly over all classes.
+        z_weight: The weight of the z term, a number or a 0-d tensor. The term takes no class weight, and its mean
+            divides by the number of rows that are not ignored.
+        softcap: If given, each logit is first mapped to `softcap * tanh(logit / softcap)`. -inf stays -inf.
+        return_z_loss: Return `(loss, z_term)`. The term is detached, and `loss` includes it.
+        inplace_backward: Let backward write the gradient over `logits`, so that it allocates nothing of their size.
+        vocab_group: A process group whose ranks each hold a consecutive slice of the classes. All of them get the
+            result for whole rows. A DTensor that is sharded on its last dimension needs no group.
+        backend: "triton", "native" or "reference". None chooses by device and dtype.
+
+    Example:
+        >>> ak.CrossEntropyLoss(z_weight=0.1)(torch.zeros(2, 4), torch.tensor([0, 3]))
+        tensor(1.5785)
+    """
 
     def __init__(
         self,
@@ -74,7 +108,7 @@ class CrossEntropyLoss(_CrossEntropy):
     ) -> None:
         super().__init__(
             weight,
-            _objective.checked_options(ignore_index, reduction, label_smoothing, z_weight, softcap),
+            _arguments.checked_options(ignore_index, reduction, label_smoothing, z_weight, softcap),
             return_z_loss=return_z_loss,
             inplace_backward=inplace_backward,
             vocab_group=vocab_group,
@@ -82,11 +116,32 @@ class CrossEntropyLoss(_CrossEntropy):
         )
 
     def forward(self, logits: Tensor, target: Tensor) -> Any:
+        """The loss of `logits` [..., classes] for the class indices `target` [...]."""
         return cross_entropy(logits, target, self.weight, **self._settings())
 
 
 class LinearCrossEntropyLoss(_CrossEntropy):
-    """`linear_cross_entropy` as a module: `loss(hidden, head.weight, target, head.bias)`."""
+    """`linear_cross_entropy` as a module: `cross_entropy(F.linear(hidden, linear_weight, linear_bias), target)`.
+
+    It does not own the layer. The settings are attributes that may be changed.
+
+    Args:
+        weight: The weight of each class, [classes].
+        ignore_index: Rows with this target give exactly 0 loss and 0 gradient, whatever they hold.
+        reduction: "mean", "sum" or "none". The mean of no row is 0.
+        label_smoothing: The share of the target's probability that is spread evenly over all classes.
+        z_weight: The weight of the z term, a number or a 0-d tensor. The term takes no class weight, and its mean
+            divides by the number of rows that are not ignored.
+        softcap: If given, each logit is first mapped to `softcap * tanh(logit / softcap)`. -inf stays -inf.
+        return_z_loss: Return `(loss, z_term)`. The term is detached, and `loss` includes it.
+        chunk_size: How many rows of logits exist at once. By default the chunks are equal, and have up to 512 MiB or
+            1024 rows, whichever is more.
+        backend: "triton", "native" or "reference". None chooses by device and dtype.
+
+    Example:
+        >>> ak.LinearCrossEntropyLoss()(torch.ones(2, 8), torch.zeros(4, 8), torch.tensor([0, 3]))
+        tensor(1.3863)
+    """
 
     def __init__(
         self,
@@ -101,11 +156,12 @@ class LinearCrossEntropyLoss(_CrossEntropy):
         chunk_size: int | None = None,
         backend: str | None = None,
     ) -> None:
-        options = _objective.checked_options(ignore_index, reduction, label_smoothing, z_weight, softcap)
-        chunk_size = _check_chunk_size(chunk_size)
+        options = _arguments.checked_options(ignore_index, reduction, label_smoothing, z_weight, softcap)
+        chunk_size = _arguments.checked_chunk_size(chunk_size)
         super().__init__(weight, options, return_z_loss=return_z_loss, chunk_size=chunk_size, backend=backend)
 
     def forward(self, hidden: Tensor, linear_weight: Tensor, target: Tensor, linear_bias: Tensor | None = None) -> Any:
+        """The loss of `hidden` [..., features] under `linear_weight` [classes, features], for `target` [...]."""
         settings = self._settings()
         return linear_cross_entropy(
             hidden, linear_weight, target, linear_bias=linear_bias, weight=self.weight, **settings

@@ -122,10 +122,8 @@ apply = _Function.apply
 
 def _recordable_gradient(rows: Rows, saved: Tensor, upstream: Tensor, backend: str | None) -> Tensor:
     """The gradient by way of its terms, from ops that autograd or a tracer can record."""
-    for name, t in _rows.named_tensors(rows):
-        _row_loss.readable(name, t)
+    _rows.check_storages(rows)
     rows = rows._replace(keep=reference.kept_rows(rows), memo=None)
-    stats = saved[:-FACTOR_COUNT].view(-1, rows.logits.shape[:-1].numel())
-    return _row_loss.gradient(
-        rows, stats, lambda stats: reference.reduced_loss_terms(rows, saved, stats, upstream), False, backend
-    )
+    stats = saved[:-FACTOR_COUNT].view(-1, rows.logits.numel() // rows.logits.shape[-1])
+    terms_of = functools.partial(reference.reduced_loss_terms, rows, saved)
+    return _row_loss.gradient(rows, stats, upstream, terms_of, inplace=False, backend=backend)

@@ -1,4 +1,4 @@
-"""Any `Objective` on logits, as an autograd function."""
+"""Any criterion on logits, as an autograd function."""
 
 from __future__ import annotations
 
@@ -8,45 +8,51 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._backends.protocol import Rows, Terms
+from .._backends.protocol import Rows, Stat, Terms
 from .._backends.reference import rows as reference
-from . import _ops, _rows
-from ._objective import Objective, readable
+from . import _rows
+from ._criterion import Criterion
 
 
 class RowLoss(torch.autograd.Function):
-    """Forward reads the logits once and keeps a few numbers a row. Backward reads once and writes once."""
+    """Returns the loss and the statistics. Forward reads the logits once. Backward reads once and writes once."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, objective: Objective, inplace: bool, backend: str | None) -> Any:
-        stats = _ops.row_stats(objective.rows(logits), objective.stat_count(), backend)
-        stats = objective.merged(stats, logits.shape[-1])
-        # The objective's tensors may be the caller's own. Saved, a change to them before backward is an error.
-        ctx.save_for_backward(logits, stats, *[field for field in objective if isinstance(field, Tensor)])
-        ctx.objective, ctx.inplace, ctx.backend = objective, inplace, backend
+    def forward(ctx: Any, logits: Tensor, criterion: Criterion, inplace: bool, backend: str | None) -> Any:
+        stats = criterion.stats(logits, backend)
+        # The criterion may hold the user's own tensors. Saving them lets autograd refuse a change before backward.
+        ctx.save_for_backward(logits, stats, *criterion.tensors())
+        ctx.criterion, ctx.inplace, ctx.backend = criterion, inplace, backend
         ctx.mark_non_differentiable(stats)
         ctx.set_materialize_grads(False)
-        return objective.reduce(objective.row_losses(stats)), stats
+        return criterion.loss(stats), stats
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor | None, _: Any) -> Any:
         logits, stats, *_ = ctx.saved_tensors
+        criterion = ctx.criterion
         if upstream is None:
             return None, None, None, None
-        objective = ctx.objective
-        if torch.is_grad_enabled() and objective.group is not None:
+        if torch.is_grad_enabled() and criterion.shard is not None:
             raise RuntimeError("create_graph=True is not supported over a sharded vocabulary")
-        rows = objective.rows(logits)
-        grad = gradient(rows, stats, lambda stats: objective.coefficients(stats, upstream), ctx.inplace, ctx.backend)
+        grad = gradient(criterion.rows(logits), stats, upstream, criterion.terms, ctx.inplace, ctx.backend)
         return grad, None, None, None
 
 
 def gradient(
-    rows: Rows, stats: Tensor, terms_of: Callable[[Tensor], Terms], inplace: bool, backend: str | None
+    rows: Rows,
+    stats: Tensor,
+    upstream: Tensor,
+    terms_of: Callable[[Tensor, Tensor], Terms],
+    inplace: bool,
+    backend: str | None,
 ) -> Tensor:
+    """The gradient of the logits, whose terms are `terms_of(stats, upstream)`.
+
+    Under `create_graph=True` it is made of plain PyTorch ops, statistics included, so that autograd can record it.
+    """
     if not (torch.is_grad_enabled() and rows.logits.numel()):
-        return _ops.row_grad(rows, stats, terms_of(stats), backend, inplace)
-    for name, t in _rows.named_tensors(rows):
-        readable(name, t)
-    stats = reference.row_stats(rows, 3)
-    return reference.gradient(rows, stats, terms_of(stats)).to(rows.logits.dtype)
+        return _rows.row_grad(rows, stats, terms_of(stats, upstream), backend, inplace)
+    _rows.check_storages(rows)
+    stats = reference.row_stats(rows, Stat.LOGSUMEXP + 1)
+    return reference.gradient(rows, stats, terms_of(stats, upstream)).to(rows.logits.dtype)

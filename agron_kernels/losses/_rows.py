@@ -1,7 +1,7 @@
 """The row primitives for logits of any shape and strides.
 
 The functions here take a `Rows` whose tensors may have any layout. They check it, choose the back end, and copy only
-what that back end cannot read as it is.
+what that back end cannot read as it is. Under torch.compile they enter the graph as operators.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from torch import Tensor
 from .._backends import extension
 from .._backends.protocol import Rows, Stat, Terms, real_dtype
 from .._backends.reference.rows import kept_rows
-from .._core import dispatch, memory
+from .._core import dispatch, library, memory
 
 
 def _with_two_row_strides(t: Tensor) -> Tensor | None:
@@ -37,10 +37,22 @@ def contiguous(t: Any) -> Any:
     return t if t is None or (t.is_contiguous() and not t.is_neg()) else t.resolve_neg().contiguous()
 
 
-def named_tensors(rows: Rows) -> list[tuple[str, Tensor]]:
-    """The tensors that are present, under the names that the caller of a loss knows."""
+def readable(name: str, t: Tensor) -> Tensor:
+    """`t`, after a check of its storage. PyTorch's elementwise ops would read a freed one and crash."""
+    if not torch.compiler.is_compiling():
+        memory.check_storage(name, t)
+    return t
+
+
+def _named_tensors(rows: Rows) -> list[tuple[str, Tensor]]:
+    """The tensors that are present, under the names that the user knows."""
     named = ("logits", rows.logits), ("mask", rows.keep), ("target", rows.target), ("weight", rows.class_weight)
     return [(name, t) for name, t in named if t is not None]
+
+
+def check_storages(rows: Rows) -> None:
+    for name, t in _named_tensors(rows):
+        readable(name, t)
 
 
 def prepare(rows: Rows, backend: str | None, check_range: bool) -> tuple[str, Rows]:
@@ -51,8 +63,7 @@ def prepare(rows: Rows, backend: str | None, check_range: bool) -> tuple[str, Ro
         ignore_index = rows.ignore_index if check_range else None
         if extension.module.rows_signature(logits, rows.keep, rows.target, ignore_index, rows.class_weight):
             return name, rows  # the extension has made all the checks below, several times faster
-    for argument, t in named_tensors(rows):
-        memory.check_storage(argument, t)
+    check_storages(rows)
     if check_range and rows.target is not None and is_on_host(rows.target) and logits.numel():
         check_targets(rows.target, kept_rows(rows), logits.shape[-1])
     view = None if logits.is_contiguous() or logits.is_neg() else _with_two_row_strides(logits)
@@ -79,6 +90,12 @@ def check_targets(target: Tensor, keep: Tensor | None, classes: int | Tensor) ->
 
 def row_stats(rows: Rows, count: int, backend: str | None) -> Tensor:
     """The first `count` of `Stat`, as [count, R]."""
+    if torch.compiler.is_compiling():
+        return library.ops.row_stats(*_operator_arguments(rows), count, backend)
+    return _run_row_stats(rows, count, backend)
+
+
+def _run_row_stats(rows: Rows, count: int, backend: str | None) -> Tensor:
     name, rows = prepare(rows, backend, check_range=True)
     logits = rows.logits
     if logits.numel():
@@ -105,9 +122,47 @@ def gradient_memory(logits: Tensor, prepared: Tensor, overwrite: bool) -> tuple[
 
 def row_grad(rows: Rows, stats: Tensor, terms: Terms, backend: str | None, overwrite: bool = False) -> Tensor:
     """The gradient of the logits, in memory that `gradient_memory` chooses."""
+    if torch.compiler.is_compiling():
+        return library.ops.row_grad(*_operator_arguments(rows), stats, *terms, backend)
+    return _run_row_grad(rows, stats, terms, backend, overwrite)
+
+
+def _run_row_grad(rows: Rows, stats: Tensor, terms: Terms, backend: str | None, overwrite: bool) -> Tensor:
     name, prepared = prepare(rows, backend, check_range=False)
     if not rows.logits.numel():
         return rows.logits.new_empty(rows.logits.shape)
     grad, out = gradient_memory(rows.logits, prepared.logits, overwrite)
     dispatch.implementation(name).row_grad(prepared, contiguous(stats), Terms(*map(contiguous, terms)), out)
     return grad
+
+
+# An operator's schema has no named tuples, so `Rows` and `Terms` pass through it field by field.
+_ROWS = "Tensor logits, Tensor? keep, Tensor? target, Tensor? class_weight, float? softcap"
+_TERMS = "Tensor softmax, Tensor? onehot, Tensor? uniform"
+
+
+def _operator_arguments(rows: Rows) -> tuple[Any, ...]:
+    return rows.logits, rows.keep, rows.target, rows.class_weight, rows.softcap
+
+
+def _row_stats_operator(*arguments: Any) -> Tensor:
+    *rows, count, backend = arguments
+    return _run_row_stats(Rows(*rows), count, backend)
+
+
+def _fake_row_stats(logits: Tensor, *arguments: Any) -> Tensor:
+    *_, count, _ = arguments
+    return logits.new_empty((count, logits.numel() // logits.shape[-1]), dtype=real_dtype(logits.dtype))
+
+
+def _row_grad_operator(*arguments: Any) -> Tensor:
+    *rows, stats, softmax, onehot, uniform, backend = arguments
+    return _run_row_grad(Rows(*rows), stats, Terms(softmax, onehot, uniform), backend, overwrite=False)
+
+
+library.define(f"row_stats({_ROWS}, int count, str? backend) -> Tensor", _row_stats_operator, _fake_row_stats)
+library.define(
+    f"row_grad({_ROWS}, Tensor stats, {_TERMS}, str? backend) -> Tensor",
+    _row_grad_operator,
+    lambda logits, *_: logits.new_empty(logits.shape),
+)

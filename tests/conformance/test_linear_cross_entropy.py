@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import oracle
@@ -6,6 +7,7 @@ import torch
 from allocations import largest_allocation
 from oracle import assert_close, wide
 from test_cross_entropy import FACTORS, pairwise
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import agron_kernels as ak
 
@@ -145,3 +147,37 @@ def test_bad_arguments(error, name, value):
     arguments = {"hidden": torch.zeros(2, 4), "linear_weight": torch.zeros(3, 4), "target": torch.tensor([0, 1])}
     with pytest.raises(error, match=name):
         ak.linear_cross_entropy(**arguments | {name: value})
+
+
+class Products(TorchDispatchMode):
+    """Collects the matrices of each product: its two factors and its result."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if func.overloadpacket.__name__ in ("mm", "addmm", "addmm_"):
+            self.seen.append((*args[-2:], result))
+        return result
+
+
+@pytest.mark.parametrize("any_backend", ["triton"], indirect=True)
+def test_an_odd_vocabulary_leaves_the_large_products_aligned(any_backend):
+    """cuBLAS's fast kernels need the address, the stride and the length of each matrix's rows in whole 16 bytes."""
+    hidden, weight = torch.randn(12, 16, requires_grad=True), torch.randn(1027, 16, requires_grad=True)
+    target, exact = torch.arange(1015, 1027), [wide(t).requires_grad_() for t in (hidden, weight)]
+    with Products() as products:
+        loss = ak.linear_cross_entropy(hidden, weight, target, chunk_size=6, backend=any_backend)
+    large = [matrices for matrices in products.seen if max(max(m.shape) for m in matrices) > 1000]
+    assert len(large) == 2 * 3
+    for matrix in itertools.chain(*large):
+        length = matrix.shape[matrix.stride().index(1)]
+        assert matrix.data_ptr() % 16 == max(matrix.stride()) * 4 % 16 == length * 4 % 16 == 0
+    truth = oracle.cross_entropy(torch.nn.functional.linear(*exact), target)[0]
+    assert_close(loss, truth)
+    for grad, expected in zip(
+        torch.autograd.grad(loss, (hidden, weight)), torch.autograd.grad(truth, exact), strict=True
+    ):
+        assert_close(grad, expected)

@@ -68,7 +68,7 @@ def test_wide_rows_cut_into_segments(width):
     check(plain(randn(1, 3, width, dtype=BF16)))
 
 
-@pytest.mark.parametrize(("count", "width"), [(1023, 4097), (256, 1025), (1024, 4097), (257, 8193), (1, 2**20 + 1)])
+@pytest.mark.parametrize(("count", "width"), [(511, 4097), (512, 1025), (512, 4096), (513, 8193), (1, 2**20 + 1)])
 def test_either_side_of_the_cut(count, width):
     check(plain(randn(1, count, width, dtype=BF16)))
 

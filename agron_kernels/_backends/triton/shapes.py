@@ -18,7 +18,7 @@ class Shapes:
     narrow_tile: int = 2048  # elements, from several rows of logits
     wide_warps: int = 4
     wide_loads: int = 4  # how many 16-byte loads of a row each thread has in flight
-    wide_programs: int = 1024  # with fewer rows than this, rows are cut into segments to keep the GPU busy
+    wide_programs: int = 512  # with fewer rows than this, rows are cut into segments to keep the GPU busy
     finish_warps: int = 1
     finish_tile: int = 512  # the rows whose losses one program adds up
 

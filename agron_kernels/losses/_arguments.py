@@ -1,0 +1,72 @@
+"""Checks of the arguments that the losses share."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._backends.protocol import Scalar
+from .._core import checks
+
+
+def check_reduction(reduction: str) -> str:
+    return checks.choice("reduction", reduction, ("mean", "sum", "none"))
+
+
+def check_logits(name: str, logits: Any) -> None:
+    checks.instance(name, logits, Tensor)
+    if logits.layout is not torch.strided or logits.is_nested:
+        raise TypeError(f"{name} must be a dense tensor")
+    if not logits.is_floating_point() or logits.element_size() == 1:
+        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {logits.dtype}")
+    if logits.ndim == 0:
+        raise ValueError(f"{name} must have at least one dimension")
+
+
+def check_companion(name: str, t: Any, shape: tuple[int, ...], device: torch.device, meaning: str) -> None:
+    """That a tensor which goes with the logits has the right shape and device. `meaning` explains the shape."""
+    checks.instance(name, t, Tensor)
+    if t.shape != shape:
+        raise ValueError(f"{name} must have shape {tuple(shape)} ({meaning}), got {tuple(t.shape)}")
+    if t.device != device:
+        raise ValueError(f"{name} must be on {device}, got {t.device}")
+
+
+def check_labels(target: Any, weight: Any, leading: torch.Size, width: int, device: torch.device) -> None:
+    checks.instance("target", target, Tensor)
+    if target.is_floating_point() or target.is_complex() or target.dtype is torch.bool:
+        raise TypeError(f"target must hold class indices, got {target.dtype}")
+    check_companion("target", target, leading, device, "one for each row; classes are the last dimension")
+    if weight is not None:
+        check_companion("weight", weight, (width,), device, "one for each class")
+        checks.constant("weight", weight)
+
+
+class Options(NamedTuple):
+    """The settings that both forms of cross-entropy share."""
+
+    ignore_index: int
+    reduction: str
+    label_smoothing: float
+    z_weight: Scalar | None  # None where it is known to be 0
+    softcap: float | None
+
+
+def checked_options(ignore_index: Any, reduction: Any, label_smoothing: Any, z_weight: Any, softcap: Any) -> Options:
+    z_weight = checks.scalar("z_weight", z_weight, checks.NON_NEGATIVE)
+    ignore_index = checks.integer("ignore_index", ignore_index)
+    if not -(2**63) <= ignore_index < 2**63:
+        raise ValueError(f"ignore_index must fit in int64, got {ignore_index}")
+    return Options(
+        ignore_index,
+        check_reduction(reduction),
+        checks.number("label_smoothing", label_smoothing, checks.UNIT),
+        None if checks.is_zero(z_weight) else z_weight,
+        None if softcap is None else checks.number("softcap", softcap, checks.POSITIVE),
+    )
+
+
+def checked_chunk_size(chunk_size: Any) -> int | None:
+    return None if chunk_size is None else checks.integer("chunk_size", chunk_size, 1)

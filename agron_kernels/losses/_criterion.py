@@ -1,0 +1,125 @@
+"""A criterion is an objective together with what every loss has: a choice of rows, a reduction, and perhaps a shard."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from .._backends.protocol import Rows, Scalar, Terms, real_dtype, widest_dtype
+from .._core.scalars import boxed, reciprocal_or_zero
+from . import _rows, _vocabulary
+from ._arguments import Options
+from ._objectives import CrossEntropy, LogSumExp, Objective, ZLoss
+from ._vocabulary import Shard
+
+
+class Criterion(NamedTuple):
+    """All that the autograd function and the chunk loop need to know about a loss."""
+
+    objective: Objective
+    reduction: str = "none"
+    keep: Tensor | None = None  # [R]; the other rows have statistics, losses and gradients of 0
+    divisor: Tensor | int | None = None  # of the mean
+    shard: Shard | None = None  # where the classes are split over ranks
+
+    def rows(self, logits: Tensor) -> Rows:
+        """What the kernels read."""
+        request = self.objective.request()
+        target = request.target if self.shard is None else self.shard.target
+        return Rows(logits, self.keep, target, request.class_weight, request.softcap)
+
+    def stat_count(self) -> int:
+        return int(self.objective.request().last_stat) + 1
+
+    def stats(self, logits: Tensor, backend: str | None) -> Tensor:
+        """The statistics of whole rows, from one read of the logits."""
+        rows = self.rows(logits)
+        stats = _rows.row_stats(rows, self.stat_count(), backend)
+        return stats if self.shard is None else self.shard.merge(stats, rows)
+
+    def reduce(self, values: Tensor) -> Tensor:
+        if self.reduction == "none":
+            return values
+        total = values.sum(dtype=widest_dtype(values.device))  # in float64, the order of the sum does not show
+        return (total if self.divisor is None else total / self.divisor).to(values.dtype)
+
+    def loss(self, stats: Tensor) -> Tensor:
+        return self.reduce(self.objective.values(stats))
+
+    def terms(self, stats: Tensor, upstream: Tensor) -> Terms:
+        """The gradient of `loss`, given its upstream gradient."""
+        terms = self.objective.terms(stats, upstream if self.divisor is None else upstream / self.divisor)
+        return terms if self.shard is None else self.shard.own_part(terms)
+
+    def take(self, rows: slice | Tensor) -> Criterion:
+        """The criterion of some of the rows, which still divides by the count of all. It must have no shard."""
+        assert self.shard is None
+        return self._replace(objective=self.objective.take(rows), keep=None if self.keep is None else self.keep[rows])
+
+    def tensors(self) -> list[Tensor]:
+        return [field for field in (self.keep, *cast(Any, self.objective)) if isinstance(field, Tensor)]
+
+
+def _divisor(reduction: str, keep: Tensor | None, rows: int) -> Tensor | int | None:
+    """It is at least 1, so that the mean of no row is 0."""
+    if reduction != "mean":
+        return None
+    return max(rows, 1) if keep is None else keep.count_nonzero().clamp_(min=1)
+
+
+def _z_weight(value: Scalar, like: Tensor) -> Scalar:
+    """Under torch.compile a number becomes a tensor, so that a new value does not compile a new graph."""
+    if isinstance(value, Tensor) or torch.compiler.is_compiling():
+        value = boxed(value).to(real_dtype(like.dtype))
+        return value if value.is_cpu else value.to(like.device)
+    return value
+
+
+def for_logsumexp(group: Any) -> Criterion:
+    return Criterion(LogSumExp(), shard=None if group is None else Shard(group))
+
+
+def for_z_loss(logits: Tensor, weight: Scalar, mask: Tensor | None, reduction: str, group: Any) -> Criterion:
+    keep = None if mask is None else _rows.readable("mask", mask).reshape(-1)
+    rows = logits.numel() // logits.shape[-1] if group is None else logits.shape[:-1].numel()
+    shard = None if group is None else Shard(group)
+    return Criterion(ZLoss(_z_weight(weight, logits)), reduction, keep, _divisor(reduction, keep, rows), shard)
+
+
+def for_cross_entropy(
+    like: Tensor, width: int, target: Tensor, weight: Tensor | None, options: Options, group: Any = None
+) -> Criterion:
+    """For logits that have `width` classes on this rank, and the dtype and device of `like`."""
+    dtype, target = real_dtype(like.dtype), _rows.readable("target", target).flatten().long()
+    keep = target != options.ignore_index
+    divisor = _divisor(options.reduction, keep, target.numel())
+    shard = None if group is None else _vocabulary.locate(target, keep, width, group)
+
+    hit: Scalar | None = None
+    if weight is not None:
+        weight = _rows.readable("weight", weight).detach().to(dtype)
+        index, counts = (target, keep) if shard is None else (cast(Tensor, shard.target), keep & shard.owned)
+        picked = weight[index.clamp(0, width - 1)] if width else weight.new_zeros(target.shape)
+        hit = _vocabulary.total(torch.where(counts, picked, 0), group)
+        if divisor is not None:
+            # A weighted mean divides by the sum of the targets' weights, but the z term divides by their number. Once
+            # the weights are scaled to a mean of 1, one divisor serves both.
+            to_unit = divisor * reciprocal_or_zero(hit.sum(dtype=widest_dtype(hit.device)))
+            weight, hit = weight * to_unit, hit * to_unit
+
+    spread: Scalar | None = None
+    mass: Scalar = 0.0
+    if smoothing := options.label_smoothing:
+        classes: Scalar = width if shard is None else cast(Tensor, shard.classes).to(dtype)
+        hit, spread = 1 - smoothing if hit is None else hit * (1 - smoothing), smoothing / classes
+        mass = classes if weight is None else _vocabulary.total(weight.sum(), group)
+    z_weight = None if options.z_weight is None else _z_weight(options.z_weight, like)
+    objective = CrossEntropy(target, hit, spread, weight, mass, z_weight, options.softcap)
+    return Criterion(objective, options.reduction, keep, divisor, shard)
+
+
+def z_term(criterion: Criterion, stats: Tensor) -> Tensor:
+    """The part of a cross-entropy loss that its z term makes up."""
+    return criterion.reduce(cast(CrossEntropy, criterion.objective).z_values(stats))
