@@ -91,6 +91,7 @@ struct Rows : Matrix {
   const float* class_weight;
   float softcap;  // 0 for none
   int64_t ignore_index, segments;
+  bool keeps_none = false;
 
   explicit Rows(py::handle fields)
       : Matrix(TensorView(fields.attr("logits"))),
@@ -101,7 +102,7 @@ struct Rows : Matrix {
         ignore_index(fields.attr("ignore_index").cast<int64_t>()),
         segments((width + kTaskElements - 1) / kTaskElements) {}
 
-  bool is_kept(int64_t row) const { return keep ? keep[row] : !target || target[row] != ignore_index; }
+  bool is_kept(int64_t row) const { return !keeps_none && (keep ? keep[row] : !target || target[row] != ignore_index); }
   bool target_is_outside(int64_t row) const { return target && (target[row] < 0 || target[row] >= width); }
 
   // Visits every segment, in parallel and without the GIL. `index` is the number of a segment within its row. The rows
@@ -306,9 +307,10 @@ std::pair<float, float> reduced_loss(py::handle rows, py::handle loss, py::handl
 }
 
 void reduced_loss_grad(py::handle rows, py::handle saved, py::handle upstream, py::handle out, int threads) {
-  const Rows x(rows);
+  Rows x(rows);
   const Stats stats(saved, x.rows, kLogSumExp, kFactorCount);
   const float g = *vector_of<float>(TensorView(upstream), Dtype::Float32, 1);
+  x.keeps_none = g == 0;  // the gradient is then 0 even where a row holds NaN
   const float* factors = stats.extras();
   const auto terms_of = [&](int64_t row) {
     const float z = factors[kZFactor] == 0 ? 0 : factors[kZFactor] * stats(kLogSumExp, row);

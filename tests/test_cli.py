@@ -129,6 +129,7 @@ def raising(original):
 )
 def test_verify_catches_a_planted_fault_in_every_dtype(op, primitive, fault, message, monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(reference, primitive, fault(getattr(reference, primitive)))
+    monkeypatch.setattr(reference.rows, "row_grad", reference.row_grad)  # `reduced_loss_grad` calls it by this name
     path = tmp_path / "verify.json"
     assert main(["verify", "--backend", "reference", "--op", op, "--json", str(path)]) == 1
     assert "FAIL" in capsys.readouterr().out

@@ -228,7 +228,10 @@ class Backend(Protocol):
         """
 
     def reduced_loss_grad(self, rows: Rows, saved: Tensor, upstream: Tensor, out: Tensor) -> None:
-        """`row_grad` for that loss, given its 0-d upstream gradient in the dtype of `saved`."""
+        """`row_grad` for that loss, given its 0-d upstream gradient in the dtype of `saved`.
+
+        If that is 0, no row is read and the gradient is 0.
+        """
 
     def norm(self, batch: Batch, p: float, scale: Scalar = 1.0, dtype: torch.dtype = torch.float64) -> Tensor:
         """`scale` times the p-norm (0 < p <= inf) of all of column 0, as a 0-d tensor. The batch may hold no element.

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from .._backends.extension import prefer_huge_pages
 from .._backends.protocol import real_dtype
-from .._core import dispatch
-from . import _rows
+from .._core import dispatch, memory
+from . import _row_loss, _rows
 from ._criterion import Criterion
 
 _BUDGET_BYTES = 512 << 20
@@ -107,8 +107,30 @@ def _add_weight_gradient_(total: Tensor, grad_logits: Tensor, hidden: Tensor, is
             block.addmm_(grad_block.to(total.dtype).T, wide, beta=beta)
 
 
+def _run_at_once(
+    layer: Layer, criterion: Criterion, upstream: Tensor, matters: Tensor, chunking: Chunking
+) -> tuple[Tensor, Gradients]:
+    """`run` without chunks or buffers, for a batch of upstream gradients: `vmap` cannot write that into a buffer."""
+    hidden, weight, bias = (None if t is None else t.to(chunking.dtype) for t in layer)
+    assert hidden is not None and weight is not None
+    with torch.autocast(hidden.device.type, enabled=False):
+        logits, wide = torch.nn.functional.linear(hidden, weight, bias), real_dtype(chunking.dtype)
+        stats = criterion.stats(logits, chunking.backend)
+        grad = _row_loss.gradient(criterion.rows(logits), stats, upstream, criterion.terms, False, chunking.backend)
+        inputs = torch.where((matters if criterion.keep is None else criterion.keep & matters)[:, None], hidden, 0)
+        return stats, Gradients(grad @ weight, grad.to(wide).t() @ inputs.to(wide), grad.to(wide).sum(0))
+
+
 def run(layer: Layer, criterion: Criterion, upstream: Tensor | None, chunking: Chunking) -> tuple[Tensor, Gradients]:
-    """The statistics of all rows, and the gradients of the loss. An upstream gradient of None means 1."""
+    """The statistics of all rows, and the gradients of the loss. An upstream gradient of None means 1.
+
+    With an upstream gradient, the statistics may leave out the rows where it is 0.
+    """
+    if upstream is not None:  # a row whose upstream gradient is 0 adds nothing, whatever it holds
+        matters = (upstream != 0).expand(len(layer.hidden))
+        if memory.is_addressable(layer.hidden) and _rows.is_opaque(upstream):
+            return _run_at_once(layer, criterion, upstream, matters, chunking)
+        criterion = criterion._replace(keep=matters if criterion.keep is None else criterion.keep & matters)
     hidden, dtype, width, keep = layer.hidden, chunking.dtype, len(layer.weight), criterion.keep
     like = hidden.new_empty(0, dtype=dtype)
     backend = dispatch.choose(dispatch.requested(chunking.backend), like, "hidden")

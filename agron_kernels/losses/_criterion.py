@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from .._backends.protocol import Rows, Scalar, Terms, real_dtype, widest_dtype
-from .._core.scalars import boxed, reciprocal_or_zero
+from .._core import dispatch
+from .._core.scalars import boxed, place, reciprocal_or_zero
 from . import _rows, _vocabulary
 from ._arguments import Options
 from ._objectives import CrossEntropy, LogSumExp, Objective, ZLoss
@@ -71,6 +72,8 @@ def _divisor(reduction: str, keep: Tensor | None, rows: int) -> Tensor | int | N
 
 def _z_weight(value: Scalar, like: Tensor) -> Scalar:
     """Under torch.compile a number becomes a tensor, so that a new value does not compile a new graph."""
+    if not torch.compiler.is_compiling() and type(value) in dispatch.PLAIN_TYPES:
+        value = place(_rows.readable("z_weight", cast(Tensor, value)), like.device)
     if isinstance(value, Tensor) or torch.compiler.is_compiling():
         value = boxed(value).to(real_dtype(like.dtype))
         return value if value.is_cpu else value.to(like.device)
@@ -100,7 +103,9 @@ def for_cross_entropy(
     hit: Scalar | None = None
     if weight is not None:
         weight = _rows.readable("weight", weight).detach().to(dtype)
-        index, counts = (target, keep) if shard is None else (cast(Tensor, shard.target), keep & shard.owned)
+        index, counts = target, keep
+        if shard is not None:
+            index, counts = cast(Tensor, shard.target), keep & cast(Tensor, shard.owned)
         picked = weight[index.clamp(0, width - 1)] if width else weight.new_zeros(target.shape)
         hit = _vocabulary.total(torch.where(counts, picked, 0), group)
         if divisor is not None:

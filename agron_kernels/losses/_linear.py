@@ -113,8 +113,14 @@ class _LinearLoss(torch.autograd.Function):
 
 
 def _rounded(grad: Tensor, factor: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """Scales and rounds in one op, so that a GPU never holds a second float32 weight gradient."""
-    return grad.to(dtype) if factor is None else torch.mul(grad, factor, out=torch.empty_like(grad, dtype=dtype))
+    """`grad * factor` in `dtype`, and 0 for a factor of 0 whatever `grad` holds."""
+    if factor is None:
+        return grad.to(dtype)
+    if torch.compiler.is_compiling() or _rows.is_opaque(factor):
+        return torch.where(factor == 0, 0, grad * factor).to(dtype)
+    # One op scales and rounds, so that a GPU never holds a second float32 weight gradient.
+    scaled = torch.mul(grad, factor, out=torch.empty_like(grad, dtype=dtype))
+    return scaled if _rows.is_on_host(factor) and factor != 0 else scaled.masked_fill_(factor == 0, 0)
 
 
 def _product_dtype(layer: dict[str, Tensor]) -> torch.dtype:

@@ -108,9 +108,11 @@ class _Function(torch.autograd.Function):
         # Saved-tensor hooks may have changed the layout since forward, and a storage may have been freed.
         module = extension.module if name and plan.signature else None
         if module is None or module.rows_signature(logits, keep, target, None, saved, upstream) != plan.signature:
+            if _rows.is_opaque(upstream):
+                return _recordable_gradient(rows, saved, upstream, plan.backend), None
             memory.check_storage("the upstream gradient", upstream)
             name, rows = _rows.prepare(rows._replace(memo=None), plan.backend, check_range=False)
-            saved, upstream = _rows.contiguous(saved), _rows.contiguous(upstream)
+            saved, upstream = _rows.contiguous(saved.to(upstream.dtype)), _rows.contiguous(upstream)
         grad, out = _rows.gradient_memory(logits, rows.logits, plan.inplace)
         dispatch.implementation(name).reduced_loss_grad(rows, saved, upstream, out)
         return grad, None
@@ -121,9 +123,7 @@ apply = _Function.apply
 
 
 def _recordable_gradient(rows: Rows, saved: Tensor, upstream: Tensor, backend: str | None) -> Tensor:
-    """The gradient by way of its terms, from ops that autograd or a tracer can record."""
-    _rows.check_storages(rows)
-    rows = rows._replace(keep=reference.kept_rows(rows), memo=None)
+    """The gradient by way of its terms, from ops that autograd, `vmap` or a tracer can follow."""
     stats = saved[:-FACTOR_COUNT].view(-1, rows.logits.numel() // rows.logits.shape[-1])
     terms_of = functools.partial(reference.reduced_loss_terms, rows, saved)
     return _row_loss.gradient(rows, stats, upstream, terms_of, inplace=False, backend=backend)

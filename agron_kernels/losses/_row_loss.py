@@ -49,10 +49,16 @@ def gradient(
 ) -> Tensor:
     """The gradient of the logits, whose terms are `terms_of(stats, upstream)`.
 
-    Under `create_graph=True` it is made of plain PyTorch ops, statistics included, so that autograd can record it.
+    It is 0 in rows whose upstream gradient is 0, even if their softmax is NaN. Under `create_graph=True` it is made of
+    plain PyTorch ops, statistics included, so that autograd can record it.
     """
-    if not (torch.is_grad_enabled() and rows.logits.numel()):
-        return _rows.row_grad(rows, stats, terms_of(stats, upstream), backend, inplace)
     _rows.check_storages(rows)
+    if not (torch.compiler.is_compiling() or _rows.is_opaque(upstream)):
+        _rows.readable("the upstream gradient", upstream)
+    if not (torch.is_grad_enabled() and rows.logits.numel()):
+        rows = reference.only_where(rows, upstream != 0)
+        return _rows.row_grad(rows, stats, terms_of(stats, upstream), backend, inplace)
+    # Finite rows stay in the graph, since the gradient's derivative with respect to an upstream gradient of 0 is not 0.
+    rows = reference.only_where(rows, (upstream != 0) | stats[Stat.LOGSUMEXP].isfinite())
     stats = reference.row_stats(rows, Stat.LOGSUMEXP + 1)
     return reference.gradient(rows, stats, terms_of(stats, upstream)).to(rows.logits.dtype)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._backends import extension
 from .._backends.protocol import Rows, Stat, Terms, real_dtype
-from .._backends.reference.rows import kept_rows
+from .._backends.reference import rows as reference
 from .._core import dispatch, library, memory
 
 
@@ -44,6 +44,22 @@ def readable(name: str, t: Tensor) -> Tensor:
     return t
 
 
+def is_opaque(t: Tensor | None) -> bool:
+    """Whether only PyTorch's own ops can read a tensor.
+
+    Autograd may hand such an upstream gradient to any back end: a subclass, a batch under `vectorize=True`, or a lazy
+    tensor of zeros. The last has a storage of the full size, but no address.
+    """
+    if t is None:
+        return False
+    if not memory.is_addressable(t):
+        return True
+    try:
+        return t.data_ptr() == 0 and t.untyped_storage().nbytes() > 0
+    except (RuntimeError, NotImplementedError):
+        return True
+
+
 def _named_tensors(rows: Rows) -> list[tuple[str, Tensor]]:
     """The tensors that are present, under the names that the user knows."""
     named = ("logits", rows.logits), ("mask", rows.keep), ("target", rows.target), ("weight", rows.class_weight)
@@ -63,9 +79,12 @@ def prepare(rows: Rows, backend: str | None, check_range: bool) -> tuple[str, Ro
         ignore_index = rows.ignore_index if check_range else None
         if extension.module.rows_signature(logits, rows.keep, rows.target, ignore_index, rows.class_weight):
             return name, rows  # the extension has made all the checks below, several times faster
-    check_storages(rows)
+    for argument, t in _named_tensors(rows):
+        memory.check_storage(argument, t)
+        if type(t) not in dispatch.PLAIN_TYPES:
+            name = dispatch.choose(requested, t, argument)
     if check_range and rows.target is not None and is_on_host(rows.target) and logits.numel():
-        check_targets(rows.target, kept_rows(rows), logits.shape[-1])
+        check_targets(rows.target, reference.kept_rows(rows), logits.shape[-1])
     view = None if logits.is_contiguous() or logits.is_neg() else _with_two_row_strides(logits)
     return name, rows._replace(
         logits=contiguous(logits) if view is None else view,
@@ -128,11 +147,14 @@ def row_grad(rows: Rows, stats: Tensor, terms: Terms, backend: str | None, overw
 
 
 def _run_row_grad(rows: Rows, stats: Tensor, terms: Terms, backend: str | None, overwrite: bool) -> Tensor:
-    name, prepared = prepare(rows, backend, check_range=False)
     if not rows.logits.numel():
         return rows.logits.new_empty(rows.logits.shape)
+    if any(map(is_opaque, terms)):
+        return reference.gradient(rows, stats, terms).to(rows.logits.dtype)
+    name, prepared = prepare(rows, backend, check_range=False)
     grad, out = gradient_memory(rows.logits, prepared.logits, overwrite)
-    dispatch.implementation(name).row_grad(prepared, contiguous(stats), Terms(*map(contiguous, terms)), out)
+    stats = contiguous(stats.to(terms.softmax.dtype))  # saved-tensor hooks may have returned them in another form
+    dispatch.implementation(name).row_grad(prepared, stats, Terms(*map(contiguous, terms)), out)
     return grad
 
 

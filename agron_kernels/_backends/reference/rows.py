@@ -13,7 +13,13 @@ from ..protocol import FACTOR_COUNT, Factor, ReducedLoss, Rows, Stat, Terms, rea
 def kept_rows(rows: Rows) -> Tensor | None:
     """Which rows are kept, as a boolean [R]; None if all are."""
     keep = rows.target != rows.ignore_index if rows.keep is None and rows.target is not None else rows.keep
-    return None if keep is None else keep.flatten()
+    return None if keep is None else keep.reshape(-1)
+
+
+def only_where(rows: Rows, condition: Tensor) -> Rows:
+    """The same rows, with those left out where the 0-d or [R] `condition` is false."""
+    keep = kept_rows(rows)
+    return rows._replace(keep=condition.expand(math.prod(rows.logits.shape[:-1])) if keep is None else keep & condition)
 
 
 def _zero_left_out(rows: Rows, matrix: Tensor) -> Tensor:
@@ -98,4 +104,5 @@ def reduced_loss_terms(rows: Rows, saved: Tensor, stats: Tensor, upstream: Tenso
 
 def reduced_loss_grad(rows: Rows, saved: Tensor, upstream: Tensor, out: Tensor) -> None:
     stats = saved[:-FACTOR_COUNT].view(-1, rows.logits.numel() // rows.logits.shape[-1])
+    rows = only_where(rows, upstream != 0)
     row_grad(rows, stats, reduced_loss_terms(rows, saved, stats, upstream), out)

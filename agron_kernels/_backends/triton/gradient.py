@@ -31,6 +31,12 @@ from .runtime import Kernel, Launch, null
 
 
 @triton.jit
+def _has_upstream(softmax: tl.tensor, factors_at: tl.tensor) -> tl.tensor:
+    """False for a reduced loss whose upstream gradient is 0. Its rows are then skipped, which avoids 0 * NaN."""
+    return tl.load(softmax, factors_at != 0, 1.0) != 0
+
+
+@triton.jit
 def _row_terms(
     row: tl.tensor, kept: tl.tensor, rows: tl.tensor, width: tl.tensor, target: tl.tensor,
     stats: tl.tensor, factors_at: tl.tensor, softmax: tl.tensor, softmax_stride: tl.tensor,
@@ -89,7 +95,7 @@ def narrow_grad_kernel(
     logits = narrow_pointers(logits, row_offset(row, inner, outer_stride, inner_stride), column, VECTOR)
     out = narrow_pointers(out, row_offset(row, inner, out_outer_stride, out_inner_stride), column, VECTOR)
     row = row[None, :, None]
-    kept = is_kept(keep, target, ignore_index, row, rows)
+    kept = only_if(_has_upstream(softmax, factors_at), is_kept(keep, target, ignore_index, row, rows))
     terms, hit = _row_terms(
         row, kept, rows, width, target, stats, factors_at,
         softmax, softmax_stride, onehot, onehot_stride, uniform, uniform_stride,
@@ -127,7 +133,7 @@ def wide_grad_kernel(
     out += row_offset(row, inner, out_outer_stride, out_inner_stride) + first
     if weight is not None:
         weight += first
-    kept = is_kept(keep, target, ignore_index, row, rows)
+    kept = only_if(_has_upstream(softmax, factors_at), is_kept(keep, target, ignore_index, row, rows))
     terms, hit = _row_terms(
         row, kept, rows, width, target, stats, factors_at,
         softmax, softmax_stride, onehot, onehot_stride, uniform, uniform_stride,
