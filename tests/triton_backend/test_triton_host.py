@@ -15,7 +15,7 @@ import torch
 from triton_support import DEVICE, assert_close, assert_same, needs_ptxsim, randn
 
 import agron_kernels as ak
-from agron_kernels._backends.triton import runtime
+from agron_kernels._backends.triton import direct, runtime
 from agron_kernels._backends.triton.shapes import SHAPES, Shapes
 from agron_kernels._cli.cases.table import Size
 from agron_kernels._cli.gpu_clock import Split
@@ -70,7 +70,7 @@ def test_a_repeated_launch_skips_tritons_look_up_unless_a_profiler_listens(monke
     expected, slow, run = average(0.25), [], triton.JITFunction.run
     monkeypatch.setattr(triton.JITFunction, "run", lambda *args, **kwargs: slow.append(1) or run(*args, **kwargs))
     assert_same(average(0.25), expected)
-    assert not slow and runtime._CAN_CALL_DIRECTLY, "a new Triton works, but runtime.py should learn its launcher"
+    assert not slow and direct.IS_KNOWN_RELEASE, "a new Triton works, but direct.py should learn its launcher"
 
     heard = []
     monkeypatch.setattr(triton.knobs.runtime.launch_enter_hook, "calls", [lambda launch: heard.append(launch.get())])

@@ -1,6 +1,6 @@
 """Calls a kernel that Triton has compiled, without the Python that Triton puts in front of it.
 
-This is the only file that knows the insides of Triton's launchers. benchmarks/host_cost.py runs it against the real ones.
+Only this file knows the insides of Triton's launchers. benchmarks/host_cost.py runs it against the real ones.
 """
 
 from __future__ import annotations

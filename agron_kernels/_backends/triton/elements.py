@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from triton.language.target_info import is_cuda
 
-from .runtime import INTERPRETED, THREADS
+from .runtime import INTERPRETED
 
 INF = tl.constexpr(float("inf"))
 FLOAT32_MAX = tl.constexpr(torch.finfo(torch.float32).max)
@@ -107,7 +107,7 @@ def by_middle(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def by_thread(x: tl.tensor, VECTOR: tl.constexpr, THREADS: tl.constexpr = THREADS) -> tl.tensor:
+def by_thread(x: tl.tensor, VECTOR: tl.constexpr, THREADS: tl.constexpr) -> tl.tensor:
     """A flat tile, loaded VECTOR elements at a time, as [THREADS, the elements that each thread holds].
 
     Reducing the second axis takes no shuffle or barrier.

@@ -17,16 +17,12 @@ import triton.language as tl
 from torch import Tensor
 
 from ..protocol import Scalar
+from .direct import DirectCall, direct_call, has_launch_hooks
 
-INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))  # `triton.jit` too decides once, on import
+INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))  # `triton.jit` also reads this only on import
 
-# In these releases the arguments of `CompiledKernel.run` are known. Any other takes Triton's own, slower path.
-_CAN_CALL_DIRECTLY = triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
 _DTYPE = repeat("dtype")
-_driver, _knobs = triton.runtime.driver, triton.knobs.runtime
-
-WARPS = 4
-THREADS = tl.constexpr(32 * WARPS)  # shapes tiles for speed only, so AMD's wider warps are just as right
+_driver = triton.runtime.driver
 
 
 def _mend_interpreter() -> None:
@@ -64,39 +60,40 @@ class Kernel:
         )
         self._is_constant = [p.annotation == "tl.constexpr" for p in parameters]
         self._is_typed = [p.annotation == "tl.tensor" for p in parameters]
-        self._compiled: dict[Hashable, Any] = {}
-        self._last: tuple[Hashable, Any] = None, None
+        self._variants: dict[Hashable, DirectCall | None] = {}
+        self._last: tuple[Hashable, DirectCall | None] = None, None
 
-    def launch(self, device: torch.device, grid: tuple[int, int], warps: int, *args: Any) -> Any:
+    def launch(self, device: torch.device, grid: tuple[int, int], warps: int, *args: Any) -> DirectCall | None:
         """Run `grid[0] * grid[1]` programs of `warps` warps on the current stream of `device`. THREADS is appended.
 
-        Returns the compiled kernel if that may be called directly, and otherwise None.
+        Returns the direct call of this variant, if there is one. A program's shape affects only its speed, so AMD's
+        wider warps give right results too.
         """
+        args += (32 * warps,)
         if INTERPRETED.value:
             with _without_warnings():
-                self.jit[grid](*args, 32 * warps)
+                self.jit[grid](*args)
             return None
         driver = _driver.active
         current = driver.get_current_device()
-        if device.index is not None and device.index != current:  # Triton launches on the current device
+        if device.index not in (None, current):  # Triton launches on the current device
             with on_device(device):
-                return self.launch(device, grid, warps, *args)
+                return self.launch(device, grid, warps, *args[:-1])
         typed = tuple(compress(args, self._is_typed))
-        key = (current, warps, *map(getattr, typed, _DTYPE, map(type, typed)), *compress(args, self._is_constant))
-        last_key, compiled = self._last
+        key = (current, *map(getattr, typed, _DTYPE, map(type, typed)), *compress(args, self._is_constant))
+        last_key, call = self._last
         if key != last_key:  # comparing is quicker than hashing, which Triton's objects do in Python
-            compiled = self._compiled.get(key)
-            self._last = (None, None) if compiled is None else (key, compiled)
-        if compiled is None or _has_launch_hooks():
-            # Only an explicit `tl.fma` may be fused. Otherwise the compiler could round the 16-byte path of a kernel
-            # differently from its element-wise path, and a value would depend on its address.
-            compiled = self.jit[grid](*args, 32 * warps, num_warps=warps, enable_fp_fusion=False)
-            if _CAN_CALL_DIRECTLY and int not in map(type, typed):  # Triton's type for an int depends on its value
-                self._compiled[key] = compiled
-            return self._compiled.get(key)
-        stream, no_hooks = driver.get_current_stream(current), (None, None, None)
-        compiled.run(*grid, 1, stream, compiled.function, compiled.packed_metadata, *no_hooks, *args, 32 * warps)
-        return compiled
+            call = self._variants.get(key)
+            self._last = (None, None) if call is None else (key, call)
+        if call is not None and not has_launch_hooks():
+            call(grid[0], grid[1], driver.get_current_stream(current), args)
+            return call
+        # Only an explicit `tl.fma` may be fused. Otherwise the compiler could round the 16-byte path of a kernel
+        # differently from its element-wise path, and a value would depend on its address.
+        compiled = self.jit[grid](*args, num_warps=warps, enable_fp_fusion=False)
+        if int not in map(type, typed):  # Triton's type for an int depends on its value
+            call = self._variants[key] = direct_call(compiled)
+        return call
 
 
 class Launch:
@@ -107,30 +104,13 @@ class Launch:
         self._direct: Any = None
 
     def __call__(self, *args: Any) -> None:
-        if self._direct and not _has_launch_hooks():
-            driver, index, run, handles, rest = self._direct
+        if self._direct and not has_launch_hooks():
+            driver, index, call, (x, y), rest = self._direct
             if driver is _driver.active and driver.get_current_device() == index:
-                run(*self._grid, 1, driver.get_current_stream(index), *handles, *args, *rest)
+                call(x, y, driver.get_current_stream(index), args + rest)
                 return
-        compiled = self._kernel.launch(self._device, self._grid, self._warps, *args, *self._rest)
-        if compiled is not None:
-            handles = compiled.function, compiled.packed_metadata, None, None, None
-            index = self._device.index or 0
-            self._direct = _driver.active, index, compiled.run, handles, (*self._rest, 32 * self._warps)
-
-
-def _has_launch_hooks() -> bool:
-    """Whether a profiler wants to hear of each launch, for which it needs what Triton's own path gathers."""
-    enter, leave = _knobs.launch_enter_hook, _knobs.launch_exit_hook
-    return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
-
-
-kernel = Kernel
-
-
-def launch(function: Any, device: torch.device, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
-    with _without_warnings() if INTERPRETED else on_device(device):
-        function.jit[grid](*args, **constants, num_warps=WARPS, enable_fp_fusion=False)
+        if call := self._kernel.launch(self._device, self._grid, self._warps, *args, *self._rest):
+            self._direct = _driver.active, self._device.index or 0, call, self._grid, (*self._rest, 32 * self._warps)
 
 
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
