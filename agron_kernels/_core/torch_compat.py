@@ -29,6 +29,7 @@ def _find(path: str) -> Any:
 _PROXY_KEY = _find("_C._TorchDispatchModeKey.PROXY")
 _dispatch_mode = _find("_C._get_dispatch_mode")
 _pre_dispatch_mode = _find("_ops._get_dispatch_mode_pre_dispatch")
+_func_transforms_active = _find("_C._are_functorch_transforms_active")
 _saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
 
 
@@ -39,6 +40,14 @@ def is_make_fx_tracing() -> bool:
     # The public way is slower. Nothing can be tracing unless its module has been imported.
     tracer = sys.modules.get("torch.fx.experimental.proxy_tensor")
     return tracer is not None and tracer.get_proxy_mode() is not None
+
+
+def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` for plain tensors, without the Python layer that only `torch.func` and `setup_context` need."""
+    direct = getattr(super(torch.autograd.Function, function), "apply", None)
+    if direct is None or _func_transforms_active is None:
+        return function.apply
+    return lambda *args: (function.apply if _func_transforms_active() else direct)(*args)
 
 
 def may_have_saved_tensor_hooks() -> bool:

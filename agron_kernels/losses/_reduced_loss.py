@@ -24,6 +24,8 @@ from .._core import dispatch, memory, torch_compat
 from .._core.scalars import place
 from . import _row_loss, _rows
 
+_new_rows: Any = functools.partial(tuple.__new__, Rows)  # takes all the fields, and is quicker than `Rows(...)`
+
 
 class Plan:
     """The checked settings of a loss, and the back end that runs it. It is blank until `run` has filled it in."""
@@ -74,7 +76,7 @@ def run(plan: Plan, rows: Rows, loss: ReducedLoss, inplace: bool, backend: str |
         loss = loss._replace(z_weight=place(loss.z_weight.resolve_neg(), rows.logits.device))
     plan.loss, plan.softcap, plan.ignore_index = loss, rows.softcap, rows.ignore_index
     plan.inplace, plan.backend = inplace, backend
-    return apply(rows.logits, (plan, rows.keep, rows.target))
+    return _Function.apply(rows.logits, (plan, rows.keep, rows.target))
 
 
 class _Function(torch.autograd.Function):
@@ -83,7 +85,7 @@ class _Function(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, call: tuple[Plan, Tensor | None, Tensor | None]) -> Any:
         plan, keep, target = call
-        name, rows = plan.name, Rows(logits, keep, target, None, plan.softcap, plan.ignore_index, plan.memo)
+        name, rows = plan.name, _new_rows((logits, keep, target, None, plan.softcap, plan.ignore_index, plan.memo))
         if name is None:
             name, rows = _rows.prepare(rows, plan.backend, check_range=True)
             plan.name = None if name == "reference" else name  # a fallback is looked at again on each call
@@ -102,7 +104,7 @@ class _Function(torch.autograd.Function):
         if upstream is None:
             return None, None
         plan = ctx.plan
-        name, rows = plan.name, Rows(logits, keep, target, None, plan.softcap, plan.ignore_index, plan.memo)
+        name, rows = plan.name, _new_rows((logits, keep, target, None, plan.softcap, plan.ignore_index, plan.memo))
         if torch.is_grad_enabled() or torch.compiler.is_compiling() or torch_compat.is_make_fx_tracing():
             return _recordable_gradient(rows, saved, upstream, plan.backend), None
         # Saved-tensor hooks may have changed the layout since forward, and a storage may have been freed.
@@ -118,7 +120,7 @@ class _Function(torch.autograd.Function):
         return grad, None
 
 
-apply = _Function.apply
+apply = torch_compat.quick_apply(_Function)
 """`apply(logits, (plan, mask, target))` runs a plan that has been filled in."""
 
 
