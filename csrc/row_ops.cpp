@@ -256,10 +256,19 @@ py::object rows_signature(py::handle logits, py::handle keep, py::handle target,
         if (is_outside && (kept ? kept[row] : classes[row] != ignored)) return py::none();
       }
     }
-    return py::make_tuple(static_cast<int>(x.dtype), x.device.type, x.device.index, rows, width,
-                          is_strided ? x.shape[1] : 0, is_strided ? x.strides[0] : 0, is_strided ? x.strides[1] : 0,
-                          reinterpret_cast<uintptr_t>(x.data) % 16, kept != nullptr, classes != nullptr,
-                          has_leading_shape);
+    const int64_t words[] = {static_cast<int64_t>(x.dtype),
+                             x.device.type,
+                             x.device.index,
+                             rows,
+                             width,
+                             is_strided ? x.shape[1] : 0,
+                             is_strided ? x.strides[0] : 0,
+                             is_strided ? x.strides[1] : 0,
+                             reinterpret_cast<intptr_t>(x.data) % 16,
+                             kept != nullptr,
+                             classes != nullptr,
+                             has_leading_shape};
+    return py::bytes(reinterpret_cast<const char*>(words), sizeof(words));
   } catch (const Irregular&) {
     return py::none();
   } catch (const py::cast_error&) {

@@ -14,7 +14,7 @@ namespace agron {
 // device, with the right dtypes, sizes and strides. Targets on the CPU must be in range, unless `ignore_index` is None.
 // Each of `floats` must be None or contiguous float32.
 //
-// Returns None if anything is amiss, and otherwise a tuple. Two tuples are equal only if the logits agree in dtype,
+// Returns None if anything is amiss, and otherwise bytes. Two results are equal only if the logits agree in dtype,
 // device, sizes, strides and alignment, the same tensors are None, and both or neither have their mask and target in
 // the leading shape of the logits.
 py::object rows_signature(py::handle logits, py::handle keep, py::handle target, py::handle ignore_index,

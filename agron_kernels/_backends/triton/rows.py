@@ -42,8 +42,10 @@ def planned(make: Callable[..., T], rows: Rows, *args: Any) -> T:
     memo = rows.memo
     if memo is None:
         return make(rows, *args)
-    key = make, _row_shapes(SHAPES)
-    return memo.get(key) or memo.setdefault(key, make(rows, *args))
+    shapes, known = _row_shapes(SHAPES), memo.get(make)
+    if known is None or known[0] != shapes:
+        known = memo[make] = shapes, make(rows, *args)
+    return known[1]
 
 
 class Tiling(NamedTuple):
