@@ -10,6 +10,7 @@ import sys
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+from ._core.dispatch import backend_for
 from ._core.modules import Slot
 from .accumulate._gradient_sums import GradientSums
 from .accumulate._window import Window
@@ -18,6 +19,7 @@ from .clip._noise import NoiseStream
 from .ema._functions import _multi_avg
 
 _OLD_NAMES: dict[str, dict[str, Any]] = {
+    "_dispatch": {"backend_for": backend_for},
     "_gradient_sums": {"GradientSums": GradientSums},
     "_modules": {"Outline": SimpleNamespace, "Slot": Slot},  # an EMA discards its outline when it is loaded
     "_noise": {"NoiseStream": NoiseStream},

@@ -29,8 +29,8 @@ PyObject* find(PyObject* dict, py::handle key) {
   return value || !PyErr_Occurred() ? value : throw py::error_already_set();
 }
 
-// The value of each owner, or null. Hashing a tensor runs Python code, so this goes by address. Usually the dictionary
-// has the owners' order, and then no index is built.
+// The value of each owner, or null. No owner may occur twice. Hashing a tensor runs Python code, so this goes by
+// address. Usually the dictionary has the owners' order, and then no index is built.
 std::vector<PyObject*> values_by_identity(const py::dict& dict, const py::tuple& owners) {
   PyObject** wanted = PySequence_Fast_ITEMS(owners.ptr());
   std::vector<PyObject*> values(owners.size());
@@ -82,7 +82,7 @@ std::vector<py::tuple> gather_state(const py::dict& state, const py::tuple& owne
   for (size_t k = 0; k < keys.size(); ++k) columns.emplace_back(owners.size());  // may run the garbage collector
   const std::vector<PyObject*> states = values_by_identity(state, owners);
   for (size_t i = 0; i < states.size(); ++i) {
-    if (states[i] && !PyDict_Check(states[i])) throw py::type_error("a state is not a dict");
+    if (states[i] && !PyDict_CheckExact(states[i])) throw py::type_error("a state is not a plain dict");
     for (size_t k = 0; k < columns.size(); ++k) {
       PyObject* value = states[i] ? find(states[i], PyTuple_GET_ITEM(keys.ptr(), k)) : nullptr;
       PyTuple_SET_ITEM(columns[k].ptr(), i, Py_NewRef(value ? value : Py_None));
@@ -101,7 +101,7 @@ GroupReader::GroupReader(std::vector<NumberField> fields, const py::dict& switch
 }
 
 bool GroupReader::read_group(PyObject* group, double* values) const {
-  if (!PyDict_Check(group)) return false;
+  if (!PyDict_CheckExact(group)) return false;  // A subclass may compute its values.
   for (const auto& [key, usual] : switches_) {
     if (PyObject* value = find(group, key); value && value != usual.ptr()) return false;
   }

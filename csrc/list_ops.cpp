@@ -95,7 +95,7 @@ std::vector<T> unpacked(const std::string& bytes) {
 const cpu::RuleKernels& find_rule(const std::string& name) {
   const cpu::RuleKernels* rule = cpu::kernels().rules;
   while (rule->name && rule->name != name) ++rule;
-  require(rule->name, "there is no such rule");
+  require(rule->name, "the extension has no such rule; add it to Rules in csrc/cpu/rules.h and build again");
   return *rule;
 }
 

@@ -15,8 +15,8 @@ namespace agron {
 // Each of `floats` must be None or contiguous float32.
 //
 // Returns None if anything is amiss, and otherwise bytes. Two results are equal only if the logits agree in dtype,
-// device, sizes, strides and alignment, the same tensors are None, and both or neither have their mask and target in
-// the leading shape of the logits.
+// device, width, number and distance of rows and alignment, the same tensors are None, and both or neither have their
+// mask and target in the leading shape of the logits.
 py::object rows_signature(py::handle logits, py::handle keep, py::handle target, py::handle ignore_index,
                           const py::args& floats);
 

@@ -41,7 +41,7 @@ std::vector<uint32_t> sort_by_address(const std::vector<Extent>& extents) {
   return order;
 }
 
-// The same. Tensors mostly stay where they were in the last step, so the last order of as many extents is tried first.
+// Like `sort_by_address`, but it first tries the last order found for this many extents, as tensors seldom move.
 const std::vector<uint32_t>& order_by_address(const std::vector<Extent>& extents) {
   thread_local std::vector<uint32_t> recent[7];
   std::vector<uint32_t>& order = recent[extents.size() % 7];

@@ -38,7 +38,9 @@ def interrupted_at(line, function, folders=(PACKAGE,)):
         return True
     finally:
         sys.settrace(previous)
-        torch.set_grad_enabled(grad_mode)  # Python skips the exit of a `with` whose own last line is interrupted
+        left_behind = torch.is_grad_enabled()
+        torch.set_grad_enabled(grad_mode)
+        assert left_behind == grad_mode, f"the interrupt at {raised} has changed the grad mode"
     assert not raised, f"the interrupt at {raised[0]} was swallowed"
     return False
 

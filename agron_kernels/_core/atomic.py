@@ -7,6 +7,9 @@ because it has changed nothing. The second only assigns and copies. It goes thro
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
+
+import torch
 
 
 def commit(change: Callable[[], object]) -> None:
@@ -18,4 +21,17 @@ def commit(change: Callable[[], object]) -> None:
         change()
     except BaseException:
         change()
+        raise
+
+
+def without_grad(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function as under `torch.no_grad()`. An interrupt as that block ends would leave autograd off for good."""
+    was_enabled = torch.is_grad_enabled()
+    try:
+        torch.set_grad_enabled(False)
+        result = function(*arguments)
+        torch.set_grad_enabled(was_enabled)
+        return result
+    except BaseException:
+        torch.set_grad_enabled(was_enabled)
         raise

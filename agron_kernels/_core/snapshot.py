@@ -20,7 +20,7 @@ class Snapshot(Protocol):
 
 
 def take(containers: Iterable[Any]) -> Snapshot:
-    """A snapshot of dictionaries and lists. It keeps their contents alive, and cannot be pickled or copied."""
+    """A snapshot of lists, and of dictionaries with names as keys. It keeps their contents alive and has no pickle."""
     held = list(containers)
     if extension.module is not None and all(isinstance(container, dict | list) for container in held):
         return extension.module.Snapshot(held)
@@ -28,10 +28,17 @@ def take(containers: Iterable[Any]) -> Snapshot:
 
 
 class _PythonSnapshot:
+    """Also serves the tables of TorchScript modules, which offer only `keys()` and `values()`, each as a new list."""
+
     def __init__(self, containers: list[Any]) -> None:
-        self._parts = [*containers, *(c.values() for c in containers if hasattr(c, "values"))]
-        self._lengths, self._items = list(map(len, self._parts)), list(itertools.chain.from_iterable(self._parts))
+        self._lists = [container for container in containers if isinstance(container, list)]
+        self._tables = [container for container in containers if not isinstance(container, list)]
+        self._layout, self._values = self._read()
 
     def holds(self) -> bool:
-        items = itertools.chain.from_iterable(self._parts)
-        return list(map(len, self._parts)) == self._lengths and all(map(operator.is_, items, self._items))
+        layout, values = self._read()
+        return layout == self._layout and all(map(operator.is_, values, self._values))
+
+    def _read(self) -> tuple[list[Any], list[Any]]:
+        layout = [*map(len, self._lists), *(list(table.keys()) for table in self._tables)]
+        return layout, list(itertools.chain(*self._lists, *(table.values() for table in self._tables)))

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from .._backends import extension
 from .._backends.protocol import TUNED_DTYPES, Batch, Column
-from . import checks, dispatch, memory
+from . import atomic, checks, dispatch, memory
 from .scalars import place
 from .staging import Entries, Entry, Staging, fits_kernels
 
@@ -87,17 +87,19 @@ class Plan:
             torch.autograd.graph.increment_version([t for t in tensors if t is not None])
         elif write and batch is not None:
             batch.table.bump_versions(written)
-        if batch is not None and part.backend != "reference":
-            return primitive(batch, *arguments)
-        with torch.no_grad():
-            if batch is not None:
-                return primitive(batch, *arguments)
-            assert self._staging is not None
-            copies = self._staging.copy_in(part.odd)
-            result = primitive(self._scan.batch_of(copies, part.backend), *arguments)
-            if write:
-                self._staging.copy_back(part.odd, copies)
-            return result
+        if batch is None:
+            return atomic.without_grad(self._run_on_copies, part, primitive, arguments, write)
+        if part.backend == "reference":
+            return atomic.without_grad(primitive, batch, *arguments)
+        return primitive(batch, *arguments)
+
+    def _run_on_copies(self, part: Part, primitive: Any, arguments: tuple[Any, ...], write: bool) -> Any:
+        assert self._staging is not None
+        copies = self._staging.copy_in(part.odd)
+        result = primitive(self._scan.batch_of(copies, part.backend), *arguments)
+        if write:
+            self._staging.copy_back(part.odd, copies)
+        return result
 
 
 def scan_tables(columns: Sequence[Column], row_major: bool, scalars: Column | None) -> list[Any]:

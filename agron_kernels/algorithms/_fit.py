@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from .._core import checks, distributed
 from ..clip import grad_norm
+from ..train_step._statistics import StatisticsGuard
 from ._protocol import AlgorithmContext, BaseAlgorithm, Batch, forward
 from ._registry import build_algorithm
 
@@ -97,6 +98,7 @@ class _Run:
             names = " and ".join(type(driver).__name__ for driver in drivers)
             raise ValueError(f"only one algorithm may drive the step by overriding train_step, but {names} do")
         self._ctx, self._driver, self._skips = ctx, drivers[0] if drivers else None, 0
+        self._statistics = StatisticsGuard(None)
         ctx.set("algorithms", self._algorithms)
         ctx.set("loss_hooks", self._algorithms)
 
@@ -109,7 +111,9 @@ class _Run:
             self._call("on_train_begin")
             at_end.callback(self._call, "on_train_end")
             for batch in self._batches(one_pass):
+                self._statistics.save(ctx.model)
                 loss = self._micro_batch(batch)
+                self._statistics.restore_if_spoilt()
                 if loss is not None:
                     losses.append(torch.as_tensor(loss).detach())
                 if all(algorithm.should_step(ctx) for algorithm in self._algorithms):

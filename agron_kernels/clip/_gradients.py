@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._backends.protocol import Adjustment, Column, Noise, Scalar, compute_dtype, real_dtype
 from .._backends.reference.lists import p_norm
-from .._core import checks, distributed, memory, tensor_lists, torch_compat
+from .._core import atomic, checks, distributed, memory, tensor_lists, torch_compat
 from .._core.scalars import place
 from .._core.tensor_lists import Plan, Scan, Signature
 from ._noise import NoiseStream
@@ -133,9 +133,8 @@ class Gradients:
         """Scale, clamp and add noise, in place."""
         self._plan.update("scale_noise_", adjustment)
         if self._summed:
-            self._write_back()
+            atomic.without_grad(self._write_back)
 
-    @torch.no_grad()
     def _write_back(self) -> None:
         distributed.mark_written(self._given)
         for i, summed in self._summed.items():

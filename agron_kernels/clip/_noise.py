@@ -54,6 +54,9 @@ class NoiseStream:
     def noise(self, std: Scalar, device: torch.device, starts: Sequence[int] | None = None) -> Noise:
         """This step's noise. Its `step` is the stream's own count, which a kernel may advance in place of `advance`."""
         self.agree()
+        if self._loaded and self._agreed:  # No collective can compare the streams: perhaps only this rank has loaded.
+            self._loaded = False
+            checks.warn("a noise stream was loaded in mid-run; unless every rank loaded the same one, replicas diverge")
         if self._count.device != device:
             self._count = as_tensor(self._count, device, torch.int64)
         return Noise(std, self._key, self._count, 0, starts)

@@ -1,7 +1,8 @@
 """Objectives: the loss of one row of logits, as arithmetic on that row's statistics.
 
 An objective never touches the logits, and knows nothing of masks, reductions, chunks or shards. `Criterion` adds those,
-so a new loss is one more class here. Each tensor op is a launch on a GPU, so a term that is switched off runs none.
+so a new loss that depends only on those statistics is one more class here. Each tensor op is a launch on a GPU, so a
+term that is switched off runs none.
 """
 
 from __future__ import annotations

@@ -5,7 +5,7 @@ small logits they take several times as long as the kernels.
 
 What is left is Python's time for checking the arguments, choosing a back end and planning the launches. All three
 depend only on the settings and on the layout of the tensors, which a training loop repeats. So their outcome is kept in
-a `Plan`. What can change under an equal layout (storage, targets, tracing) is still checked on every call.
+a `LossPlan`. What can change under an equal layout (storage, targets, tracing) is still checked on every call.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from . import _row_loss, _rows
 _new_rows: Any = functools.partial(tuple.__new__, Rows)  # takes all the fields, and is quicker than `Rows(...)`
 
 
-class Plan:
+class LossPlan:
     """The checked settings of a loss, and the back end that runs it. It is blank until `run` has filled it in."""
 
     name: str | None = None  # of the back end
@@ -43,24 +43,26 @@ class Plan:
 
 
 @functools.lru_cache(maxsize=1024, typed=True)
-def _kept_plan(signature: Hashable, *settings: Hashable) -> Plan:
-    return Plan(signature)
+def _kept_plan(signature: Hashable, *settings: Hashable) -> LossPlan:
+    return LossPlan(signature)
 
 
-def find_plan(logits: Any, mask: Any, target: Any, ignore_index: Any, z_weight: Any, backend: Any, *rest: Any) -> Plan:
+def find_plan(
+    logits: Any, mask: Any, target: Any, ignore_index: Any, z_weight: Any, backend: Any, *rest: Any
+) -> LossPlan:
     """The plan of earlier calls like this one, or a blank plan. `rest` are all the other settings.
 
     The arguments are unchecked. If the plan has a `name`, they are known to be valid and can go straight to `apply`.
     """
     module = extension.module
     if module is None or type(z_weight) is not float or torch_compat.is_make_fx_tracing():
-        return Plan()
+        return LossPlan()
     if not (signature := module.rows_signature(logits, mask, target, ignore_index)):
-        return Plan()
+        return LossPlan()
     try:
         return _kept_plan(signature, ignore_index, z_weight, backend or dispatch.requested(backend), *rest)
     except TypeError:  # an unhashable setting, which the checks will refuse
-        return Plan()
+        return LossPlan()
 
 
 def covers(logits: Tensor, reduction: str, z_weight: Any) -> bool:
@@ -69,7 +71,7 @@ def covers(logits: Tensor, reduction: str, z_weight: Any) -> bool:
     return reduction != "none" and is_plain and logits.numel() > 0
 
 
-def run(plan: Plan, rows: Rows, loss: ReducedLoss, inplace: bool, backend: str | None) -> Any:
+def run(plan: LossPlan, rows: Rows, loss: ReducedLoss, inplace: bool, backend: str | None) -> Any:
     """Fill in a blank plan from checked arguments, and apply it."""
     if isinstance(loss.z_weight, Tensor):
         memory.check_storage("z_weight", loss.z_weight)
@@ -83,7 +85,7 @@ class _Function(torch.autograd.Function):
     """Returns the loss or, if its z term is wanted, both. Each argument costs host time, so most come in a tuple."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, call: tuple[Plan, Tensor | None, Tensor | None]) -> Any:
+    def forward(ctx: Any, logits: Tensor, call: tuple[LossPlan, Tensor | None, Tensor | None]) -> Any:
         plan, keep, target = call
         name, rows = plan.name, _new_rows((logits, keep, target, None, plan.softcap, plan.ignore_index, plan.memo))
         if name is None:

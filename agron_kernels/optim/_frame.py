@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._backends.protocol import Scalar
-from .._core import checks, dispatch, distributed, torch_compat
+from .._core import checks, dispatch, distributed, snapshot, torch_compat
 from .._core.scalars import widen
 from ..clip._gradients import is_finite
 from ..clip._noise import NoiseStream
@@ -24,6 +25,10 @@ from ._stabilisers import NoiseOwner, Stabilisers, noise_stream_of
 from ._step import Setup, take_step, zero_norm
 from ._storage import Float32Storage
 
+# The first values of the attributes that a pickle may lack. They are not class attributes, because a wrapper such as
+# Lightning's inherits from the optimizer's class, and forwards only what it does not find there.
+_FIRST_VALUES = dict.fromkeys(("_last", "_filled_for", "_partition", "_loading", "_stream")) | {"_has_stepped": False}
+
 
 class FusedOptimizer(torch.optim.Optimizer, NoiseOwner, torch_compat.HandlesGradScaler):
     """Unscaling, overflow check, clip, noise, update and EMA in two passes, with no host sync.
@@ -35,12 +40,11 @@ class FusedOptimizer(torch.optim.Optimizer, NoiseOwner, torch_compat.HandlesGrad
     _reader: ClassVar[Reader]
     _storage: ClassVar[Float32Storage]
 
-    # These are left out of pickles, so each has a default.
-    _last: Parameters | None = None  # of the last step
-    _filled_for: list[int] | None = None  # the ids of the parameters when `state` was last filled
-    _has_stepped = False  # since a group was last added
-    _partition: Any = None
-    _loading: object = None
+    _last: Parameters | None  # of the last step
+    _filled_for: tuple[list[int], snapshot.Snapshot] | None  # the groups' lists when `state` was last filled
+    _has_stepped: bool  # since a group was last added
+    _partition: Any
+    _loading: object
 
     def __init_subclass__(cls, rule: Rule | None = None, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -58,6 +62,7 @@ class FusedOptimizer(torch.optim.Optimizer, NoiseOwner, torch_compat.HandlesGrad
         generator: torch.Generator | None,
         backend: str | None,
     ) -> None:
+        vars(self).update(_FIRST_VALUES)
         self.max_norm, self.noise_std, self.ema = max_norm, noise_std, ema
         self._generator, self._backend = generator, backend
         self._partition = torch_compat.group_of_constructing_zero_optimizer()
@@ -78,7 +83,9 @@ class FusedOptimizer(torch.optim.Optimizer, NoiseOwner, torch_compat.HandlesGrad
         It must be whole, because a distributed checkpoint loads nothing into an empty state. It is allocated late,
         because libraries that shard a model replace the parameters of an optimizer that already exists.
         """
-        state = vars(self)["state"]
+        state = vars(self).get("state")
+        if state is None:
+            raise AttributeError("state")  # A wrapper's `__getattr__` then asks the optimizer that it wraps.
         if not self._has_stepped:
             self._fill(state)
         return state
@@ -136,7 +143,7 @@ class FusedOptimizer(torch.optim.Optimizer, NoiseOwner, torch_compat.HandlesGrad
             found_inf=getattr(self, "found_inf", None),
             partition=self._partition,
         )
-        self._has_stepped = True
+        self._has_stepped, self._filled_for = True, None
         self.grad_norm = take_step(setup, given)
         return loss
 
@@ -169,7 +176,8 @@ class FusedOptimizer(torch.optim.Optimizer, NoiseOwner, torch_compat.HandlesGrad
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Takes a pickle, or what `load_state_dict` has converted. One update of the attributes commits it all."""
         stream: NoiseStream | None = _saving.take_stream(state["param_groups"])
-        super().__setstate__(state if stream is None else state | {"_stream": stream})
+        missing = {name: value for name, value in _FIRST_VALUES.items() if not hasattr(self, name)}
+        super().__setstate__(missing | (state if stream is None else state | {"_stream": stream}))
 
     def _options(self) -> dict[str, Any]:
         own = {"max_norm": self.max_norm, "noise_std": self.noise_std, "ema": self.ema}
@@ -186,16 +194,17 @@ class FusedOptimizer(torch.optim.Optimizer, NoiseOwner, torch_compat.HandlesGrad
             )
 
     def _fill(self, state: dict[Tensor, Any]) -> None:
-        tensors = [p for group in self.param_groups for p in group["params"]]
-        if (ids := list(map(id, tensors))) != self._filled_for:
-            for p in tensors:
+        lists = [group["params"] for group in self.param_groups]
+        ids = list(map(id, lists))
+        if self._filled_for is None or ids != self._filled_for[0] or not self._filled_for[1].holds():
+            for p in itertools.chain.from_iterable(lists):
                 if _saving.needs_state(p) and not state.get(p):
                     state[p] = self._storage.made_for(p, {})
-            self._filled_for = ids
+            self._filled_for = ids, snapshot.take(m if isinstance(m, list) else list(m) for m in lists)
 
     def _drop_unused_state(self, parameters: Parameters) -> None:
         """Free the state of parameters that were replaced before they took a step."""
-        state, ids = vars(self)["state"], set(map(id, parameters.tensors))
+        state, ids = vars(self).get("state", {}), set(map(id, parameters.tensors))
         for p in [p for p in state if isinstance(p, Tensor) and id(p) not in ids]:
             count = state[p].get("step", 0)
             if getattr(count, "is_meta", False) or count == 0:

@@ -31,6 +31,7 @@ class Parameters:
         self._places = [(k, i) for k, size in enumerate(sizes) for i in range(size)]
         self.group_of = array("q", (k for k, _ in self._places)).tobytes()
         self.is_sharded = distributed.any_dtensor(tensors)
+        self._has_repeats = len(set(map(id, tensors))) < len(tensors)  # The extension finds each state only once.
 
     @classmethod
     def of(cls, groups: Sequence[Mapping[str, Any]], last: Parameters | None = None) -> Parameters:
@@ -51,7 +52,7 @@ class Parameters:
 
         The result is never kept between steps: users replace state to offload it, and expect its memory to be freed.
         """
-        if extension.module is not None:
+        if extension.module is not None and not self._has_repeats:
             try:
                 return extension.module.gather_state(state, self.tensors, keys)
             except TypeError:  # some mapping is not a dict

@@ -62,7 +62,18 @@ class Loader(NamedTuple):
                     self.storage.check_saved(self.owner, name, state, p)
                 if state or needs_state(p):
                     found.append((p, state))
-        return {"state": {p: self.storage.made_for(p, state) for p, state in found}, "param_groups": groups}
+        made: dict[Any, Any] = {p: self._made_for(p, state) for p, state in found}
+        indices = {index for group in groups for index in group["params"]}
+        made |= {key: value for key, value in saved["state"].items() if isinstance(key, str) and key not in indices}
+        return {"state": made, "param_groups": groups}
+
+    def _made_for(self, p: Tensor, saved: Mapping[str, Any]) -> dict[str, Any]:
+        """As in PyTorch, a tensor that a subclass has added to the state goes to the device of its parameter."""
+        state = self.storage.made_for(p, saved)
+        for key, value in saved.items():
+            if isinstance(value, Tensor) and state.get(key) is value:
+                state[key] = value.to(p.device, copy=True)
+        return state
 
     def _checked_groups(self, saved: Any, own_groups: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
         checks.instance('the saved "param_groups"', saved, Sequence)

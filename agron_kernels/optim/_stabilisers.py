@@ -38,7 +38,7 @@ class NoiseOwner:
 
     noise_std: Scalar
     _generator: torch.Generator | None
-    _stream: NoiseStream | None = None
+    _stream: NoiseStream | None
 
 
 def noise_stream_of(owner: NoiseOwner) -> NoiseStream | None:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .._backends.protocol import TUNED_DTYPES, compute_dtype
-from .._core import checks, distributed, memory
+from .._core import atomic, checks, distributed, memory
 from ._rule import Slot
 
 State = Mapping[str, Any]
@@ -34,12 +34,21 @@ class Float32Storage:
     """
 
     def __init__(self, slots: Sequence[Slot]) -> None:
-        self._slots, self._slot_keys = slots, [slot.key for slot in slots]
+        if not slots:
+            raise ValueError("a rule needs at least one slot, from which a state's shape and memory order are told")
+        self._slot_keys = [slot.key for slot in slots]
+        self._non_negative = {slot.key for slot in slots if slot.non_negative}
         self.keys = (*self._slot_keys, "residual")
 
-    @torch.no_grad()
-    def made_for(self, p: Tensor, old: State) -> dict[str, Tensor]:
-        """A new state that fits `p`, with copies of whatever `old` has."""
+    def made_for(self, p: Tensor, old: State) -> dict[str, Any]:
+        """A new state that fits `p`, with copies of what `old` has. Keys that a user has added keep their values."""
+        added = {key: value for key, value in old.items() if key != "step" and key not in self.keys}
+        if not torch.is_inference_mode_enabled():
+            return atomic.without_grad(self._allocate, p, old) | added
+        with torch.inference_mode(False), torch.no_grad():  # Later steps could not write to an inference tensor.
+            return self._allocate(p, old) | added
+
+    def _allocate(self, p: Tensor, old: State) -> dict[str, Tensor]:
         if p.is_cuda and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("a CUDA graph would reset the optimizer's state on every replay; take a step first")
         state = {"step": torch.zeros((), dtype=torch.float32, device=p.device)}
@@ -82,15 +91,11 @@ class Float32Storage:
     def check_saved(self, owner: str, name: str, state: State, p: Tensor) -> None:
         """Refuse a saved state that does not fit `p`, or that would turn its weights into NaN."""
         checks.state(f"{owner} for {name}", state, 1, ("step", *self._slot_keys))
-        tensors = {f"{key} of {name}": state[key] for key in self.keys if key in state}
-        for what, value in tensors.items():
-            _check_values(what, value, p)
-        shapes = {what: value.shape for what, value in tensors.items()}
+        present = [key for key in self.keys if key in state]
+        for key in present:
+            _check_values(f"{key} of {name}", state[key], p, non_negative=key in self._non_negative)
+        shapes = {f"{key} of {name}": state[key].shape for key in present}
         checks.same_shapes("the saved state", dict.fromkeys(shapes, p.shape), shapes)
-        for slot in self._slots:
-            values = distributed.local(state[slot.key])
-            if slot.non_negative and not values.is_meta and values.numel() and _real(values).min() < 0:
-                raise ValueError(f"{slot.key} of {name} holds a negative value")
 
         step = state["step"]
         if isinstance(step, Tensor) and not (step.is_meta and p.is_meta):
@@ -105,7 +110,7 @@ def _real(values: Tensor) -> Tensor:
     return torch.view_as_real(values) if values.is_complex() else values
 
 
-def _check_values(what: str, value: Any, p: Tensor) -> None:
+def _check_values(what: str, value: Any, p: Tensor, non_negative: bool) -> None:
     checks.instance(what, value, Tensor)
     if value.layout is not torch.strided or value.is_nested or (value.is_meta and not p.is_meta):
         raise TypeError(f"{what} must be a dense tensor that holds values")
@@ -113,5 +118,13 @@ def _check_values(what: str, value: Any, p: Tensor) -> None:
         raise TypeError(f"{what} is {value.dtype}, but its parameter is {p.dtype}")
     values = distributed.local(value)
     memory.check_storage(what, values)
-    if not values.is_meta and values.numel() and math.isnan(_real(values).max()):
+    if values.is_meta or not values.numel():
+        return
+    low, high = (bound.item() for bound in torch.aminmax(_real(values).detach()))
+    if math.isnan(high):
         raise ValueError(f"{what} holds NaN")
+    if non_negative and low < 0:
+        raise ValueError(f"{what} holds a negative value")
+    # A sum of squares may overflow in a healthy run. It is a divisor, so that only stops its element from moving.
+    if not non_negative and (math.isinf(low) or math.isinf(high)):
+        raise ValueError(f"{what} holds an infinity")

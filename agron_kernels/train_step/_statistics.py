@@ -64,7 +64,7 @@ class StatisticsGuard:
 
         Like BatchNorm's own kernel, a write through `.data` does not invalidate a graph that has saved them.
         """
-        found = {id(t): t for table, name in self._places if (t := table.get(name)) is not None}
+        found = {id(t): t for table, name in self._places if name in table and (t := table[name]) is not None}
         plain = (t if type(t) is Tensor else distributed.local(t) for t in found.values())
         return [t.data for t in plain if type(t) is not nn.UninitializedBuffer and t.is_floating_point()]
 

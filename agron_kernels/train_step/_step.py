@@ -95,6 +95,8 @@ class TrainStep(NoiseOwner):
         True
     """
 
+    _stream: NoiseStream | None = None  # made when noise is first on
+
     def __init__(
         self,
         model: nn.Module,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from typing import Any, NamedTuple, Protocol
 
@@ -12,7 +13,7 @@ from .._backends.protocol import Adjustment
 from .._core import checks, distributed, torch_compat
 from ..clip._gradients import Gradients, is_finite
 from ..clip._noise import NoiseStream
-from ..ema._ema import is_beside_model
+from ..ema._ema import is_beside_model, plan_update
 from ..optim._frame import FusedOptimizer
 from ..optim._handover import StepInput, step_on
 from ..optim._stabilisers import Stabilisers, noise_stream_of
@@ -73,6 +74,8 @@ class StockStepper:
         return None
 
     def step(self, given: StepInput, origin: Origin) -> Outcome:
+        if given.stabilisers.ema is not None:  # If the EMA cannot follow, that must show before any weight moves.
+            plan_update(given.stabilisers.ema)
         norm, finite = _adjust_in_place(given, origin, self._backend)
         if finite:
             if given.stream is not None:
@@ -84,7 +87,8 @@ class StockStepper:
 class FusedStepper:
     """Hands the gradients and the settings to the optimizer, whose kernels do everything.
 
-    A step pre-hook must find the unscaled mean gradient in `.grad`, and may change it. Only then is it written there.
+    A step pre-hook, or the `step` of a subclass, must find the unscaled mean gradient in `.grad`, and may change it.
+    Only for them is it written there.
     """
 
     def __init__(self, optimizer: FusedOptimizer, backend: str | None) -> None:
@@ -92,7 +96,8 @@ class FusedStepper:
 
     @property
     def needs_grad_attribute(self) -> bool:
-        return torch_compat.may_have_step_pre_hooks(self.optimizer)
+        overridden = inspect.unwrap(type(self.optimizer).step) is not inspect.unwrap(FusedOptimizer.step)
+        return overridden or torch_compat.may_have_step_pre_hooks(self.optimizer)
 
     def stabilisers(self, own: Stabilisers) -> Stabilisers:
         theirs = {name: value for name, value in Stabilisers.of(self.optimizer)._asdict().items() if _is_on(value)}

@@ -145,3 +145,14 @@ def test_a_bad_argument_is_refused_before_any_step(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fit(model, **{"optimizer": sgd(model), "data": batches(1), "algorithms": [], "max_steps": 1} | arguments)
     assert_same_weights(model, TinyLM(), atol=0)
+
+
+def test_a_bad_batch_stays_out_of_batch_norm():
+    class Model(torch.nn.BatchNorm1d):
+        def forward(self, x):
+            return {"loss": super().forward(x).square().sum()}
+
+    model, good = Model(1, momentum=0.5), torch.tensor([[1.0], [3.0]])
+    with pytest.warns(UserWarning, match="skipped an optimizer step"):
+        fit(model, torch.optim.SGD(model.parameters(), 0.1), [{"x": good / 0}, {"x": good}], [], max_steps=1)
+    assert model.running_mean.item() == 1.0

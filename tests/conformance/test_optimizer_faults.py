@@ -240,3 +240,72 @@ def test_state_that_a_user_offloads_is_freed():
     moment = weakref.ref(state["exp_avg"])
     state["exp_avg"] = state["exp_avg"].clone()
     assert moment() is None
+
+
+def test_a_wrapper_that_inherits_and_forwards_sees_the_state():
+    class Wrapper(ak.AdamW):  # as Lightning's and Fabric's are
+        def __init__(self, inner):
+            self.inner = inner
+
+        def __getattr__(self, name):
+            return getattr(self.inner, name)
+
+    optimizer = trained(steps=2)
+    assert Wrapper(optimizer).state is optimizer.state
+    assert Wrapper(optimizer).state_dict()["param_groups"][0]["noise_count"] == 2
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_a_tied_weight_that_is_listed_twice_steps_once():
+    p = nn.Parameter(torch.ones(3))
+    optimizer = ak.AdamW([p, p], lr=0.25, weight_decay=0.0)
+    for _ in range(2):
+        p.grad = torch.ones(3)
+        optimizer.step()
+    assert_close(p, torch.full((3,), 0.5, dtype=torch.float64))
+    assert optimizer.state[p]["step"] == 2
+
+
+def test_state_that_is_first_seen_under_inference_mode_can_step():
+    p = nn.Parameter(torch.ones(3, dtype=torch.float64))
+    optimizer = ak.AdamW([p], lr=0.25, weight_decay=0.0, eps=0.0)
+    with torch.inference_mode():
+        optimizer.state_dict()
+    p.grad = torch.ones_like(p)
+    optimizer.step()
+    assert_close(p, torch.full((3,), 0.75, dtype=torch.float64))
+
+
+def test_looking_at_the_state_again_runs_no_line_for_each_parameter():
+    optimizers = [ak.AdamW([nn.Parameter(torch.ones(1)) for _ in range(n)]) for n in (1, 50)]
+    assert [len(optimizer.state) for optimizer in optimizers] == [1, 50]
+    few, many = (faults.count_lines(lambda o=optimizer: o.state) for optimizer in optimizers)
+    assert few == many
+
+
+def test_state_that_a_subclass_has_added_is_loaded():
+    saved, optimizer = trained(), trained(seed=1)
+    saved.state[parameters(saved)[0]]["slow"], saved.state["cycles"] = torch.full((2, 3), 7.0), 5
+    optimizer.load_state_dict(saved.state_dict())
+    assert optimizer.state["cycles"] == 5
+    assert optimizer.state[parameters(optimizer)[0]]["slow"].tolist() == [[7.0] * 3] * 2
+
+
+@pytest.mark.parametrize("key", ["exp_avg", "residual"])
+def test_an_infinite_saved_value_that_would_reach_the_weights_is_refused(key):
+    saved = trained().state_dict()
+    saved["state"][0][key][0, 0] = -math.inf
+    with pytest.raises(ValueError, match=f"{key} of .* holds an infinity"):
+        trained().load_state_dict(saved)
+
+
+def test_a_group_that_computes_its_values_is_asked_for_them():
+    class Paused(dict):
+        def __getitem__(self, key):
+            return 0.0 if key == "lr" else super().__getitem__(key)
+
+    p = nn.Parameter(torch.ones(1))
+    optimizer = ak.AdamW([Paused(params=[p])], lr=0.1)
+    p.grad = torch.ones(1)
+    optimizer.step()
+    assert p.item() == 1.0 and optimizer.state[p]["step"] == 1

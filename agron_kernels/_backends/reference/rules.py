@@ -18,7 +18,7 @@ Result = tuple[Tensor, Sequence[Tensor]]
 
 
 def _least_root(dtype: torch.dtype) -> float:
-    """The root of the smallest positive number. It stands in for that of a second moment that is 0, when eps is too."""
+    """The floor of the denominator, which avoids 0 / 0 when `v` and `eps` are 0: the root of the smallest number."""
     return math.sqrt(torch.finfo(dtype).tiny) * math.sqrt(torch.finfo(dtype).eps)
 
 

@@ -19,7 +19,10 @@ _knobs = triton.knobs.runtime
 
 
 def direct_call(compiled: Any) -> DirectCall | None:
-    """The quickest way to launch this `CompiledKernel` on the current device. None if this Triton is not known."""
+    """The quickest way to launch this `CompiledKernel` on the current device. None if this Triton is not known.
+
+    The caller must keep `compiled` alive, because newer releases unload its code when it is freed.
+    """
     if compiled is None or not IS_KNOWN_RELEASE:
         return None
     run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata

@@ -15,7 +15,7 @@ import triton.language as tl
 
 from .elements import exact_sqrt
 
-# The root of the smallest positive float32. It stands in for that of a second moment that is 0, when eps is too.
+# The floor of the denominator, which avoids 0 / 0 when `v` and `eps` are 0. It is the root of the smallest float32.
 _LEAST_ROOT = tl.constexpr(2.0**-74.5)
 
 

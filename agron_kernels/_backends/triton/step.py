@@ -46,7 +46,7 @@ def _hyperparameter(settings: tl.tensor, sources: tl.tensor, index: tl.tensor, m
 def prepare_step_kernel(
     records: tl.tensor, entries: tl.int32, settings: tl.tensor, groups_at: tl.int32, sources: tl.tensor,
     noise_step: tl.int64, noise_step_tensor: tl.tensor, workspace: tl.tensor,
-    PREPARE: tl.constexpr, SLOTS: tl.constexpr, SETTINGS: tl.constexpr, THREADS: tl.constexpr,
+    PREPARE: tl.constexpr, SLOTS: tl.constexpr, SETTINGS: tl.constexpr, FACTORS: tl.constexpr, THREADS: tl.constexpr,
 ) -> None:  # fmt: skip
     """`settings` holds the matrix of hyperparameters and, from `groups_at` on, the group of each position.
 
@@ -62,6 +62,7 @@ def prepare_step_kernel(
         own += (_hyperparameter(settings, sources, first + k, mask),)
     t = tl.load(tl.load(record + COUNT, mask, 0).to(tl.pointer_type(tl.float32)), mask, 0.0).to(tl.float64) + 1
     factors = PREPARE(t, own)
+    tl.static_assert(len(factors) == FACTORS, "`factors` in RULES is not the number that `prepare` returns")
 
     out = workspace + 1 + position * (1 + len(factors))
     tl.store(out, t.to(tl.float32), mask)
@@ -176,7 +177,7 @@ def step_(batch: Batch, adjustment: Adjustment, step: Step) -> None:
         table.records, table.entries,
         settings_cache.uploaded(settings.values + settings.group_of, table.destination).words,
         len(settings.values) // 8, sources, *integer_arguments(0 if noise is None else noise.step), workspace,
-        rule.prepare, slots, len(settings.names),
+        rule.prepare, slots, len(settings.names), rule.factors,
     )  # fmt: skip
     counter, other_counter = (*step.counters, absent, absent)[:2]
     table.launch(
