@@ -62,6 +62,7 @@ class Kernel:
         self._is_typed = [p.annotation == "tl.tensor" for p in parameters]
         self._variants: dict[Hashable, DirectCall | None] = {}
         self._last: tuple[Hashable, DirectCall | None] = None, None
+        self._kept: set[Any] = set()  # the compiled kernels that the direct calls point into
 
     def launch(self, device: torch.device, grid: tuple[int, int], warps: int, *args: Any) -> DirectCall | None:
         """Run `grid[0] * grid[1]` programs of `warps` warps on the current stream of `device`. THREADS is appended.
@@ -92,6 +93,7 @@ class Kernel:
         # differently from its element-wise path, and a value would depend on its address.
         compiled = self.jit[grid](*args, num_warps=warps, enable_fp_fusion=False)
         if int not in map(type, typed):  # Triton's type for an int depends on its value
+            self._kept.add(compiled)
             call = self._variants[key] = direct_call(compiled)
         return call
 
