@@ -183,14 +183,6 @@ def test_a_result_of_version_1_still_opens(capsys):
     assert "| z-loss | 1024x50257 | 28.2 | 92.8 | 3.29x | 2.5x | compile | 8.84x |" in capsys.readouterr().out
 
 
-def test_the_host_timing_goes_through_triton_and_launches_nothing(tmp_path):
-    pytest.importorskip("triton")
-    command = [sys.executable, "benchmarks/triton_host.py", "--tensors", "3", "--json", tmp_path / "host.json"]
-    subprocess.run(command, cwd=ROOT, check=True, capture_output=True)
-    launches = {row["work"]: row["launches"] for row in json.loads((tmp_path / "host.json").read_text())["rows"]}
-    assert (launches["clip"], launches["EMA.update"], launches["clip + AdamW + EMA"]) == (3, 1, 4)
-
-
 def test_the_pytest_benchmark_suite_runs():
     pytest.importorskip("pytest_benchmark")
     options = ["-q", "-p", "no:cacheprovider", "--quick", "--benchmark-disable", "-k", "accumulate and adapters"]

@@ -18,7 +18,7 @@ def blocks(page):
     return ["\n" * text.count("\n", 0, m.start(1)) + m[1] for m in re.finditer(r"```python\n(.*?)```", text, re.S)]
 
 
-@pytest.mark.parametrize("page", filter(blocks, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(ROOT / "tests" / "integrations")

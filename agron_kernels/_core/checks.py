@@ -117,9 +117,9 @@ def _is_callable_without_arguments(function: Any) -> bool:
 
 
 def as_list(name: str, tensors: Tensor | Iterable[Tensor]) -> list[Tensor]:
-    """One tensor or many as a list. The items are not checked here, since the scan of the list does that anyway."""
+    """One tensor or many as a list, which may be the caller's own. The scan of the list will check its items."""
     if type(tensors) is list:
-        return tensors.copy()
+        return tensors
     if isinstance(tensors, Tensor):
         return [tensors]
     if not isinstance(tensors, Iterable):

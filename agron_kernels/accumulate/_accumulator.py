@@ -50,7 +50,7 @@ class GradAccumulator:
         process_group: Any = None,
         backend: str | None = None,
     ) -> None:
-        given = checks.as_list("parameters", parameters)
+        given = checks.as_list("parameters", parameters).copy()
         checks.tensors("parameters", given)
         if not given:
             raise ValueError("parameters is empty; was the iterator used up?")

@@ -75,6 +75,8 @@ def test_growing_lengths_compile_no_new_triton_kernel(monkeypatch):
             history.append((self.length, len(kernels)))
 
     monkeypatch.setattr(triton.JITFunction, "run", counted)
+    # As under a profiler, every launch now goes through Triton, also of a kernel that an earlier test has compiled.
+    monkeypatch.setattr("agron_kernels._backends.triton.runtime.has_launch_hooks", lambda: True)
     monkeypatch.setenv("AGRON_BACKEND", "triton")
     recipe = [Curriculum(0.05), "z_loss", "gradient_accumulation", "gradient_clip", "gradient_noise"]
     model = TinyLM().to(triton.runtime.driver.active.get_active_torch_device())

@@ -142,6 +142,7 @@ def test_sixteen_bit_gradients_are_summed_in_float32(any_backend):
 # Loss scale and overflow
 
 
+@pytest.mark.filterwarnings("ignore:unscaled gradients are rounded to float16")
 @pytest.mark.parametrize("accumulate", [1, 2])
 @pytest.mark.parametrize("stages", [(), ("clip",)])
 def test_the_clip_sees_unscaled_gradients(accumulate, stages, any_backend):

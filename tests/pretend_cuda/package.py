@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from agron_kernels._backends import extension
-from agron_kernels._core import tensor_lists
+from agron_kernels._core import tensor_lists, torch_compat
 
 from . import tags
 
@@ -37,5 +37,6 @@ def _cuda_launcher(device: torch.device) -> tuple[int, str | None]:
 
 def install() -> None:
     tensor_lists.scan_tables = _scan_tables
+    torch_compat.current_cuda_stream = lambda device: 0
     extension.cuda_launcher = _cuda_launcher
     extension.expects_cuda_kernel = lambda device: _cuda_launcher(device)[1] is None
