@@ -182,7 +182,8 @@ def test_a_gradient_too_large_for_float16_is_clipped_or_dropped(accumulate, max_
     if max_norm is None:
         assert result[1:] == (math.inf, False, True) and model.w.item() == 0
     else:
-        assert result[1:] == (pytest.approx(1e5, rel=1e-3), True, False) and model.w.item() == -2
+        assert (result.grad_norm.item(), *result[2:]) == (pytest.approx(1e5, rel=1e-3), True, False)
+        assert model.w.item() == -2
 
 
 @pytest.mark.filterwarnings("ignore:unscaled gradients are rounded")

@@ -23,7 +23,8 @@ def _in_plain_torch(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _checking_pointers(launch: Callable[..., None]) -> Callable[..., None]:
     def call(launcher: Any, *args: Any) -> None:
-        if any(isinstance(arg, Tensor) and arg.data_ptr() and not tags.on_gpu(arg) for arg in args):
+        pointers = [arg for arg in args if isinstance(arg, Tensor) and arg.data_ptr()]
+        if not all(tags.on_gpu(pointer) or tags.is_unplaced(pointer) for pointer in pointers):
             raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?) (pretend_cuda)")
         launch(launcher, *args)
 

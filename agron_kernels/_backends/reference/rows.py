@@ -62,7 +62,7 @@ def gradient(rows: Rows, stats: Tensor, terms: Terms) -> Tensor:
     width = x.shape[1]
     grad = terms.softmax.reshape(-1, 1) * ((x - stats[Stat.MAX, :, None]) - stats[Stat.LOG_SUM, :, None]).exp()
     if terms.onehot is not None and rows.target is not None:
-        hit = torch.arange(width, device=x.device) == rows.target.reshape(-1, 1)
+        hit = torch.arange(width, device=rows.target.device) == rows.target.reshape(-1, 1)
         grad = _nan_if_outside(rows.target, width, torch.where(hit, grad + terms.onehot.reshape(-1, 1), grad))
     if terms.uniform is not None:
         grad = grad + terms.uniform.reshape(-1, 1) * (1 if rows.class_weight is None else rows.class_weight)
