@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -75,11 +74,9 @@ class Plan:
 
     def update(self, primitive: str, *arguments: Any) -> None:
         """`run` on every part. Scalars that are tensors are first brought to each part's device."""
-        work = []
-        for part in self.parts:
-            work.append((part, primitive, *map(place, arguments, itertools.repeat(part.device))))
-        for call in work:
-            self.run(*call)
+        work = [(part, [place(argument, part.device) for argument in arguments]) for part in self.parts]
+        for part, placed in work:
+            self.run(part, primitive, *placed)
 
     def run(self, part: Part, name: str, *arguments: Any) -> Any:
         """Call the back end's `name(batch, *arguments)` on one part. A name that ends in an underscore writes."""

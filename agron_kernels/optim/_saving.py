@@ -71,7 +71,7 @@ class Loader(NamedTuple):
         """As in PyTorch, a tensor that a subclass has added to the state goes to the device of its parameter."""
         state = self.storage.made_for(p, saved)
         for key, value in saved.items():
-            if isinstance(value, Tensor) and state.get(key) is value:
+            if state.get(key) is value and isinstance(value, Tensor):
                 state[key] = value.to(p.device, copy=True)
         return state
 
