@@ -62,7 +62,7 @@ class Stage(NamedTuple):
 def stages(rehearse: bool) -> list[Stage]:
     """All stages, in order. The tests come first, because they compile in parallel what the others then reuse."""
     cli = ["-m", "agron_kernels"]
-    pytest = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "gpu and not slow", *_parallel(rehearse)]
+    pytest = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-m", "gpu and not slow", *_parallel(rehearse)]
     train = ["examples/train_lm.py"]
     if rehearse:
         pytest += ["-p", "pretend_cuda"]
@@ -98,12 +98,16 @@ def _json(path: Path) -> Any:
 def _junit(path: Path) -> dict[str, Any]:
     tests = [test for test in ElementTree.parse(path).iter("testcase") if test.get("name")]
 
-    def messages(*tags: str) -> dict[str, str]:
-        found = ((test, note) for test in tests for note in test if note.tag in tags)
-        return {f"{test.get('classname')}::{test.get('name')}": note.get("message", "") for test, note in found}
+    def notes(*tags: str) -> dict[str, ElementTree.Element]:
+        return {f"{t.get('classname')}::{t.get('name')}": note for t in tests for note in t if note.tag in tags}
 
-    failed, skipped = messages("failure", "error"), messages("skipped")
-    return {"passed": len(tests) - len(failed | skipped), "failed": failed, "skipped": skipped}
+    failed, skipped = notes("failure", "error"), notes("skipped")
+    return {
+        "passed": len(tests) - len(failed | skipped),
+        "failed": {name: note.get("message", "") for name, note in failed.items()},
+        "skipped": {name: note.get("message", "") for name, note in skipped.items()},
+        "tracebacks": {name: (note.text or "")[-_LOG_TAIL:] for name, note in failed.items()},
+    }
 
 
 def _unverified(result: Any, log: str) -> str | None:

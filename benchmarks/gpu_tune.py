@@ -81,11 +81,23 @@ SWEEPS = {
         _logits((32, 128256), (512, 128256)),
         "4x9001",
     ),
+    "finish": Sweep(
+        {"finish_warps": (1, 2, 4), "finish_tile": (256, 512, 2048)},
+        "z-loss",
+        _BF16,
+        _logits((65536, 64), (32, 128256)),
+        "67x12",
+    ),
     "norm": Sweep({"norm_warps": _WARPS, "norm_tile": (2048, 4096, 8192)}, "norm", _BF16, _LISTS),
     "adjust": Sweep({"adjust_warps": _WARPS, "adjust_tile": _TILES}, "clip + noise", _FP32, _LISTS),
     "blend": Sweep({"blend_warps": _WARPS, "blend_tile": _TILES}, "EMA", _BF16, _LISTS),
-    "step": Sweep({"step_warps": _WARPS, "step_tile": (1024, 2048)}, "clip + AdamW + EMA", _BF16, _LISTS),
-    "chunk": Sweep({"chunk": (1 << 12, 1 << 13, 1 << 14, 1 << 15, 1 << 16)}, "clip + AdamW + EMA", _BF16, _LISTS),
+    "step": Sweep({"step_warps": _WARPS, "step_tile": (512, 1024, 2048)}, "clip + AdamW + EMA", _BF16, _LISTS),
+    "chunk": Sweep(
+        {"chunk": (1 << 11, 1 << 12, 1 << 13, 1 << 14), "most_chunks": (1 << 12, 1 << 14, 1 << 16)},
+        "clip + AdamW + EMA",
+        _BF16,
+        _LISTS,
+    ),
 }
 
 
