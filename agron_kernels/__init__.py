@@ -7,21 +7,28 @@ from . import _released, algorithms
 from ._core.dispatch import backend_for
 from ._version import __version__
 from .accumulate import GradAccumulator
-from .clip import add_grad_noise_, clip_grad_norm_, grad_norm
+from .clip import AdaGC, SpikeSkip, add_grad_noise_, clip_grad_norm_, grad_norm, grad_norms
 from .ema import EMA, ema_multi_avg_fn, ema_update_
 from .linear_loss import LinearCrossEntropyLoss, linear_cross_entropy
 from .loss_scale import LossScale
 from .losses import CrossEntropyLoss, ZLoss, cross_entropy, logsumexp, z_loss
-from .optim import AdamW
+from .optim import LAMB, SGD, Adam, AdamW, Lion, Muon
 from .train_step import StepResult, TrainStep
 
 __all__ = [
     "EMA",
+    "LAMB",
+    "SGD",
+    "AdaGC",
+    "Adam",
     "AdamW",
     "CrossEntropyLoss",
     "GradAccumulator",
     "LinearCrossEntropyLoss",
+    "Lion",
     "LossScale",
+    "Muon",
+    "SpikeSkip",
     "StepResult",
     "TrainStep",
     "ZLoss",
@@ -34,6 +41,7 @@ __all__ = [
     "ema_multi_avg_fn",
     "ema_update_",
     "grad_norm",
+    "grad_norms",
     "linear_cross_entropy",
     "logsumexp",
     "z_loss",

@@ -62,7 +62,17 @@ class Stage(NamedTuple):
 def stages(rehearse: bool) -> list[Stage]:
     """All stages, in order. The tests come first, because they compile in parallel what the others then reuse."""
     cli = ["-m", "agron_kernels"]
-    pytest = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-m", "gpu and not slow", *_parallel(rehearse)]
+    pytest = [
+        "-m",
+        "pytest",
+        "-q",
+        "--tb=short",
+        "-p",
+        "no:cacheprovider",
+        "-m",
+        "gpu and not slow",
+        *_parallel(rehearse),
+    ]
     train = ["examples/train_lm.py"]
     if rehearse:
         pytest += ["-p", "pretend_cuda"]

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import argparse
 import ctypes
+import functools
 import gc
 import itertools
 import os
@@ -71,6 +72,15 @@ def _list_rows(count: int, clip_limit: int, ema_limit: int, step_limit: int) -> 
     yield Row(f"clip + AdamW + EMA, {count} tensors", step, 4, step_limit)
     yield Row("  with gradients that move", step, 4, step_limit * 5 // 4, _mover(params))
     yield Row("  with a group for each tensor", grouped, 4, 2 * step_limit)
+    others: list[tuple[str, Any, int]] = [
+        ("AdamW, int8 state", functools.partial(ak.AdamW, state_dtype="int8"), 4),
+        ("SGD", functools.partial(ak.SGD, momentum=0.9), 4),
+        ("Lion", ak.Lion, 4),
+        ("LAMB", ak.LAMB, 7),  # its trust ratios take a pass of their own
+    ]
+    for name, kind, most_launches in others:
+        optimizer = kind(params, max_norm=1.0, ema=ak.EMA(model, backend="triton"), backend="triton")
+        yield Row(f"  with {name}", optimizer.step, most_launches, step_limit)
 
 
 def _loss(function: Callable[[Tensor, Tensor], Tensor], rows: int, width: int) -> Call:

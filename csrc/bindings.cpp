@@ -6,6 +6,7 @@
 #include "cpu/dispatch.h"
 #include "list_ops.h"
 #include "row_ops.h"
+#include "step_ops.h"
 #include "torch_api.h"
 
 using namespace agron;
@@ -36,8 +37,10 @@ PYBIND11_MODULE(_C, m) {
   m.def("reduced_loss_grad", &reduced_loss_grad);
 
   py::class_<TensorTable>(m, "TensorTable")
-      .def(py::init<const py::sequence&, bool, const py::object&>(), "lists"_a, "row_major"_a, "scalars"_a = py::none())
-      .def_static("scan", &TensorTable::scan, "lists"_a, "row_major"_a, "scalars"_a = py::none(), "only"_a = py::none())
+      .def(py::init<const py::sequence&, bool, const py::object&>(), "lists"_a, "row_major"_a,
+           "attached"_a = py::none())
+      .def_static("scan", &TensorTable::scan, "lists"_a, "row_major"_a, "attached"_a = py::none(),
+                  "only"_a = py::none())
       .def_readonly("odd", &TensorTable::odd)
       .def_readonly("elsewhere", &TensorTable::elsewhere)
       .def_property_readonly("has_none", &TensorTable::has_none)
@@ -47,20 +50,24 @@ PYBIND11_MODULE(_C, m) {
       .def("leave_out_overlaps", &TensorTable::leave_out_overlaps)
       .def("kinds", &TensorTable::kinds)
       .def("bump_versions", &TensorTable::bump_versions)
+      .def("unfamiliar", &TensorTable::unfamiliar)
       .def("layout", &TensorTable::layout);
 
   py::class_<Adjustment>(m, "Adjustment")
-      .def(py::init<double, double, double, int64_t, int64_t, int64_t, std::vector<int64_t>>(), "coefficient"_a,
-           "clip_value"_a, "noise_std"_a = 0.0, "key"_a = 0, "count"_a = 0, "first_position"_a = 0,
-           "starts"_a = py::tuple());
+      .def(py::init<double, double, double, int64_t, int64_t, int64_t, std::vector<int64_t>, py::object>(),
+           "coefficient"_a, "clip_value"_a, "noise_std"_a = 0.0, "key"_a = 0, "count"_a = 0, "first_position"_a = 0,
+           "starts"_a = py::tuple(), "factors"_a = py::none());
 
-  py::class_<Step>(m, "Step").def(py::init<std::string, std::string, std::string, float, std::vector<py::object>>(),
-                                  py::kw_only(), "rule"_a, "hyperparameters"_a, "group_of"_a, "ema_weight"_a,
-                                  "counters"_a);
+  py::class_<Step>(m, "Step").def(py::init<std::string, std::string, std::string, size_t, std::vector<float>,
+                                           std::vector<py::object>, bool, py::object>(),
+                                  py::kw_only(), "rule"_a, "hyperparameters"_a, "group_of"_a, "slots"_a,
+                                  "ema_weights"_a, "counters"_a, "has_directions"_a, "norms"_a);
 
-  m.def("norm", &agron::norm, "table"_a, "p"_a, "threads"_a);
+  m.def("norm", &agron::norm, "table"_a, "p"_a, "scale"_a, "each"_a, "threads"_a);
   m.def("scale_noise", &scale_noise, "table"_a, "adjustment"_a, "threads"_a);
   m.def("step", &agron::step, "table"_a, "adjustment"_a, "step"_a, "threads"_a);
+  m.def("directions", &directions, "table"_a, "adjustment"_a, "step"_a, "threads"_a);
+  m.def("direction_norms", &direction_norms, "table"_a, "adjustment"_a, "step"_a, "out"_a, "threads"_a);
   const auto blend_all = [](const TensorTable& table, int mode, double weight, int threads) {
     table.require_cpu(2);
     require(mode >= 0 && mode <= static_cast<int>(cpu::Blend::Lerp), "no such mode");
@@ -70,7 +77,8 @@ PYBIND11_MODULE(_C, m) {
 
   py::class_<Snapshot>(m, "Snapshot").def(py::init<const py::list&>()).def("holds", &Snapshot::holds);
   py::class_<NumberField>(m, "NumberField")
-      .def(py::init<py::str, int, int, double, double>(), "key"_a, "index"_a, "length"_a, "low"_a, "high"_a);
+      .def(py::init<py::object, int, int, double, double, double, py::tuple>(), "key"_a, "index"_a, "length"_a, "low"_a,
+           "high"_a, "if_missing"_a, "choices"_a);
   py::class_<GroupReader>(m, "GroupReader")
       .def(py::init<std::vector<NumberField>, const py::dict&>(), "fields"_a, "switches"_a)
       .def("read", &GroupReader::read);

@@ -79,12 +79,18 @@ bool same_objects(const py::tuple& first, const py::tuple& second) {
 
 std::vector<py::tuple> gather_state(const py::dict& state, const py::tuple& owners, const py::tuple& keys) {
   std::vector<py::tuple> columns;
-  for (size_t k = 0; k < keys.size(); ++k) columns.emplace_back(owners.size());  // may run the garbage collector
+  for (py::handle own : keys) {
+    if (!PyTuple_Check(own.ptr())) throw py::value_error("expected a tuple of keys for each column");
+    columns.emplace_back(owners.size());  // may run the garbage collector
+  }
   const std::vector<PyObject*> states = values_by_identity(state, owners);
   for (size_t i = 0; i < states.size(); ++i) {
     if (states[i] && !PyDict_CheckExact(states[i])) throw py::type_error("a state is not a plain dict");
     for (size_t k = 0; k < columns.size(); ++k) {
-      PyObject* value = states[i] ? find(states[i], PyTuple_GET_ITEM(keys.ptr(), k)) : nullptr;
+      PyObject *own = PyTuple_GET_ITEM(keys.ptr(), k), *value = nullptr;
+      for (Py_ssize_t n = 0; states[i] && !value && n < PyTuple_GET_SIZE(own); ++n) {
+        value = find(states[i], PyTuple_GET_ITEM(own, n));
+      }
       PyTuple_SET_ITEM(columns[k].ptr(), i, Py_NewRef(value ? value : Py_None));
     }
   }
@@ -106,13 +112,17 @@ bool GroupReader::read_group(PyObject* group, double* values) const {
     if (PyObject* value = find(group, key); value && value != usual.ptr()) return false;
   }
   for (const NumberField& field : fields_) {
-    PyObject* value = find(group, field.key);
+    PyObject* value = field.key.is_none() ? nullptr : find(group, field.key);
+    double number = value ? NAN : field.if_missing;
     if (value && field.index >= 0) {
       const bool fits = (PyTuple_Check(value) || PyList_Check(value)) && Py_SIZE(value) == field.length;
       value = fits ? PySequence_Fast_ITEMS(value)[field.index] : nullptr;
     }
-    double number = NAN;
-    if (value && PyFloat_Check(value)) {
+    if (!field.choices.empty()) {
+      for (size_t i = 0; value && i < field.choices.size(); ++i) {
+        if (value == PyTuple_GET_ITEM(field.choices.ptr(), i)) number = i;
+      }
+    } else if (value && PyFloat_Check(value)) {
       number = PyFloat_AS_DOUBLE(value);
     } else if (int overflow; value && PyLong_CheckExact(value)) {
       const long whole = PyLong_AsLongAndOverflow(value, &overflow);

@@ -26,15 +26,17 @@ class Snapshot {
 // Whether two sequences hold the very same objects.
 bool same_objects(const py::tuple& first, const py::tuple& second);
 
-// For each key, the tuple of `state[owner].get(key)` over all owners, which are found by identity. An owner that has
-// no state gives None. Throws TypeError if a state is not a dict.
+// For each tuple of keys, the value of the first that `state[owner]` has, or None, over all owners. They are found by
+// identity. Throws TypeError if a state is not a dict.
 std::vector<py::tuple> gather_state(const py::dict& state, const py::tuple& owners, const py::tuple& keys);
 
 // Where a parameter group keeps one number, and the closed range in which it must lie.
 struct NumberField {
-  py::str key;
+  py::object key;     // None for a constant
   int index, length;  // for an item of a tuple or list of this length; an index of -1 for the value itself
   double low, high;
+  double if_missing;  // NaN if the key must be there
+  py::tuple choices;  // if there are any, the value must be one of these objects, and its index is the number
 };
 
 // Reads the hyperparameters of an optimizer's groups. See optim/_hyperparameters.py.

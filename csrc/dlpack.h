@@ -8,7 +8,7 @@ namespace agron::dlpack {
 
 constexpr uint32_t kMajorVersion = 1;
 constexpr int32_t kCpu = 1, kCuda = 2, kRocm = 10, kOneApi = 14;
-constexpr uint8_t kInt = 0, kFloat = 2, kBFloat = 4, kBool = 6;
+constexpr uint8_t kInt = 0, kUInt = 1, kFloat = 2, kBFloat = 4, kBool = 6;
 
 struct Device {
   int32_t type, index;

@@ -1,10 +1,8 @@
-// The list primitives of protocol.py on the CPU. They cut a table into pieces and spread those over the threads.
+// The norm, the adjustment and the blend of protocol.py on the CPU.
 #pragma once
 
-#include <string>
-
 #include "cpu/kernels.h"
-#include "tensor_table.h"
+#include "pieces.h"
 
 namespace agron {
 
@@ -15,20 +13,26 @@ struct Adjustment {
   double noise_std;
   int64_t key, count, first_position;
   std::vector<int64_t> starts;  // by position; empty for all 0
+  py::object factors;
 };
 
-// A `Step` of protocol.py with all its numbers read.
-struct Step {
-  std::string rule;
-  std::string hyperparameters;  // the bytes of a float64 matrix [groups, the rule's hyperparameters]
-  std::string group_of;         // the bytes of an int64 for each position
-  float ema_weight;
-  std::vector<py::object> counters;
+// Checks an adjustment against a table, and then tells what it means for each piece.
+class Adjuster {
+ public:
+  Adjuster(const SpanTable& table, const Adjustment& adjustment);
+  cpu::Adjust operator()(const Pieces::Piece& piece) const;
+
+ private:
+  const SpanTable& table_;
+  const Adjustment& adjustment_;
+  const float* factors_;
 };
 
-double norm(const TensorTable& table, double p, int threads);
+// The memory of a tensor that has `width` numbers for each position of the table. It is null for None.
+Span by_position(const SpanTable& table, const py::object& tensor, int64_t width, std::initializer_list<Dtype> dtypes);
+
+double norm(const TensorTable& table, double p, double scale, const py::object& each, int threads);
 void scale_noise(const TensorTable& table, const Adjustment& adjustment, int threads);
-void step(const TensorTable& table, const Adjustment& adjustment, const Step& step, int threads);
 
 // Blends column 1 into column 0, with the mode of each entry.
 void blend(const SpanTable& table, const std::vector<cpu::Blend>& modes, double weight, int threads);

@@ -11,10 +11,28 @@ namespace {
 
 Dtype dtype_of(const dlpack::Tensor& t) {
   if (t.lanes != 1) return Dtype::None;
-  if (t.code == dlpack::kFloat) return t.bits == 32 ? Dtype::Float32 : t.bits == 16 ? Dtype::Float16 : Dtype::None;
-  if (t.code == dlpack::kBFloat) return Dtype::BFloat16;
-  if (t.code == dlpack::kInt && t.bits == 64) return Dtype::Int64;
-  return t.code == dlpack::kBool ? Dtype::Bool : Dtype::None;
+  switch (t.code << 8 | t.bits) {
+    case dlpack::kFloat << 8 | 32:
+      return Dtype::Float32;
+    case dlpack::kBFloat << 8 | 16:
+      return Dtype::BFloat16;
+    case dlpack::kFloat << 8 | 16:
+      return Dtype::Float16;
+    case dlpack::kFloat << 8 | 64:
+      return Dtype::Float64;
+    case dlpack::kInt << 8 | 8:
+      return Dtype::Int8;
+    case dlpack::kInt << 8 | 16:
+      return Dtype::Int16;
+    case dlpack::kInt << 8 | 64:
+      return Dtype::Int64;
+    case dlpack::kUInt << 8 | 8:
+      return Dtype::UInt8;
+    case dlpack::kBool << 8 | 8:
+      return Dtype::Bool;
+    default:
+      return Dtype::None;
+  }
 }
 
 }  // namespace

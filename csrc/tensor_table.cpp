@@ -9,6 +9,8 @@
 namespace agron {
 namespace {
 
+constexpr size_t kKindColumns = 8, kCodeBits = 3, kKindBits = kKindColumns * kCodeBits;  // as in protocol.py
+
 // The memory of one tensor, and the entry that it belongs to.
 struct Extent {
   uintptr_t begin, end;
@@ -62,24 +64,30 @@ py::bytes words(size_t count, Fill fill) {
 
 }  // namespace
 
-TensorTable::TensorTable(const py::sequence& lists, const py::object& scalars) {
+TensorTable::TensorTable(const py::sequence& lists, const py::object& attached) {
   for (py::handle list : lists) lists_.emplace_back(py::reinterpret_borrow<py::object>(list));
   columns = lists_.size();
   require(columns > 0, "expected at least one list");
-  if (!scalars.is_none()) lists_.emplace_back(scalars);
+  if (!attached.is_none()) {
+    const py::tuple fields(attached);
+    lists_.emplace_back(fields[0]);
+    for (py::handle list : fields[1]) lists_.emplace_back(py::reinterpret_borrow<py::object>(list));
+    require(attached_count() == 1 || attached_count() + 1 <= columns, "there are more lists of scales than slots");
+  }
   for (const py::tuple& list : lists_) require(list.size() == length(), "the lists differ in length");
   entries.reserve(length());
   cells.reserve(length() * columns);
+  attached_.reserve(length() * attached_count());
 }
 
-TensorTable::TensorTable(const py::sequence& lists, bool row_major, const py::object& scalars)
-    : TensorTable(lists, scalars) {
+TensorTable::TensorTable(const py::sequence& lists, bool row_major, const py::object& attached)
+    : TensorTable(lists, attached) {
   for (size_t i = 0; i < length(); ++i) require(add(i, row_major), "the tensors are on different devices");
 }
 
-TensorTable TensorTable::scan(const py::sequence& lists, bool row_major, const py::object& scalars,
+TensorTable TensorTable::scan(const py::sequence& lists, bool row_major, const py::object& attached,
                               const std::optional<Positions>& only) {
-  TensorTable table(lists, scalars);
+  TensorTable table(lists, attached);
   const size_t length = table.length();
   for (size_t i = 0, count = only ? only->size() : length; i < count; ++i) {
     const size_t position = only ? (*only)[i] : i;
@@ -93,6 +101,7 @@ TensorTable TensorTable::scan(const py::sequence& lists, bool row_major, const p
       if (!table.add(position, row_major)) table.elsewhere.push_back(position);
     } catch (const Irregular&) {
       table.cells.resize(table.entries.size() * table.columns);
+      table.attached_.resize(table.entries.size() * table.attached_count());
       table.odd.push_back(position);
     }
   }
@@ -117,19 +126,31 @@ bool TensorTable::add(int64_t position, bool row_major) {
       continue;
     }
     const TensorView t(tensor(position, column));
-    require(is_floating(t.dtype), "expected float32, bfloat16 or float16");
+    require(is_floating(t.dtype) || (column > 1 && is_compact(t.dtype)), "expected float32, bfloat16 or float16");
     require(!(t.device != first.device), "the tensors of an entry are on different devices");
     require(t.matches(first), "the tensors of an entry differ in shape or strides");
     cells.push_back(t);
   }
-  if (lists_.size() > columns) {
-    const TensorView t(tensor(position, columns));
-    require(t.dtype == Dtype::Float32 && t.size == 1 && !(t.device != first.device), "expected one float32 scalar");
-    scalars_.push_back(reinterpret_cast<float*>(t.data));
-  }
+  if (attached_count()) attach(position, first);
   device_ = first.device;
   entries.push_back({position, first.size});
   return true;
+}
+
+void TensorTable::attach(int64_t position, const TensorView& first) {
+  const auto floats = [&](size_t list, int64_t size) {
+    const TensorView t(tensor(position, list));
+    require(t.dtype == Dtype::Float32 && t.size == size && t.is_row_major() && !(t.device != first.device),
+            "a step count or the scales of a slot have the wrong dtype, size or device");
+    return reinterpret_cast<float*>(t.data);
+  };
+  attached_.push_back(floats(columns, 1));
+  for (size_t slot = 0; slot + 1 < attached_count(); ++slot) {
+    const bool has_codes = size_of(cell(entries.size(), 2 + slot).dtype) == 1;
+    require(!has_codes || (first.size % kCodeBlock == 0 && first.is_row_major()),
+            "8-bit codes need whole blocks in order");
+    attached_.push_back(has_codes ? floats(columns + 1 + slot, first.size / kCodeBlock) : nullptr);
+  }
 }
 
 void TensorTable::leave_out_overlaps(const std::vector<Range>& others) {
@@ -160,11 +181,13 @@ void TensorTable::leave_out_overlaps(const std::vector<Range>& others) {
       continue;
     }
     std::copy_n(&cells[entry * columns], columns, &cells[kept * columns]);
-    if (!scalars_.empty()) scalars_[kept] = scalars_[entry];
+    std::copy_n(attached_.begin() + entry * attached_count(), attached_count(),
+                attached_.begin() + kept * attached_count());
     entries[kept++] = entries[entry];
   }
   entries.resize(kept);
   cells.resize(kept * columns);
+  attached_.resize(kept * attached_count());
 }
 
 void TensorTable::require_cpu(size_t full) const {
@@ -210,18 +233,38 @@ void TensorTable::bump_versions(const std::vector<bool>& written) const {
   torch_api::bump_versions(changed);
 }
 
-std::pair<py::bytes, py::bytes> TensorTable::layout() const {
+int64_t TensorTable::kind(size_t entry, size_t typed) const {
+  int64_t kind = 0;
+  for (size_t column = 0; column < std::min({typed, columns, kKindColumns}); ++column) {
+    kind |= static_cast<int64_t>(cell(entry, column).dtype) << (kKindBits - kCodeBits * (column + 1));
+  }
+  return kind;
+}
+
+TensorTable::Positions TensorTable::unfamiliar(size_t typed, const py::bytes& known) const {
+  const std::string_view bytes(known);
+  require(bytes.size() == length() * sizeof(int64_t), "expected a kind for each position");
+  Positions found;
+  for (size_t entry = 0; entry < entries.size(); ++entry) {
+    int64_t expected;
+    std::memcpy(&expected, bytes.data() + entries[entry].position * sizeof(expected), sizeof(expected));
+    bool differs = (kind(entry, typed) ^ expected) & ((1 << (kKindBits - kCodeBits)) - 1);
+    for (size_t column = typed; column < columns; ++column) differs |= cell(entry, column).dtype > Dtype::Float32;
+    if (differs) found.push_back(entries[entry].position);
+  }
+  return found;
+}
+
+std::pair<py::bytes, py::bytes> TensorTable::layout(size_t typed) const {
   const py::bytes sizes = words(entries.size(), [&](auto append) {
-    for (size_t entry = 0; entry < entries.size(); ++entry) {
-      const auto code = [&](size_t column) { return static_cast<int>(cell(entry, column).dtype) & 3; };
-      append(entries[entry].size << 4 | code(0) << 2 | code(columns > 1));
-    }
+    for (size_t entry = 0; entry < entries.size(); ++entry)
+      append(entries[entry].size << kKindBits | kind(entry, typed));
   });
   const py::bytes records = words(entries.size() * (2 + lists_.size()), [&](auto append) {
     for (size_t entry = 0; entry < entries.size(); ++entry) {
       append(entries[entry].position), append(entries[entry].size);
       for (size_t column = 0; column < columns; ++column) append(reinterpret_cast<int64_t>(cell(entry, column).data));
-      if (lists_.size() > columns) append(reinterpret_cast<int64_t>(scalars_[entry]));
+      for (size_t k = 0; k < attached_count(); ++k) append(reinterpret_cast<int64_t>(attached(entry, k)));
     }
   });
   return {sizes, records};

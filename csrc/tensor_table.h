@@ -29,17 +29,17 @@ struct SpanTable {
 // The table of a `Batch` (see protocol.py), good for one call. An entry whose first tensor is None is absent.
 //
 // An entry is regular if it has dense floating-point tensors of one shape and memory order, on the table's device.
-// If there is a list of `scalars`, it must also have one float32 there.
+// From the third column on, the integers of compact state are regular too. `attached` is None or an `Attached`.
 class TensorTable : public SpanTable {
  public:
   using Positions = std::vector<int64_t>;
   using Range = std::pair<uintptr_t, uintptr_t>;  // the addresses from the first up to the second
 
   // Throws Irregular unless every entry is regular.
-  TensorTable(const py::sequence& lists, bool row_major, const py::object& scalars);
+  TensorTable(const py::sequence& lists, bool row_major, const py::object& attached);
 
   // The table of those entries, among all or among `only`, that are regular and share no memory with each other.
-  static TensorTable scan(const py::sequence& lists, bool row_major, const py::object& scalars,
+  static TensorTable scan(const py::sequence& lists, bool row_major, const py::object& attached,
                           const std::optional<Positions>& only);
 
   // What `scan` has left out: entries that need Python's attention, and regular ones on another device.
@@ -54,10 +54,15 @@ class TensorTable : public SpanTable {
   bool has_none() const { return has_none_; }
   std::optional<int64_t> first_position() const;
   Positions positions() const;
-  float* scalar(size_t entry) const { return scalars_.empty() ? nullptr : scalars_[entry]; }
+  float* count(size_t entry) const { return attached(entry, 0); }
+  float* scales(size_t entry, size_t slot) const { return attached(entry, 1 + slot); }
 
   // The `Layout` of protocol.py.
-  std::pair<py::bytes, py::bytes> layout() const;
+  std::pair<py::bytes, py::bytes> layout(size_t typed) const;
+
+  // The positions whose kind, apart from column 0, is not the int64 that `known` has for them, or that hold anything
+  // but float32 beyond the typed columns.
+  Positions unfamiliar(size_t typed, const py::bytes& known) const;
 
   // The distinct combinations of dtype codes that the entries have.
   std::vector<std::vector<int>> kinds() const;
@@ -66,16 +71,23 @@ class TensorTable : public SpanTable {
   void bump_versions(const std::vector<bool>& written) const;
 
  private:
-  TensorTable(const py::sequence& lists, const py::object& scalars);
+  TensorTable(const py::sequence& lists, const py::object& attached);
 
   size_t length() const { return PyTuple_GET_SIZE(lists_[0].ptr()); }
   py::handle tensor(int64_t position, size_t column) const { return PyTuple_GET_ITEM(lists_[column].ptr(), position); }
 
+  size_t attached_count() const { return lists_.size() - columns; }
+  float* attached(size_t entry, size_t k) const {
+    return k < attached_count() ? attached_[entry * attached_count() + k] : nullptr;
+  }
+  int64_t kind(size_t entry, size_t typed) const;
+
   // Appends the entry at this position. Returns false if it is on another device, and throws if it is irregular.
   bool add(int64_t position, bool row_major);
+  void attach(int64_t position, const TensorView& first);
 
-  std::vector<py::tuple> lists_;  // the columns and then the scalars, kept alive while the GIL is released
-  std::vector<float*> scalars_;
+  std::vector<py::tuple> lists_;  // the columns and then the attached lists, kept alive while the GIL is released
+  std::vector<float*> attached_;  // entry by entry
   dlpack::Device device_{dlpack::kCpu, 0};
   bool has_none_ = false;
 };

@@ -115,15 +115,88 @@ def seeded(seed=1):
     return torch.Generator().manual_seed(seed), int(torch.randint(2**63 - 1, (), generator=twin, device="cpu"))
 
 
-class AdamW:
-    """Loshchilov and Hutter's update for one tensor."""
+class Adam:
+    """Kingma and Ba's update for one tensor. Like the classes below, it takes the keywords of the optimizer."""
 
-    def __init__(self, p, betas=(0.9, 0.999), eps=1e-8, weight_decay=1e-2):
-        self.p, self.m, self.v, self.t = wide(p), 0, 0, 0
-        self.betas, self.eps, self.weight_decay = betas, eps, weight_decay
+    def __init__(self, p, betas=(0.9, 0.999), eps=1e-8, weight_decay=0.0, amsgrad=False):
+        self.p, self.m, self.v, self.peak, self.t = wide(p), 0, 0, torch.zeros((), device="cpu"), 0
+        self.betas, self.eps, self.weight_decay, self.amsgrad = betas, eps, weight_decay, amsgrad
 
-    def step(self, g, lr):
+    def direction(self, g):
         (b1, b2), self.t = self.betas, self.t + 1
         self.m, self.v = b1 * self.m + (1 - b1) * g, b2 * self.v + (1 - b2) * g * g
-        update = self.m / (1 - b1**self.t) / ((self.v / (1 - b2**self.t)).sqrt() + self.eps)
-        self.p = self.p * (1 - lr * self.weight_decay) - lr * update
+        self.peak = torch.maximum(self.peak, self.v) if self.amsgrad else self.v
+        return self.m / (1 - b1**self.t) / ((self.peak / (1 - b2**self.t)).sqrt() + self.eps)
+
+    def step(self, g, lr):
+        self.p = self.p - lr * self.direction(g + self.weight_decay * self.p)
+
+
+class AdamW(Adam):
+    """Loshchilov and Hutter."""
+
+    def __init__(self, p, betas=(0.9, 0.999), eps=1e-8, weight_decay=1e-2, amsgrad=False):
+        super().__init__(p, betas, eps, weight_decay, amsgrad)
+
+    def step(self, g, lr):
+        self.p = self.p * (1 - lr * self.weight_decay) - lr * self.direction(g)
+
+
+class LAMB(Adam):
+    """You et al."""
+
+    def __init__(self, p, betas=(0.9, 0.999), eps=1e-6, weight_decay=1e-2):
+        super().__init__(p, betas, eps, weight_decay)
+
+    def step(self, g, lr):
+        u = self.direction(g) + self.weight_decay * self.p
+        self.p = self.p - lr * u * (self.p.norm() / u.norm() if self.p.any() and u.any() else 1)
+
+
+class SGD:
+    def __init__(self, p, momentum=0.0, dampening=0.0, weight_decay=0.0, nesterov=False):
+        self.p, self.m = wide(p), None
+        self.momentum, self.dampening, self.weight_decay, self.nesterov = momentum, dampening, weight_decay, nesterov
+
+    def step(self, g, lr):
+        g = g + self.weight_decay * self.p
+        if self.momentum:
+            self.m = g if self.m is None else self.momentum * self.m + (1 - self.dampening) * g
+            g = g + self.momentum * self.m if self.nesterov else self.m
+        self.p = self.p - lr * g
+
+
+class Lion:
+    """Chen et al."""
+
+    def __init__(self, p, betas=(0.9, 0.99), weight_decay=0.0):
+        self.p, self.m, self.betas, self.weight_decay = wide(p), 0, betas, weight_decay
+
+    def step(self, g, lr):
+        b1, b2 = self.betas
+        self.p = self.p - lr * ((b1 * self.m + (1 - b1) * g).sign() + self.weight_decay * self.p)
+        self.m = b2 * self.m + (1 - b2) * g
+
+
+class Muon:
+    """Jordan et al., with the iteration applied to the singular values. A vector takes AdamW."""
+
+    def __init__(
+        self, p, weight_decay=0.1, momentum=0.95, nesterov=True, ns_steps=5, adjust_lr_fn=None,
+        betas=(0.9, 0.95), adam_eps=1e-8, use_muon=True,
+    ):  # fmt: skip
+        self.p, self.m, self.adam = wide(p), 0, None if use_muon and p.ndim > 1 else Adam(p, betas, adam_eps)
+        self.weight_decay, self.momentum, self.nesterov = weight_decay, momentum, nesterov
+        self.ns_steps, self.matches_adamw = ns_steps, adjust_lr_fn == "match_rms_adamw"
+
+    def direction(self, g):
+        self.m = self.momentum * self.m + (1 - self.momentum) * g
+        x = (self.momentum * self.m + (1 - self.momentum) * g if self.nesterov else self.m).flatten(1)
+        left, s, right = torch.linalg.svd(x / x.norm().clamp(min=1e-7), full_matrices=False)
+        for _ in range(self.ns_steps):
+            s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
+        adjustment = 0.2 * max(x.shape) ** 0.5 if self.matches_adamw else max(1, len(x) / x.shape[1]) ** 0.5
+        return adjustment * (left * s @ right).view(g.shape)
+
+    def step(self, g, lr):
+        self.p = self.p * (1 - lr * self.weight_decay) - lr * (self.adam or self).direction(g)

@@ -74,6 +74,7 @@ def test_every_op_passes_on_the_cpu(tmp_path, capsys):
     assert saved["version"] == 1 and saved["passed"] and saved["versions"]["torch"] == torch.__version__
     losses = ["logsumexp", "z_loss", "cross_entropy", "linear_cross_entropy"]
     ops = [*losses, "grad_norm", "clip", "noise", "ema", "accumulate", "adamw", "train_step"]
+    ops += ["grad_norms", "adam", "sgd", "lion", "lamb", "muon"]
     covered = {(result["op"], result["dtype"]) for result in saved["results"]}
     assert covered == {(op, dtype) for op in ops for dtype in ("fp32", "bf16", "fp16")}
     assert all(("native" in result["ours"]) == bool(extension.module) for result in saved["results"])

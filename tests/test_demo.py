@@ -1,4 +1,4 @@
-"""examples/train_lm.py, on a very small model."""
+"""The examples that train the small language model, on very little of it."""
 
 import runpy
 from pathlib import Path
@@ -33,6 +33,24 @@ def test_curves_that_disagree_exit_1(demo, factor, monkeypatch, capsys):
     monkeypatch.setattr(ak, "cross_entropy", lambda *args, **options: factor * right(*args, **options))
     assert demo(SMALL) == 1
     assert "DISAGREE" in capsys.readouterr().out
+
+
+@pytest.fixture
+def example(monkeypatch):
+    folder = Path(__file__).resolve().parents[1] / "examples"
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.setattr("train_lm.LENGTH", 4)
+    return lambda name: runpy.run_path(str(folder / f"{name}.py"))["main"]
+
+
+def test_the_compact_forms_follow_float32(example, capsys):
+    assert example("compact_state")(["--steps", "3", "--seeds", "1"]) == 0
+    assert "int8" in capsys.readouterr().out
+
+
+def test_the_bad_batches_are_plotted(example, tmp_path, capsys):
+    example("bad_batches")(["--steps", "20", "--plot", str(tmp_path / "plot.png")])
+    assert (tmp_path / "plot.png").stat().st_size and "SpikeSkip" in capsys.readouterr().out
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """The Python blocks of each page run in order, and its links lead somewhere."""
 
+import inspect
 import re
 import warnings
 from pathlib import Path
@@ -40,6 +41,24 @@ def test_links_and_make_targets_exist(page):
     assert set(re.findall(r"(?:^|`)make ([\w-]+)", text, re.M)) <= set(targets)
 
 
-def test_the_api_page_names_everything():
-    text = (ROOT / "docs" / "api.md").read_text()
-    assert [name for name in ak.__all__ if f"ak.{name}" not in text] == []
+API = "".join(
+    (ROOT / "docs" / f"{name}.md").read_text()
+    for name in ("api", "losses", "optimizers", "gradients", "ema", "train_step")
+)
+
+
+def test_the_api_pages_name_everything():
+    assert [name for name in ak.__all__ if f"ak.{name}" not in API] == []
+
+
+def test_the_signatures_are_those_of_the_code():
+    """A signature may end in `...` where it leaves out keywords."""
+    shown = re.findall(
+        r"^ak\.(\w+)\((.*?)\)(?: +#.*?)?$", "".join(re.findall(r"```text\n(.*?)```", API, re.S)), re.M | re.S
+    )
+    assert len(shown) > 20
+    for name, arguments in shown:
+        is_cut, arguments = arguments.endswith("..."), re.sub(r"(, \*)?,\s+\.\.\.$", "", arguments)
+        written = list(inspect.signature(eval(f"lambda {' '.join(arguments.split())}: 0")).parameters.values())
+        real = [p.replace(annotation=p.empty) for p in inspect.signature(getattr(ak, name)).parameters.values()]
+        assert written == (real[: len(written)] if is_cut else real), name

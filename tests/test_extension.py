@@ -13,7 +13,7 @@ from torch._subclasses import FakeTensorMode
 
 import agron_kernels as ak
 from agron_kernels._backends import extension
-from agron_kernels._backends.protocol import FACTOR_COUNT, Batch, ReducedLoss, Rows, Terms
+from agron_kernels._backends.protocol import FACTOR_COUNT, Attached, Batch, ReducedLoss, Rows, Terms
 
 C = extension.module
 pytestmark = [
@@ -162,11 +162,11 @@ def test_one_overlap_is_found_among_many_tensors(count):
 
 @bad_tensors
 def test_a_scan_leaves_out_just_the_odd_entry(make):
-    columns, scalars = [[torch.ones(3, 4) for _ in range(3)] for _ in range(2)], list(torch.zeros(3))
+    columns, attached = [[torch.ones(3, 4) for _ in range(3)] for _ in range(2)], Attached(list(torch.zeros(3)))
     columns[1][1] = make((3, 4))
-    table = C.TensorTable.scan(columns, False, scalars)
+    table = C.TensorTable.scan(columns, False, attached)
     assert (table.odd, table.positions) == ([1], [0, 2])
-    assert table.layout() == C.TensorTable([[a, None, c] for a, _, c in columns], False, scalars).layout()
+    assert table.layout(2) == C.TensorTable([[a, None, c] for a, _, c in columns], False, attached).layout(2)
     table.bump_versions([False, True])
     assert [column[i]._version for column in columns for i in (0, 2)] == [0, 0, 1, 1]
 
@@ -174,27 +174,23 @@ def test_a_scan_leaves_out_just_the_odd_entry(make):
 def test_the_layout_is_the_same_without_the_extension():
     columns = [[torch.ones(2).half(), None, torch.ones(0), torch.ones(5)] for _ in range(3)]
     columns[1][3], columns[2][0] = torch.ones(5).bfloat16(), None
-    for width, scalars in itertools.product((1, 2, 3), (None, list(torch.zeros(4)))):
-        table = C.TensorTable(columns[:width], False, scalars)
-        assert table.layout() == Batch(columns[:width], torch.device("cpu"), None, scalars).layout()
+    for width, attached in itertools.product((1, 2, 3), (None, Attached(list(torch.zeros(4))))):
+        table = C.TensorTable(columns[:width], False, attached)
+        assert table.layout(width) == Batch(columns[:width], torch.device("cpu"), None, attached, width).layout()
 
 
 def test_arguments_that_do_not_belong_together():
-    def table(*entry, scalars=None):
-        return C.TensorTable([[t] for t in entry], False, scalars)
+    def table(*entry, attached=None):
+        return C.TensorTable([[t] for t in entry], False, attached)
 
-    count = [torch.ones(())]
+    def step(*entry, counts=(torch.ones(()),), scales=(), **changes):  # noqa: B008
+        settings = {"rule": "adam", "hyperparameters": bytes(72), "group_of": bytes(8), "slots": 2, "ema_weights": [0]}
+        settings |= {"counters": [], "has_directions": False, "norms": None}
+        attached = None if counts is None else Attached(list(counts), [[own] for own in scales])
+        C.step(table(*entry, attached=attached), C.Adjustment(1.0, 1.0), C.Step(**settings | changes), 2)
 
-    def step(*entry, scalars=count, **changes):
-        settings = {
-            "rule": "adamw",
-            "hyperparameters": bytes(40),
-            "group_of": bytes(8),
-            "ema_weight": 0,
-            "counters": [],
-        }
-        C.step(table(*entry, scalars=scalars), C.Adjustment(1.0, 1.0), C.Step(**settings | changes), 2)
-
+    block, codes = torch.ones(32), [torch.zeros(32, dtype=dtype) for dtype in (torch.int8, torch.uint8)]
+    step(block, block.clone(), *codes, None, None, scales=torch.ones(2, 1))
     x, buffer = torch.ones(4), C.AccumulationBuffer([(4,)], [(1,)])
     step(*torch.ones(4, 4), None, None)
     calls = [
@@ -203,19 +199,27 @@ def test_arguments_that_do_not_belong_together():
         lambda: C.blend(table(x), 0, 1.0, 2),
         lambda: C.blend(table(x, None), 0, 1.0, 2),
         lambda: C.blend(table(x, x), 7, 1.0, 2),
-        lambda: C.norm(table(x), -1.0, 2),
+        lambda: C.norm(table(x), -1.0, 1.0, None, 2),
+        lambda: C.norm(table(x), 2.0, 1.0, torch.ones(0), 2),
         lambda: C.scale_noise(C.TensorTable([[x, x]], False), C.Adjustment(1.0, 1.0, starts=[0]), 2),
         lambda: C.TensorTable.scan([[x]], False, only=[1]),
         lambda: step(x, x, x.half(), x, None, None),
         lambda: step(x, x.half(), x, x, None, None),
         lambda: step(x, x, x, x, None),
-        lambda: step(x, x, x, x, None, None, scalars=None),
-        lambda: step(x, x, x, x, None, None, scalars=[None]),
-        lambda: step(x, x, x, x, None, None, scalars=[torch.ones(0)]),
+        lambda: step(x, x, x, x, None, None, counts=None),
+        lambda: step(x, x, x, x, None, None, counts=[None]),
+        lambda: step(x, x, x, x, None, None, counts=[torch.ones(0)]),
         lambda: step(x, x, x, x, None, None, rule="sgd?"),
-        lambda: step(x, x, x, x, None, None, hyperparameters=bytes(32)),
+        lambda: step(x, x, x, x, None, None, hyperparameters=bytes(64)),
         lambda: step(x, x, x, x, None, None, group_of=b""),
         lambda: step(x, x, x, x, None, None, counters=[x[0]]),
+        lambda: step(x, x, x, x, None, None, norms=torch.ones(1).double()),
+        lambda: step(x, x, x, x, None, x.half()),
+        lambda: step(x, x, x, x.bfloat16(), None, None),
+        lambda: step(x, x, x, x, None, x, None, has_directions=True),
+        lambda: step(block, block, *codes, None, None),
+        lambda: step(block, block, *codes, None, None, scales=[torch.ones(1), torch.ones(0)]),
+        lambda: step(x, x, codes[0][:4], codes[1][:4], None, None, scales=torch.ones(2, 1)),
         lambda: C.AccumulationBuffer([(4,)], [(2,)]),
         lambda: buffer.add(torch.ones(16), [1], (x,), 1.0, 2),
         lambda: buffer.add(torch.ones(16), [0, 0], (x, x), 1.0, 2),

@@ -102,6 +102,26 @@ def test_version_1_of_the_core_states_loads_and_continues():
     assert_same_state(run.state(), saved["after"], lambda a, b: torch.testing.assert_close(a, b, rtol=1e-4, atol=1e-5))
 
 
+class CompactRun:
+    """Both compact forms, with both guards."""
+
+    def __init__(self, state_dtypes=("int8", "bfloat16")):
+        self.model = nn.ParameterList([torch.ones(128, 32).bfloat16(), torch.ones(5).half()])
+        groups = [{"params": [p], "state_dtype": own} for p, own in zip(self.model, state_dtypes, strict=True)]
+        self.optimizer = ak.AdamW(groups, 0.01, skip=ak.SpikeSkip(window=4), clip=ak.AdaGC(warmup_steps=1))
+
+    def state(self):
+        return {name: part.state_dict() for name, part in vars(self).items()}
+
+
+@pytest.mark.parametrize(("form", "state_dtypes"), [("saved", ("int8", "bfloat16")), ("widened", ("float32",) * 2)])
+def test_version_2_of_the_optimizers_state_keeps_its_meaning(form, state_dtypes):
+    saved, run = torch.load(DATA / "formats" / "optimizer_v2.pt", weights_only=True), CompactRun(state_dtypes)
+    for name, part in vars(run).items():
+        part.load_state_dict(saved["saved"][name])
+    assert_same_state(run.state(), saved[form], assert_close if form == "widened" else assert_same_bits)
+
+
 def test_version_1_of_the_algorithms_states_loads():
     saved = torch.load(DATA / "formats" / "algorithms_v1.pt", weights_only=True)
     assert len(saved) == 8 and saved["ema"]["shadow"] and saved["gradient_noise"]["noise"]["count"] == 2

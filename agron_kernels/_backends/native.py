@@ -38,14 +38,16 @@ def reduced_loss_grad(rows: Rows, saved: Tensor, upstream: Tensor, out: Tensor) 
     extension.module.reduced_loss_grad(rows, saved, upstream, out, _threads())
 
 
-def norm(batch: Batch, p: float, scale: Scalar = 1.0, dtype: torch.dtype = torch.float64) -> Tensor:
-    value = extension.module.norm(batch.table, p, _threads()) * float(scale)
+def norm(
+    batch: Batch, p: float, scale: Scalar = 1.0, dtype: torch.dtype = torch.float64, each: Tensor | None = None
+) -> Tensor:
+    value = extension.module.norm(batch.table, p, float(scale), each, _threads())
     return torch.scalar_tensor(value, dtype=torch.float64, device=batch.device).to(dtype)
 
 
 def _resolve(adjustment: Adjustment) -> Any:
     """The extension's `Adjustment`, or None if the norm is not finite and nothing may be written."""
-    norm, max_norm, scale, clip_value, noise = adjustment
+    norm, max_norm, scale, clip_value, noise, factors = adjustment
     coefficient = float(scale)
     if norm is not None:
         value = float(norm)
@@ -53,10 +55,11 @@ def _resolve(adjustment: Adjustment) -> Any:
             return None
         coefficient *= min(1.0, float(max_norm) / (value + CLIP_EPSILON))
     if noise is None:
-        return extension.module.Adjustment(coefficient=coefficient, clip_value=float(clip_value))
+        return extension.module.Adjustment(coefficient=coefficient, clip_value=float(clip_value), factors=factors)
     return extension.module.Adjustment(
         coefficient=coefficient,
         clip_value=float(clip_value),
+        factors=factors,
         noise_std=float(noise.std),
         key=int(noise.key),
         count=int(noise.step),
@@ -74,17 +77,32 @@ def blend_(batch: Batch, mode: Blend, weight: Scalar) -> None:
     extension.module.blend(batch.table, int(mode), float(weight), _threads())
 
 
-def step_(batch: Batch, adjustment: Adjustment, step: Step) -> None:
-    if (resolved := _resolve(adjustment)) is None:
-        return
+def _read(step: Step) -> Any:
     settings = step.settings
     if settings.tensors:
         settings = settings.with_numbers({index: float(tensor) for index, tensor in settings.tensors.items()})
-    work = extension.module.Step(
+    return extension.module.Step(
         rule=step.rule,
         hyperparameters=settings.values,
         group_of=settings.group_of,
-        ema_weight=float(step.ema_weight),
+        slots=step.slots,
+        ema_weights=list(map(float, step.ema_weights)),
         counters=step.counters,
+        has_directions=step.has_directions,
+        norms=step.norms,
     )
-    extension.module.step(batch.table, resolved, work, _threads())
+
+
+def step_(batch: Batch, adjustment: Adjustment, step: Step) -> None:
+    if (resolved := _resolve(adjustment)) is not None:
+        extension.module.step(batch.table, resolved, _read(step), _threads())
+
+
+def directions_(batch: Batch, adjustment: Adjustment, step: Step) -> None:
+    if (resolved := _resolve(adjustment)) is not None:
+        extension.module.directions(batch.table, resolved, _read(step), _threads())
+
+
+def direction_norms(batch: Batch, adjustment: Adjustment, step: Step, out: Tensor) -> None:
+    if (resolved := _resolve(adjustment)) is not None:
+        extension.module.direction_norms(batch.table, resolved, _read(step), out, _threads())

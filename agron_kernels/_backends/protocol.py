@@ -24,9 +24,17 @@ Scalar = float | Tensor
 Column = Sequence[Tensor | None]
 
 TUNED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-"""A dtype's index here is its code in `Batch.layout` and in the extension."""
+
+KERNEL_DTYPES = (None, *TUNED_DTYPES, torch.int16, torch.int8, torch.uint8)
+"""All that a column can hold. The integers are compact state. A dtype's index here is its code in a kind."""
+
+KIND_COLUMNS, CODE_BITS = 8, 3
+KIND_BITS = KIND_COLUMNS * CODE_BITS
 
 CLIP_EPSILON = 1e-6
+
+MOST_AVERAGES = 4  # that one step moves
+BLOCK = 32  # this many consecutive 8-bit codes share a scale
 
 
 class Rows(NamedTuple):
@@ -102,8 +110,21 @@ FACTOR_COUNT = len(Factor)
 class Layout(NamedTuple):
     """Where the tensors of a batch lie, as int64 words. Equal bytes mean equal work, so uploads of them can be kept."""
 
-    sizes: bytes  # for each entry: numel << 4 | (dtype code of column 0) << 2 | (that of column 1, or of 0 if alone)
-    records: bytes  # for each entry: its position, numel, and the address of each tensor and of its scalar; None is 0
+    sizes: bytes  # for each entry: numel << KIND_BITS | the kind of its typed columns
+    records: bytes  # for each entry: its position, numel, and the address of each tensor, scalar and scales; None is 0
+
+
+def kind_of(tensors: Sequence[Tensor | None]) -> int:
+    """The dtypes of up to KIND_COLUMNS tensors as one number, with the first in the highest bits."""
+    codes = (0 if t is None or t.dtype not in KERNEL_DTYPES else KERNEL_DTYPES.index(t.dtype) for t in tensors)
+    return sum(code << KIND_BITS - CODE_BITS * k for k, code in enumerate(codes, 1))
+
+
+class Attached(NamedTuple):
+    """What the entries of an optimizer step have besides their columns. All are contiguous float32 tensors."""
+
+    counts: Column  # one number for each entry: its steps so far
+    scales: Sequence[Column] = ()  # for each slot, or for none: one number for each BLOCK of 8-bit codes, else None
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -119,8 +140,13 @@ class Batch:
     columns: Sequence[Column]
     device: torch.device
     table: Any = None  # the extension's `TensorTable`, if there is one. It alone says which entries a kernel gets
-    scalars: Column | None = None  # one float32 number for each entry, as a tensor
+    attached: Attached | None = None
+    typed: int = 2  # so many leading columns may hold any dtype. The others hold float32
     kept: Any = None  # whatever the back end wants to keep from one primitive to the next
+
+    @property
+    def attached_columns(self) -> Sequence[Column]:
+        return () if self.attached is None else (self.attached.counts, *self.attached.scales)
 
     def entries(self) -> list[tuple[int, tuple[Any, ...]]]:
         """The position and the tensors of each entry that is present."""
@@ -130,12 +156,11 @@ class Batch:
     def layout(self) -> tuple[bytes, bytes]:
         """The two fields of a `Layout`."""
         if self.table is not None:
-            return self.table.layout()
+            return self.table.layout(self.typed)
         sizes, records = array("q"), array("q")
         for i, entry in self.entries():
-            first, second = (TUNED_DTYPES.index(t.dtype) for t in (entry * 2)[:2])
-            sizes.append(entry[0].numel() << 4 | first << 2 | second)
-            tensors = entry if self.scalars is None else (*entry, self.scalars[i])
+            sizes.append(entry[0].numel() << KIND_BITS | kind_of(entry[: self.typed]))
+            tensors = (*entry, *(column[i] for column in self.attached_columns))
             records.extend((i, entry[0].numel(), *(0 if t is None else t.data_ptr() for t in tensors)))
         return Layout(sizes.tobytes(), records.tobytes())
 
@@ -153,7 +178,7 @@ class Noise(NamedTuple):
 class Adjustment(NamedTuple):
     """What becomes of a gradient g: `clamp(g * coefficient, -clip_value, clip_value) + noise`.
 
-    The coefficient is `scale * min(1, max_norm / (norm + CLIP_EPSILON))`, or `scale` without a norm.
+    The coefficient is `scale * min(1, max_norm / (norm + CLIP_EPSILON)) * factors[position]`, less what is None.
     Where the norm is not finite, the primitive writes nothing at all.
     """
 
@@ -162,6 +187,7 @@ class Adjustment(NamedTuple):
     scale: Scalar = 1.0
     clip_value: Scalar = math.inf
     noise: Noise | None = None
+    factors: Tensor | None = None  # contiguous float32 [positions]
 
 
 class Blend(enum.IntEnum):
@@ -172,8 +198,15 @@ class Blend(enum.IntEnum):
     LERP = 2  # out += weight * (source - out); see `reference.lists.lerp` for the edges
 
 
+FRAME_SETTINGS = ("maximize", "state_dtype")
+"""Every optimizer has these. Under the first, the adjusted gradient is negated. Kernels do not read the second."""
+
+
 class GroupSettings(NamedTuple):
-    """The hyperparameters of all parameter groups. They are packed, so that more groups cost no more Python."""
+    """The hyperparameters of all parameter groups. They are packed, so that more groups cost no more Python.
+
+    Those of FRAME_SETTINGS come first, and then the rule's own. A switch is 0 or 1.
+    """
 
     names: Sequence[str]
     values: bytes  # the float64 matrix [groups, names]
@@ -195,12 +228,23 @@ class GroupSettings(NamedTuple):
 
 
 class Step(NamedTuple):
-    """What an optimizer step does, besides adjusting the gradients."""
+    """What an optimizer step does, besides adjusting the gradients, and which columns its batch has:
+
+        gradient, parameter, each slot of state, residual, [direction,] each average
+
+    An entry has None for a slot that it does not use, and its rule gets just the others. Of those, only the first can
+    be negative. `reference.storage` defines the dtypes of slots and residuals. The slots of an entry are all float32,
+    all bfloat16 or all 8-bit. The residual is then float32, int16 or int8, and None for a float32 parameter.
+    A direction is bfloat16 or None, and an average is float32 or None.
+    """
 
     rule: str  # the name under which each back end has its arithmetic
     settings: GroupSettings
-    ema_weight: Scalar = 0.0
-    counters: Sequence[Tensor] = ()  # up to two 0-d int64 tensors, which each grow by 1 if the step is taken
+    slots: int
+    ema_weights: Sequence[Scalar] = (0.0,)  # one for each column of averages: 1 to MOST_AVERAGES
+    counters: Sequence[Tensor] = ()  # up to MOST_AVERAGES + 1 0-d int64 tensors, which grow by 1 if the step is taken
+    has_directions: bool = False
+    norms: Tensor | None = None  # from `direction_norms`. Their ratio multiplies the rate, unless either is 0
 
 
 class Backend(Protocol):
@@ -233,11 +277,18 @@ class Backend(Protocol):
         If that is 0, no row is read and the gradient is 0.
         """
 
-    def norm(self, batch: Batch, p: float, scale: Scalar = 1.0, dtype: torch.dtype = torch.float64) -> Tensor:
+    def norm(
+        self,
+        batch: Batch,
+        p: float,
+        scale: Scalar = 1.0,
+        dtype: torch.dtype = torch.float64,
+        each: Tensor | None = None,
+    ) -> Tensor:
         """`scale` times the p-norm (0 < p <= inf) of all of column 0, as a 0-d tensor. The batch may hold no element.
 
         The norm is computed in float64. It is finite exactly when all elements are, and no power overflows or
-        underflows on the way.
+        underflows on the way. `each`, a contiguous vector of `dtype`, gets the same of each entry at its position.
         """
 
     def scale_noise_(self, batch: Batch, adjustment: Adjustment) -> None:
@@ -247,13 +298,20 @@ class Backend(Protocol):
         """Blend column 1 into column 0."""
 
     def step_(self, batch: Batch, adjustment: Adjustment, step: Step) -> None:
-        """One optimizer step on the columns (gradient, parameter, each slot of the rule's state, residual, average).
+        """One optimizer step, on the columns that `Step` lists. There is at least one entry.
 
-        The gradient is only read, and its adjustment has a norm and no clip value. The columns after the parameter are
-        float32. A 16-bit parameter has a residual, which is the part of its value that rounding lost, and a float32 one
-        has None. If parameter plus residual would round to another value, somebody has overwritten the parameter, and
-        the residual is dropped. The average, if not None, moves towards the stored parameter as by `Blend.LERP`.
-        The batch's scalars count each parameter's steps so far, and this advances them. There is at least one entry.
+        The gradient is only read, and its adjustment has a norm and no clip value. The rule turns it into a direction u
+        and a new state, and the master weight p becomes `p - decay * p - rate * u`. An entry that has a direction takes
+        that as u. Each average then moves towards the stored parameter as by `Blend.LERP`, and the counts advance.
+        """
+
+    def directions_(self, batch: Batch, adjustment: Adjustment, step: Step) -> None:
+        """Write the u that the rule would give to each direction that is not None. Nothing else changes."""
+
+    def direction_norms(self, batch: Batch, adjustment: Adjustment, step: Step, out: Tensor) -> None:
+        """Write the 2-norms of each entry's master weight and u to its row of `out`, a float64 [positions, 2].
+
+        Nothing else changes. Where the adjustment's norm is not finite, the rows mean nothing.
         """
 
 

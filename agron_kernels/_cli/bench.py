@@ -86,6 +86,7 @@ def measured(row: Row, settings: Settings, bandwidth: measure.Bandwidth) -> dict
     if target and row.kind is Kind.SPEED and settings.device.type != "cpu":
         target = min(target, 1.0)  # on a GPU the target is to match the fastest baseline
     record = {"group": row.group, "kind": row.kind.value, **row.case.labels, "target": target, "failure": None}
+    record["uncompiled_target"] = row.uncompiled_target and settings.device.type == "cpu"
     try:
         return record | _compare(row, settings, bandwidth)
     except Exception as error:  # a failure, such as running out of memory, must not lose the other rows
@@ -101,7 +102,7 @@ def _compare(row: Row, settings: Settings, bandwidth: measure.Bandwidth) -> dict
     ours = _ready(work, work.ours(None), device, once)
     if row.baseline:
         baseline = _built(row.baseline, settings)
-        name = "ordinary values" if row.baseline.size == row.case.size else row.baseline.size.label
+        name = row.baseline.op.label if row.baseline.size == row.case.size else row.baseline.size.label
         others = {name: _ready(baseline, baseline.ours(None), device, once)}
     elif once:
         others = {"eager": _ready(work, work.peers()["eager"](), device, once)}
@@ -132,6 +133,7 @@ def _compare(row: Row, settings: Settings, bandwidth: measure.Bandwidth) -> dict
         "ours": mine,
         "others": dict(zip(others, theirs, strict=True)),
         "left_out": left_out,
+        "state_bytes": work.state_bytes(),
         "bytes": sum(traffic.values()) or None,
         "bandwidth_share": statistics.median(floors) / tables.streaming_seconds(mine) if floors else None,
     }

@@ -13,7 +13,7 @@ Record = dict[str, Any]
 
 _WORK = [Column("work"), Column("size")]
 _CAPTIONS = {
-    Kind.SPEED: "Ratio: the fastest peer's median time over ours.",
+    Kind.SPEED: "Ratio: the fastest peer's median time over ours. *: a target for the ratio without torch.compile.",
     Kind.CONTRAST: "Ratio: our median time over ours on the baseline.",
     Kind.MEMORY: "Ratio: our peak extra memory over that of the unfused loss. One run each.",
 }
@@ -33,7 +33,8 @@ def met(row: Record) -> bool | None:
     """Return whether a row meets its target, or None if it has none."""
     if row["target"] is None or row["ratio"] is None:
         return None
-    return row["ratio"] >= row["target"] if row["kind"] == Kind.SPEED else row["ratio"] <= row["target"]
+    ratio = uncompiled_ratio(row) if row.get("uncompiled_target") else row["ratio"]
+    return ratio >= row["target"] if row["kind"] == Kind.SPEED else ratio <= row["target"]
 
 
 def label(row: Record) -> str:
@@ -60,6 +61,8 @@ def sheets(result: Record) -> list[Sheet]:
     if speed := finished(result, Kind.SPEED):
         if split := [row for row in speed if "device_seconds" in row["ours"]]:
             made.append(_device_and_host(split))
+        if stateful := [row for row in speed if row.get("state_bytes")]:
+            made.append(_state(stateful))
         made += [_traffic(speed), _peers(speed)]
     return made
 
@@ -156,6 +159,15 @@ def _traffic(rows: list[Record]) -> Sheet:
     return Sheet("Bandwidth and memory", columns, cells, caption)
 
 
+def _state(rows: list[Record]) -> Sheet:
+    cells = []
+    for row in rows:
+        sizes = dict(row["state_bytes"])
+        cells.append([label(row), row["size"], _figure(sizes.pop("ours")), _figure(min(sizes.values()))])
+    caption = "Bytes for each weight, without any EMA. PyTorch keeps no master weight of a 16-bit parameter."
+    return Sheet("Optimizer state", [*_WORK, *_numbers("ours", "PyTorch")], cells, caption)
+
+
 def _peers(rows: list[Record]) -> Sheet:
     cells = [
         [label(row), row["size"], "; ".join(f"{name} {_milliseconds(peer)}" for name, peer in row["others"].items())]
@@ -173,7 +185,8 @@ def _times(row: Record) -> list[str]:
 
 
 def _verdict(row: Record) -> list[str]:
-    target = "-" if row["target"] is None else f"{row['target']:g}x" + (" miss" if met(row) is False else "")
+    target = "-" if row["target"] is None else f"{row['target']:g}x{'*' * row.get('uncompiled_target', 0)}"
+    target += " miss" if met(row) is False else ""
     return [_times_as(row["ratio"]), target]
 
 

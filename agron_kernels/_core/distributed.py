@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._backends.protocol import Column, Scalar, compute_dtype
+from .._backends.reference.lists import p_norm
 from . import torch_compat
 from .scalars import as_tensor
 
@@ -51,12 +52,19 @@ def local(t: Any) -> Any:
     return torch_compat.local_shard(t) if is_dtensor(t) else t
 
 
-def like(model: Any, shard: Tensor, placements: Sequence[Any] | None = None) -> Tensor:
+def like(model: Any, shard: Tensor, placements: Sequence[Any] | None = None, shape: torch.Size | None = None) -> Tensor:
     """Wrap `shard` in a DTensor that is distributed as `model` is, if `model` is a DTensor."""
     if not is_dtensor(model):
         return shard
+    whole = model if shape is None else torch.empty(shape, device="meta")
     placements = placements or model.placements
-    return _api().DTensor.from_local(shard, model.device_mesh, placements, shape=model.shape, stride=model.stride())
+    return _api().DTensor.from_local(shard, model.device_mesh, placements, shape=whole.shape, stride=whole.stride())
+
+
+def last_dimension_shards(t: Any) -> int:
+    """Into how many parts the ranks cut the last dimension."""
+    places = zip(t.placements, t.device_mesh.shape, strict=True) if is_dtensor(t) else ()
+    return math.prod(parts for p, parts in places if getattr(p, "dim", None) in (-1, t.ndim - 1))
 
 
 def spread(t: Any) -> Any:
@@ -123,10 +131,38 @@ def meshes(tensors: Iterable[Any]) -> list[Any]:
     return sorted(dict.fromkeys(t.device_mesh for t in tensors if is_dtensor(t)), key=lambda mesh: mesh.size())
 
 
-def counts_here(t: Any, mesh: Any) -> bool:
+def _counts_here(t: Any, mesh: Any) -> bool:
     """Whether this rank is the first of those that hold the same elements. A plain tensor is a replica."""
     replicated = [p.is_replicate() for p in t.placements] if is_dtensor(t) else [True] * mesh.ndim
     return not any(index and copy for index, copy in zip(_coordinate(mesh), replicated, strict=True))
+
+
+def whole_norms(norms: Tensor, tensors: Sequence[Any], p: float, is_wide: bool) -> Tensor:
+    """The norm of each whole tensor, given the float64 `norms[i]` of its shard here, in one all-reduce for each mesh.
+
+    Elements that several ranks hold count on the first of them. The others add 0 times their norm, which is nothing
+    unless their own copy is not finite. Then all ranks get NaN, and skip the step together.
+    Unless the data `is_wide`, the squares of its norms fit into float64, and the ranks can simply add those up.
+    """
+    every = meshes(tensors)
+    for mesh in every:
+        is_member = [t is not None and getattr(t, "device_mesh", every[-1]) == mesh for t in tensors]
+        counts = [t is None or (member and _counts_here(t, mesh)) for t, member in zip(tensors, is_member, strict=True)]
+        shares = (norms if all(counts) else norms * _mask(counts, norms)).to(mesh.device_type)
+        for group in _groups(mesh):
+            if p == 2 and not is_wide:
+                dist.all_reduce(squares := shares.square(), group=group)
+                shares = squares.sqrt()
+            else:
+                shares = p_norm(gather(shares, group), p, dim=0)
+        shares = shares.to(norms.device)
+        norms = shares if len(every) == 1 else torch.where(_mask(is_member, norms), shares, norms + shares)
+    return norms
+
+
+def _mask(flags: list[bool], beside: Tensor) -> Tensor:
+    mask = torch.tensor(flags, device="cpu").view(-1, *[1] * (beside.ndim - 1))
+    return mask.to(beside.device, non_blocking=True)
 
 
 def is_chunked(placement: Any, dim: int) -> bool:

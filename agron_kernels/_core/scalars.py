@@ -15,13 +15,13 @@ _NEVER_MOVED = frozenset({float, int, type(None)})
 
 
 def place(value: T, device: torch.device) -> T:
-    """A scalar, or a named tuple of them, in a form that a kernel on `device` can read without a host sync."""
+    """A scalar, a vector, or a named tuple of them, so that a kernel on `device` can read it without a host sync."""
     moved: Any = value
     if isinstance(value, Tensor):
         if value.device != device:
             if value.is_cpu and device.type == "cuda" and torch.cuda.is_current_stream_capturing():
                 raise RuntimeError("a CUDA graph would freeze a CPU scalar or a CPU generator's key; use CUDA ones")
-            moved = value.item() if value.is_cpu else value.to(device)
+            moved = value.item() if value.is_cpu and not value.ndim else value.to(device)
     elif isinstance(value, tuple) and hasattr(value, "_make"):
         for field in value:
             if type(field) not in _NEVER_MOVED and (type(field) is not Tensor or field.device != device):

@@ -20,10 +20,12 @@ import torch
 from torch import Tensor
 
 from .._backends import extension
-from .._backends.protocol import TUNED_DTYPES, Batch, Column
+from .._backends.protocol import KERNEL_DTYPES, Attached, Batch, Column
 from . import atomic, checks, dispatch, memory
 from .scalars import place
 from .staging import Entries, Entry, Staging, fits_kernels
+
+_COMPACT = (torch.int16, torch.int8, torch.uint8)
 
 
 class Signature(NamedTuple):
@@ -35,6 +37,7 @@ class Signature(NamedTuple):
     complete: bool = False  # None is an error
     fetch: bool = False  # a tensor that is only read may lie on another device
     label: Callable[[int], object] = str  # of the entry at a position
+    typed: int = 2  # as in `Batch`. From the third on, these columns may hold the integers of compact state
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -64,10 +67,10 @@ class Plan:
 
     def dtypes(self, column: int) -> set[torch.dtype]:
         """The dtypes that occur in this column, which must hold no None beside a tensor."""
-        found = set()
+        found: set[Any] = set()
         for table in self._scan.tables:
             for kind in table.kinds():
-                found.add(TUNED_DTYPES[kind[column]])
+                found.add(KERNEL_DTYPES[kind[column]])
         for part in self.parts if self._scan.odd else ():
             found.update(entry[column].dtype for entry in part.odd.values())
         return found
@@ -93,6 +96,15 @@ class Plan:
             return atomic.without_grad(primitive, batch, *arguments)
         return primitive(batch, *arguments)
 
+    def collect(self, blank: Tensor, fill: Callable[[Part, Tensor], object]) -> Tensor:
+        """Have `fill` write each part's positions of `blank`, which holds zeros, whatever device the part is on."""
+        for part in self.parts:
+            own = blank if part.device == blank.device else torch.zeros_like(blank, device=part.device)
+            fill(part, own)
+            if own is not blank:
+                blank += own.to(blank.device)
+        return blank
+
     def _run_on_copies(self, part: Part, primitive: Any, arguments: tuple[Any, ...], write: bool) -> Any:
         assert self._staging is not None
         copies = self._staging.copy_in(part.odd)
@@ -102,11 +114,11 @@ class Plan:
         return result
 
 
-def scan_tables(columns: Sequence[Column], row_major: bool, scalars: Column | None) -> list[Any]:
+def scan_tables(columns: Sequence[Column], row_major: bool, attached: Attached | None) -> list[Any]:
     """The extension's tables of the regular entries, one for each device. Each lists the odd entries that it met."""
-    tables = [extension.module.TensorTable.scan(columns, row_major, scalars)]
+    tables = [extension.module.TensorTable.scan(columns, row_major, attached)]
     while elsewhere := tables[-1].elsewhere:
-        tables.append(extension.module.TensorTable.scan(columns, row_major, scalars, only=elsewhere))
+        tables.append(extension.module.TensorTable.scan(columns, row_major, attached, only=elsewhere))
     return tables
 
 
@@ -118,9 +130,9 @@ class Scan:
         odd: the positions of all other entries, in order. Without the extension, that is all of them.
     """
 
-    def __init__(self, columns: Sequence[Column], signature: Signature, scalars: Column | None = None) -> None:
-        self.columns, self.signature, self._scalars = columns, signature, scalars
-        self.tables = [] if extension.module is None else scan_tables(columns, signature.row_major, scalars)
+    def __init__(self, columns: Sequence[Column], signature: Signature, attached: Attached | None = None) -> None:
+        self.columns, self.signature, self._attached = columns, signature, attached
+        self.tables = [] if extension.module is None else scan_tables(columns, signature.row_major, attached)
         self.odd: list[int] = []
         for table in self.tables:
             self.odd += table.odd
@@ -148,7 +160,7 @@ class Scan:
             if (i := table.first_position) is not None:
                 first: Any = self.columns[0][i]
                 name = dispatch.choose(requested, first, signature.names[0].format(signature.label(i)))
-                batch = Batch(self.columns, first.device, table, self._scalars)
+                batch = Batch(self.columns, first.device, table, self._attached, signature.typed)
                 if name == "reference" and (self.odd or len(self.tables) > 1):  # it reads the columns, not the table
                     batch = self.batch_of({i: self._entry(i) for i in table.positions}, name)
                     batch.table = table
@@ -162,8 +174,8 @@ class Scan:
             for column, t in zip(columns, entry, strict=True):
                 column[i] = t
         has_table = extension.module is not None and backend != "reference"
-        table = extension.module.TensorTable(columns, False, self._scalars) if has_table else None
-        return Batch(columns, next(iter(entries.values()))[0].device, table, self._scalars)
+        table = extension.module.TensorTable(columns, False, self._attached) if has_table else None
+        return Batch(columns, next(iter(entries.values()))[0].device, table, self._attached, self.signature.typed)
 
     def _entry(self, position: int) -> Entry:
         return tuple(column[position] for column in self.columns)
@@ -184,8 +196,9 @@ class Scan:
             all_uses += [use for use in uses if use.written or memory.identity(use.tensor) not in outputs]
 
             device = entry[0].device
-            names = {dispatch.choose(requested, use.tensor, use.name) for use in uses if use.tensor.device == device}
-            is_tuned = len(names) == 1 and all(use.tensor.dtype in TUNED_DTYPES for use in uses)
+            deciding = [use for use in uses if use.tensor.device == device and use.tensor.dtype not in _COMPACT]
+            names = {dispatch.choose(requested, use.tensor, use.name) for use in deciding}
+            is_tuned = len(names) == 1 and all(use.tensor.dtype in KERNEL_DTYPES for use in uses)
             name = names.pop() if is_tuned else "reference"
             if name == "reference":
                 is_direct = all(use.tensor.device == device for use in uses)
@@ -231,12 +244,13 @@ def _checked_uses(position: int, entry: Entry, signature: Signature) -> list[mem
         for name, written, t in zip(signature.names, signature.written, entry, strict=True)
         if t is not None or signature.complete
     ]
-    first = uses[0]
+    first, states = uses[0], list(map(id, entry[2 : signature.typed]))
     for name, _, written, t in uses:
         checks.instance(name, t, Tensor)
         if t.layout is not torch.strided or t.is_nested:
             raise TypeError(f"{name} must be dense, got a {'nested' if t.is_nested else t.layout} tensor")
-        if not (t.is_floating_point() or t.is_complex()) or t.element_size() == 1:
+        is_compact = t.dtype in _COMPACT and id(t) in states
+        if not is_compact and (not (t.is_floating_point() or t.is_complex()) or t.element_size() == 1):
             raise TypeError(f"{name} must be a floating-point tensor of 16 bits or more, got {t.dtype}")
         if t.is_complex() != first.tensor.is_complex():
             raise TypeError(f"{name} is {t.dtype}, but {first.name} is {first.tensor.dtype}")

@@ -65,6 +65,25 @@ def grad_norm(parameters: Tensor | Iterable[Tensor], norm_type: float = 2.0, *, 
     return _ops.grad_norm(_grads(parameters), _order(norm_type), backend)
 
 
+def grad_norms(parameters: Tensor | Iterable[Tensor], norm_type: float = 2.0, *, backend: str | None = None) -> Tensor:
+    """The norm of each parameter's gradient, from one read of them. It shows which layer a spike comes from.
+
+    The result is a float32 vector, or a float64 one if any gradient is. A sharded gradient has the norm of the whole.
+
+    Args:
+        parameters: a tensor or an iterable of tensors, whose `.grad` is used. One without a gradient gets 0.
+        norm_type: the order p of the norm: any positive number, or inf for the largest magnitude.
+        backend: "triton", "native" or "reference". None chooses for each tensor.
+
+    Example:
+        >>> weight, bias = nn.Parameter(torch.zeros(2)), nn.Parameter(torch.zeros(1))
+        >>> weight.grad = torch.tensor([3.0, 4.0])
+        >>> ak.grad_norms([weight, bias])
+        tensor([5., 0.])
+    """
+    return _ops.grad_norms(_grads(parameters), _order(norm_type), backend)
+
+
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor],
     max_norm: Scalar,

@@ -5,21 +5,29 @@ from __future__ import annotations
 import math
 import typing
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._backends.protocol import Adjustment, Column, Noise, Scalar, compute_dtype, real_dtype
+from .._backends.protocol import Adjustment, Column, Noise, Scalar, compute_dtype, real_dtype, widest_dtype
 from .._backends.reference.lists import p_norm
-from .._core import atomic, checks, distributed, memory, tensor_lists, torch_compat
+from .._core import atomic, checks, distributed, memory, torch_compat
 from .._core.scalars import place
 from .._core.tensor_lists import Plan, Scan, Signature
 from ._noise import NoiseStream
 
 _NAMES = ("parameters[{}].grad",)
 _SIGNATURES = {(write, noisy): Signature(_NAMES, (write,), noisy) for write in (False, True) for noisy in (False, True)}
-_READ = _SIGNATURES[False, False]
+
+
+class Norms(NamedTuple):
+    total: Tensor  # 0-d, over all gradients
+    each: Tensor  # one for each position; 0 where there is no gradient
+
+    @classmethod
+    def of_nothing(cls, count: int, device: torch.device | None) -> Norms:
+        return cls(*(torch.zeros(shape, dtype=torch.float32, device=device) for shape in ((), (count,))))
 
 
 class Gradients:
@@ -36,12 +44,15 @@ class Gradients:
         device: that of the first gradient. None if there is no gradient.
     """
 
+    device: Any
+
     def __init__(
         self, grads: Column, backend: str | None, *, write: bool = False, noisy: bool = False, plan: Plan | None = None
     ) -> None:
         self._given, self._backend = grads, backend
         self._summed: dict[int, Any] = {}  # the sparse and sharded gradients by position, each with its terms added up
         self._values = grads  # the dense local tensor of each gradient
+        self._repeats: list[tuple[int, int]] = []  # a gradient's later position, and its first
         self._meshes: list[Any] = []
         self._starts: list[int] | None = None
         self._plan = plan = plan or self._scan(_SIGNATURES[write, noisy]).plan(backend)
@@ -68,57 +79,51 @@ class Gradients:
 
     def _unwrap(self, values: list[Any], odd: list[int], noisy: bool) -> bool:
         """Drop the repeats in `values`, and replace sparse and sharded gradients. Returns whether any was changed."""
-        seen, changed = set(), False
+        seen: dict[int, int] = {}
         for i in odd:
             g = values[i]
-            if id(g) in seen:
-                values[i], changed = None, True
+            if (first := seen.setdefault(id(g), i)) != i:
+                values[i] = None
+                self._repeats.append((i, first))
             elif g.is_sparse:
                 if noisy:
                     raise ValueError(f"{_NAMES[0].format(i)} is sparse, and noise would make it dense")
                 self._summed[i] = g.detach().to(compute_dtype(g.dtype), copy=True).coalesce()
-            seen.add(id(g))
         if distributed.any_dtensor(values[i] for i in odd):
             summed = distributed.summed(values)
             self._summed |= {i: summed[i] for i in odd if distributed.is_dtensor(summed[i])}
             self._meshes, self._starts = distributed.meshes(values), list(map(distributed.stream_start, summed))
         for i, g in self._summed.items():
             values[i] = torch_compat.sparse_values(g) if g.is_sparse else distributed.local(g)
-        return changed or bool(self._summed)
+        return bool(self._repeats or self._summed)
 
     def norm(self, p: float, scale: Scalar = 1.0) -> Tensor:
         """`scale` times the norm of the gradients, as the same plain tensor on all ranks. There must be a gradient."""
-        assert self.device is not None
-        plan, scale = self._plan, place(scale, self.device)
-        is_wide = not plan.is_regular and torch.float64 in map(real_dtype, plan.dtypes(0))
-        dtype = torch.float64 if is_wide else torch.float32
+        if len(self._plan.parts) == 1 and not self._meshes:
+            return self._plan.run(self._plan.parts[0], "norm", p, place(scale, self.device), self._dtype())
+        return self.norms(p, scale).total
+
+    def norms(self, p: float, scale: Scalar = 1.0) -> Norms:
+        """As `norm`, with each gradient's own norm from the same read."""
+        plan, device, dtype, count = self._plan, self.device, self._dtype(), len(self._given)
+        scale = place(scale, device)
         if len(plan.parts) == 1 and not self._meshes:
-            return plan.run(plan.parts[0], "norm", p, scale, dtype)
-        total = self._sharded_norm(p) if self._meshes else _join(self._norms(plan, p), p)
-        return (total * scale if isinstance(scale, Tensor) or scale != 1 else total).to(dtype)
+            each = (torch.empty if plan.entries == count else torch.zeros)(count, dtype=dtype, device=device)
+            total = plan.run(plan.parts[0], "norm", p, scale, dtype, each)
+        else:
+            each = torch.zeros(count, dtype=widest_dtype(device), device=device)
+            plan.collect(each, lambda part, out: plan.run(part, "norm", p, 1.0, out.dtype, out))
+            if self._meshes:
+                grads = [self._summed.get(i, g) for i, g in enumerate(self._values)]
+                each = distributed.whole_norms(each, grads, p, is_wide=dtype is torch.float64)
+            total, each = (p_norm(each, p) * scale).to(dtype), (each * scale).to(dtype)
+        for repeat, first in self._repeats:
+            each[repeat] = each[first]
+        return Norms(total, each)
 
-    def _norms(self, plan: Plan, p: float) -> list[Tensor]:
-        return [plan.run(part, "norm", p).to(self.device) for part in plan.parts]
-
-    def _sharded_norm(self, p: float) -> Tensor:
-        """The norm over all ranks, in one all-reduce for each mesh.
-
-        Elements that several ranks hold count on the first of them. The others add 0 times their norm, which is nothing
-        unless their own copy is not finite. Then all ranks get NaN, and skip the step together.
-        """
-        grads = [self._summed.get(i, g) for i, g in enumerate(self._values)]
-        norms: list[Tensor] = []
-        for mesh in self._meshes:
-            mine = [g is not None and getattr(g, "device_mesh", self._meshes[-1]) == mesh for g in grads]
-            parts = [0 * norm for norm in norms]
-            for counted in (True, False):
-                column = [
-                    values if member and distributed.counts_here(g, mesh) == counted else None
-                    for g, values, member in zip(grads, self._values, mine, strict=True)
-                ]
-                parts += [norm * counted for norm in self._norms(tensor_lists.plan([column], _READ, self._backend), p)]
-            norms.append(p_norm(distributed.gather_over(mesh, _join(parts, p)), p).to(self.device))
-        return _join(norms, p)
+    def _dtype(self) -> torch.dtype:
+        is_wide = not self._plan.is_regular and torch.float64 in map(real_dtype, self._plan.dtypes(0))
+        return torch.float64 if is_wide else torch.float32
 
     def noise(self, std: Scalar, source: Tensor | NoiseStream) -> Noise:
         """The noise of a stream's next step, or of a fresh key. All ranks of a mesh get the first one's key."""
@@ -158,10 +163,6 @@ def borrowers(grads: Column, positions: Iterable[int]) -> list[int]:
     return sorted({later.position for _, later in memory.overlaps(uses)})
 
 
-def _join(norms: list[Tensor], p: float) -> Tensor:
-    return norms[0] if len(norms) == 1 else p_norm(torch.stack(norms), p)
-
-
 def is_finite(norm: Tensor) -> Tensor:
     return norm < math.inf  # a norm is never negative, and this is one kernel where `isfinite` takes four
 
@@ -174,6 +175,11 @@ def _nothing_to_do() -> Tensor:
 def measure(grads: Column, p: float, backend: str | None) -> Tensor:
     gradients = Gradients(grads, backend)
     return _nothing_to_do() if gradients.device is None else gradients.norm(p)
+
+
+def measure_each(grads: Column, p: float, backend: str | None) -> Tensor:
+    gradients = Gradients(grads, backend)
+    return _nothing_to_do().repeat(len(grads)) if gradients.device is None else gradients.norms(p).each
 
 
 def clip_(

@@ -33,6 +33,20 @@ library.define(
 )
 
 
+def grad_norms(grads: Column, p: float, backend: str | None) -> Tensor:
+    if library.is_traced(grads):
+        return library.ops.grad_norms(grads, p, backend)
+    return library.eagerly(_gradients.measure_each)(grads, p, backend)
+
+
+library.define(
+    "grad_norms(Tensor?[] grads, float p, str? backend) -> Tensor",
+    _gradients.measure_each,
+    lambda grads, *_: _fake_norm([g for g in grads if g is not None]).new_empty(len(grads)),
+    library.KEEPS_TABLES,
+)
+
+
 def clip_(
     grads: Column, p: float | None, max_norm: Scalar, clip_value: Scalar, noise_std: Scalar, *rest: Any
 ) -> Tensor:

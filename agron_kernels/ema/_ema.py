@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._backends.protocol import Scalar, compute_dtype
-from .._core import atomic, checks, dispatch, distributed, modules
+from .._core import atomic, checks, dispatch, distributed, modules, torch_compat
 from .._core.scalars import widen
 from . import _warmups
 from ._averages import is_averaged
@@ -22,7 +23,7 @@ from ._update import Pairs, Schedule, Update
 
 _STATE_VERSION = 1
 # Pickles leave these attributes out. Those of the first release have the last four, which are no longer used.
-_NOT_PICKLED = ("_tracked", "_open_swaps", "_slots", "_sharded_modules", "_outline", "_swaps")
+_NOT_PICKLED = ("_tracked", "_open_swaps", "_driver", "_slots", "_sharded_modules", "_outline", "_swaps")
 
 
 class EMA:
@@ -31,7 +32,8 @@ class EMA:
         average += (1 - decay) * (weight - average)
 
     Args:
-        model: the model to follow. It may be compiled, or wrapped by DDP or FSDP2.
+        model: the model to follow. It may be compiled, or wrapped by DDP or FSDP2. An iterable of parameters
+            also does, and their names are then "0", "1" and so on.
         decay: the weight of the old average, in [0, 1]: a number or a 0-d tensor.
         warmup: lowers the decay early in the run. At update t = 1, 2, ... the decay is
             `decay * (1 - exp(-t / 2000))` for "exponential", `min(decay, (1 + t) / (10 + t))` for "ratio",
@@ -40,6 +42,8 @@ class EMA:
         update_every: with a value of k, only every k-th call of `update()` moves the averages.
         buffers: "copy" the buffers, "average" the floating-point ones and copy the rest, or "ignore" them all.
             Under "average", an element of a buffer that is not finite leaves its average unchanged.
+        trainable_only: keep only the parameters that require a gradient now, and no buffer. This suits LoRA.
+        start_after: so many updates copy the weights, before the averaging and its warm-up begin.
         device: where to keep the averages. By default each is on the device of its tensor.
         backend: "triton", "native" or "reference". None chooses for each tensor.
 
@@ -61,25 +65,41 @@ class EMA:
         4.0
     """
 
+    # Pickles of earlier releases do not have these.
+    _start_after = 0
+    _trained: set[str] | None = None  # under `trainable_only`, the names that did and did not require a gradient
+    _frozen: set[str] | None = None
+    _driver: weakref.ref[Any] | None = None  # the optimizer or TrainStep that was last seen to have this EMA
+
     def __init__(
         self,
-        model: nn.Module,
+        model: nn.Module | Iterable[Tensor],
         decay: Scalar = 0.999,
         *,
         warmup: str | Callable[[Any, Tensor], Scalar] | None = None,
         update_every: int = 1,
         buffers: str = "copy",
+        trainable_only: bool = False,
+        start_after: int = 0,
         device: torch.device | str | None = None,
         backend: str | None = None,
     ) -> None:
-        checks.instance("model", model, nn.Module)
+        model = _as_module(model)
         checks.choice("buffers", buffers, ("copy", "average", "ignore"))
+        checks.instance("trainable_only", trainable_only, bool)
+        if trainable_only:
+            if buffers == "average":
+                raise ValueError('trainable_only=True keeps no buffer, so it cannot go with buffers="average"')
+            slots, buffers = modules.slots(model), "ignore"
+            self._trained = {name for name, slot in slots.items() if slot.tensor.requires_grad}
+            self._frozen = set(slots) - self._trained
         dispatch.requested(backend)
         self.decay = checks.scalar("decay", decay, checks.UNIT)
         if warmup is not None and not callable(warmup):
             checks.choice("warmup", warmup, _warmups.BY_NAME)
         self._warmup = warmup
         self._update_every = checks.integer("update_every", update_every, 1)
+        self._start_after = checks.integer("start_after", start_after, 0)
         self._buffers, self._backend, self._fetch = buffers, backend, device is not None
         self._model = model
         self._tracked: Tracked | None = None
@@ -88,22 +108,26 @@ class EMA:
         for name, slot in self._slots_of(model).items():
             self.shadow[name] = _shadow_of(name, slot.tensor, device)
         if not self.shadow:
-            raise ValueError("model has no parameter or buffer to average")
+            raise ValueError(
+                f"model has no {'trainable parameter' if trainable_only else 'parameter or buffer'} to average"
+            )
         self.num_updates = torch.zeros((), dtype=torch.int64, device=next(iter(self.shadow.values())).device)
         self._calls_since_update = torch.zeros_like(self.num_updates)
 
     def update(self) -> None:
         """Move the averages towards the model's weights. Call it after each optimizer step."""
+        held = getattr(self._driver and self._driver(), "ema", None)
+        if held is self or (isinstance(held, list | tuple) and self in held):
+            checks.warn_once("this EMA is given to an optimizer or a TrainStep, so update() moves it a second time")
         plan_update(self).finish()
 
-    def copy_to(self, model: nn.Module) -> None:
+    def copy_to(self, model: nn.Module | Iterable[Tensor]) -> None:
         """Overwrite the weights of a model with the averages. If any of them does not fit, none is written.
 
         Args:
             model: this EMA's model, or another one with the same names and shapes.
         """
-        checks.instance("model", model, nn.Module)
-        atomic.commit(Copies("the shadow", _tensors_in(self, model), self.shadow).run)
+        atomic.commit(Copies("the shadow", _tensors_in(self, _as_module(model)), self.shadow).run)
 
     def swapped(self) -> SwappedBlock:
         """Return a context manager that gives the model the averages inside its block.
@@ -126,7 +150,7 @@ class EMA:
         """Load a saved state. If any part of it does not fit, nothing changes.
 
         Args:
-            state: what `state_dict` returned. Without a warm-up, `{"shadow": {...}}` alone is enough.
+            state: what `state_dict` returned. Without `warmup` and `start_after`, `{"shadow": {...}}` alone is enough.
         """
         atomic.commit(plan_load(self, state))
 
@@ -143,7 +167,15 @@ class EMA:
         modules.reshard(model)
         # A weight that was tied after the EMA was made keeps an average under each of its names.
         slots = modules.slots(model) | {name: slot for name, slot in modules.all_slots(model) if name in self.shadow}
-        return {n: s for n, s in slots.items() if not (s.is_buffer and self._buffers == "ignore")}
+        slots = {n: s for n, s in slots.items() if not (s.is_buffer and self._buffers == "ignore")}
+        if self._trained is None:
+            return slots
+        # A trainable parameter with a new name is included, so that it is refused as one that has no average.
+        trainable = {name for name, slot in slots.items() if slot.tensor.requires_grad} - self._trained
+        new = set() if self._frozen is None else trainable - self._frozen
+        if model is self._model and (unfrozen := sorted(trainable - new)):
+            checks.warn_once(f"the EMA keeps no average of what was frozen when it was made: {', '.join(unfrozen)}")
+        return {name: slot for name, slot in slots.items() if name in self._trained or name in new}
 
     def _track(self) -> Tracked:
         """The same object for as long as the model and the shadow hold the same tensors. Every step calls this."""
@@ -158,6 +190,25 @@ class EMA:
 
     def _pairs(self) -> Pairs:
         return self._track().pairs
+
+
+def driven_by(owner: Any) -> tuple[EMA, ...]:
+    """The EMAs in `owner.ema`, which is None, one of them or a list. They note that `owner` updates them."""
+    held = owner.ema
+    emas = () if held is None else tuple(held) if isinstance(held, list | tuple) else (held,)
+    for ema in emas:
+        if not isinstance(ema, EMA):
+            raise TypeError(f"ema must be an EMA, a list of them or None, got {type(ema).__name__}")
+        ema._driver = weakref.ref(owner)
+    if len(emas) > 1 and len(set(map(id, emas))) < len(emas):
+        raise ValueError("ema lists the same EMA twice")
+    return emas
+
+
+def update_as_driver(ema: EMA) -> None:
+    """Call `update()`, which a subclass may have overridden, without its warning."""
+    ema._driver = None
+    ema.update()
 
 
 def is_beside_model(ema: EMA) -> bool:
@@ -180,7 +231,7 @@ def plan_update(ema: EMA, parameters: tuple[Tensor, ...] = ()) -> Update:
     if parameters and ema._fetch:
         require_beside_model(ema)
     decay = widen(checks.scalar("decay", ema.decay, checks.UNIT))
-    weight = 1 - _warmups.next_decay(ema._warmup, decay, ema.num_updates)
+    weight = 1 - _warmups.next_decay(ema._warmup, decay, ema.num_updates, ema._start_after)
     schedule = Schedule(weight, ema._update_every, ema.num_updates, ema._calls_since_update)
     arguments = tracked.pairs, schedule, parameters, ema._backend, ema._fetch
     try:
@@ -200,7 +251,8 @@ def plan_swap(ema: EMA, model: nn.Module) -> Swap:
 
 def plan_load(ema: EMA, state: Mapping[str, Any]) -> Callable[[], None]:
     """Check a saved state, and return the function that loads it. That function cannot fail, and may be repeated."""
-    checks.state("EMA", state, _STATE_VERSION, ["shadow"] if ema._warmup is None else ["shadow", "num_updates"])
+    needs_count = ema._warmup is not None or ema._start_after > 0
+    checks.state("EMA", state, _STATE_VERSION, ["shadow", *["num_updates"] * needs_count])
     checks.instance("shadow", state["shadow"], Mapping)
     updates, calls = (_count(key, state.get(key, 0)) for key in ("num_updates", "calls_since_update"))
     copies = Copies("the saved shadow", ema.shadow, state["shadow"])
@@ -211,6 +263,17 @@ def plan_load(ema: EMA, state: Mapping[str, Any]) -> Callable[[], None]:
         ema._calls_since_update.fill_(calls % ema._update_every)
 
     return load
+
+
+def _as_module(model: Any) -> nn.Module:
+    if isinstance(model, nn.Module):
+        return model
+    if isinstance(model, Tensor | Mapping | set | str) or not isinstance(model, Iterable):
+        raise TypeError(f"model must be a Module or an ordered iterable of parameters, got {type(model).__name__}")
+    holder, parameters = nn.Module(), list(model)
+    checks.tensors("model", parameters)
+    torch_compat.parameter_table(holder).update((str(i), p) for i, p in enumerate(parameters))
+    return holder
 
 
 def _tensors_in(ema: EMA, model: nn.Module) -> dict[str, Tensor]:

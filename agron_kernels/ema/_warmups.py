@@ -23,11 +23,14 @@ BY_NAME: dict[str, Warmup] = {
 }
 
 
-def next_decay(warmup: str | Warmup | None, decay: Scalar, num_updates: Tensor) -> Scalar:
+def next_decay(warmup: str | Warmup | None, decay: Scalar, num_updates: Tensor, start_after: int = 0) -> Scalar:
     """The decay of the next update. It is computed on the device of `num_updates`, which avoids a host sync."""
+    device = num_updates.device
+    if start_after:  # Until then the decay is 0, which copies. The warm-up begins afterwards.
+        later = next_decay(warmup, decay, (num_updates - start_after).clamp(min=0))
+        return widen(num_updates >= start_after) * place(later, device)
     if warmup is None:
         return decay
-    device = num_updates.device
     schedule = BY_NAME[warmup] if isinstance(warmup, str) else warmup
     warmed = schedule(place(decay, device), num_updates.to(widest_dtype(device)) + 1)
     return widen(checks.scalar("the decay from warmup", warmed, checks.UNIT))

@@ -19,7 +19,8 @@ from .._core import atomic, checks, dispatch, distributed
 from ..clip import clip_grad_norm_, grad_norm
 from ..clip._noise import NoiseStream
 from ..ema import EMA
-from ..ema._ema import plan_load
+from ..ema._ema import driven_by, plan_load
+from ..optim._frame import FusedOptimizer
 from . import _bypass, _trainer_state
 from ._causal_loss import CausalLoss, language_model, why_unpatchable
 
@@ -32,7 +33,7 @@ class FusedTrainer(Trainer):
         g = g * min(1, max_grad_norm / (norm + 1e-6)) + noise_std * N(0, 1)
 
     A step whose gradient is not finite changes neither the weights nor the EMA. It runs on one device or under DDP.
-    If its optimizer is an `ak.AdamW` with an `ema`, that average is saved and resumed with the checkpoints too.
+    If its optimizer is one of this package with an `ema`, those averages are saved and resumed with each checkpoint.
 
     Args:
         *args: the positional arguments of `Trainer`.
@@ -169,7 +170,7 @@ class FusedTrainer(Trainer):
 
         It must then get to see that gradient. A step without any gradients is not skipped, and would move its EMA.
         """
-        if self.optimizer is None or self._optimizer_ema() is None:
+        if self.optimizer is None or not self._optimizer_emas():
             return False
         parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
         return not math.isfinite(grad_norm(parameters, backend=self._backend))
@@ -221,8 +222,8 @@ class FusedTrainer(Trainer):
         directory = output_dir or str(self.args.output_dir)
         if self.args.should_save and (self.ema or self.noise_std):
             _trainer_state.save(directory, self._noise, self.ema)
-        if self.args.should_save and (optimizer_ema := self._optimizer_ema()) is not None:
-            _trainer_state.save_optimizer_ema(directory, optimizer_ema)
+        if self.args.should_save and (emas := self._optimizer_emas()):
+            _trainer_state.save_optimizer_emas(directory, emas)
         super().save_model(output_dir, *args, **kwargs)
 
     def _begin(self) -> None:
@@ -248,33 +249,39 @@ class FusedTrainer(Trainer):
     def _new_ema(self) -> EMA | None:
         if self._ema_decay is None:
             return None
-        return _trainer_state.TrainedEMA(self.model, self._ema_decay, self._backend)
+        return EMA(self.model, self._ema_decay, trainable_only=True, backend=self._backend)
 
-    def _optimizer_ema(self) -> EMA | None:
-        """The average that a fused optimizer updates in its step."""
+    def _optimizer_emas(self) -> tuple[EMA, ...]:
+        """The averages that a fused optimizer updates in its step."""
         optimizer: Any = self.optimizer
         while hasattr(optimizer, "optimizer"):  # accelerate wraps it
             optimizer = optimizer.optimizer
-        ema = getattr(optimizer, "ema", None)
-        return ema if isinstance(ema, EMA) else None
+        has_emas = isinstance(optimizer, FusedOptimizer) or isinstance(getattr(optimizer, "ema", None), EMA)
+        return driven_by(optimizer) if has_emas else ()
 
-    def _plan_loads(self, saved: Mapping[str, Any], ema: EMA | None) -> dict[str, Callable[[], None] | None]:
-        """Check the saved averages. For each one in use, maps its file to the function that loads it, or to None."""
+    def _plan_loads(self, saved: Mapping[str, Any], ema: EMA | None) -> tuple[list[Callable[[], None]], list[str]]:
+        """Check the saved averages. Returns the functions that load those in use, and the files that lack one."""
         parts = {
-            _trainer_state.FILE_NAME: (ema, saved["ema"]),
-            _trainer_state.OPTIMIZER_EMA_FILE_NAME: (self._optimizer_ema(), saved["optimizer_ema"]),
+            _trainer_state.FILE_NAME: (() if ema is None else (ema,), saved["ema"]),
+            _trainer_state.OPTIMIZER_EMA_FILE_NAME: (self._optimizer_emas(), saved["optimizer_ema"]),
         }
-        return {
-            file: None if state is None else plan_load(average, state)
-            for file, (average, state) in parts.items()
-            if average is not None
-        }
+        loads: list[Callable[[], None]] = []
+        lacking = []
+        for file, (emas, states) in parts.items():
+            if emas and states is None:
+                lacking.append(file)
+            elif emas:
+                states = states if isinstance(states, list) else [states]
+                if len(states) != len(emas):
+                    raise ValueError(f"{file} holds {len(states)} averages, but {len(emas)} are in use")
+                loads += map(plan_load, emas, states)
+        return loads, lacking
 
     def _load_averages(self, saved: Mapping[str, Any], ema: EMA | None) -> None:
-        loads = self._plan_loads(saved, ema)
-        for file in (file for file, load in loads.items() if load is None):
+        loads, lacking = self._plan_loads(saved, ema)
+        for file in lacking:
             checks.warn(f"the checkpoint has no EMA in {file}, so none is loaded")
-        atomic.commit(lambda: [load() for load in loads.values() if load is not None])
+        atomic.commit(lambda: [load() for load in loads])
 
 
 @dataclasses.dataclass(eq=False)

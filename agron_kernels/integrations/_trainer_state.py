@@ -4,40 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
 
-from .._core import checks, modules
+from .._core import checks
 from ..clip._noise import NoiseStream
 from ..ema import EMA
 
 FILE_NAME = "agron_kernels.pt"
-OPTIMIZER_EMA_FILE_NAME = "agron_kernels_optimizer_ema.pt"  # holds an `EMA.state_dict()`, which has its own version
+OPTIMIZER_EMA_FILE_NAME = "agron_kernels_optimizer_ema.pt"  # an `EMA.state_dict()`, or a list of several
 _VERSION = 1
 
 
 class TrainedEMA(EMA):
-    """Averages only the parameters that require a gradient when it is made. A frozen one is its own average."""
-
-    _frozen: set[str] | None = None  # pickles of the first release do not have it
-
-    def __init__(self, model: nn.Module, decay: float, backend: str | None) -> None:
-        slots = modules.slots(model)
-        self._trained = {name for name, slot in slots.items() if slot.tensor.requires_grad}
-        self._frozen = set(slots) - self._trained
-        super().__init__(model, decay, buffers="ignore", backend=backend)
-
-    def _slots_of(self, model: nn.Module) -> dict[str, modules.Slot]:
-        """A trainable parameter with a new name is included, so that it is refused as one that has no average."""
-        slots = super()._slots_of(model)
-        trainable = {name for name, slot in slots.items() if slot.tensor.requires_grad} - self._trained
-        new = set() if self._frozen is None else trainable - self._frozen
-        if model is self._model and (unfrozen := sorted(trainable - new)):
-            checks.warn_once(f"the EMA keeps no average of what was frozen when training began: {', '.join(unfrozen)}")
-        return {name: slot for name, slot in slots.items() if name in self._trained or name in new}
+    """Pickled trainers of earlier releases name this class."""
 
 
 def save(directory: str, noise: NoiseStream | None, ema: EMA | None) -> None:
@@ -45,8 +27,9 @@ def save(directory: str, noise: NoiseStream | None, ema: EMA | None) -> None:
     _write(state, os.path.join(directory, FILE_NAME))
 
 
-def save_optimizer_ema(directory: str, ema: EMA) -> None:
-    _write(ema.state_dict(), os.path.join(directory, OPTIMIZER_EMA_FILE_NAME))
+def save_optimizer_emas(directory: str, emas: Sequence[EMA]) -> None:
+    states = [ema.state_dict() for ema in emas]
+    _write(states[0] if len(states) == 1 else states, os.path.join(directory, OPTIMIZER_EMA_FILE_NAME))
 
 
 def load(directory: str) -> Mapping[str, Any]:
@@ -58,7 +41,7 @@ def load(directory: str) -> Mapping[str, Any]:
     return {**state, "optimizer_ema": _read(os.path.join(directory, OPTIMIZER_EMA_FILE_NAME), None)}
 
 
-def _write(state: Mapping[str, Any], path: str) -> None:
+def _write(state: Any, path: str) -> None:
     """If the write fails or is interrupted, an earlier file at this path stays whole."""
     os.makedirs(os.path.dirname(path), exist_ok=True)
     unfinished = f"{path}.unfinished"

@@ -1,8 +1,12 @@
-"""Optimizers whose step also unscales, clips, adds noise and updates a moving average."""
+"""Optimizers whose step also unscales, clips, skips spikes, adds noise and updates moving averages."""
 
 from .._core.exports import publish
-from ._adamw import AdamW
+from ._adam import Adam, AdamW
+from ._lamb import LAMB
+from ._lion import Lion
+from ._muon import Muon
+from ._sgd import SGD
 
-__all__ = ["AdamW"]
+__all__ = ["LAMB", "SGD", "Adam", "AdamW", "Lion", "Muon"]
 
 publish(__name__)

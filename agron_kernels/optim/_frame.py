@@ -2,45 +2,51 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterable, Mapping
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from .._backends.protocol import Scalar
-from .._core import checks, dispatch, distributed, snapshot, torch_compat
+from .._core import atomic, checks, dispatch, distributed, snapshot, torch_compat
 from .._core.scalars import widen
-from ..clip._gradients import is_finite
-from ..clip._noise import NoiseStream
+from ..clip._gradients import Norms, is_finite
 from ..ema import EMA
 from ..ema._ema import require_beside_model
-from . import _saving
+from . import _saving, _storage
+from ._columns import Columns
+from ._guarding import plan_guard_loads, saved_guards
 from ._handover import StepInput, handed_to
 from ._hyperparameters import Reader
 from ._parameters import Parameters
 from ._rule import Rule
-from ._stabilisers import NoiseOwner, Stabilisers, noise_stream_of
-from ._step import Setup, take_step, zero_norm
-from ._storage import Float32Storage
+from ._stabilisers import Guard, NoiseOwner, Stabilisers, noise_stream_of
+from ._step import Setup, no_norms, take_step
+
+Averages = EMA | Sequence[EMA] | None
 
 # The first values of the attributes that a pickle may lack. They are not class attributes, because a wrapper such as
 # Lightning's inherits from the optimizer's class, and forwards only what it does not find there.
-_FIRST_VALUES = dict.fromkeys(("_last", "_filled_for", "_partition", "_loading", "_stream")) | {"_has_stepped": False}
+_FIRST_VALUES = {"_has_stepped": False} | dict.fromkeys(
+    ("clip", "skip", "grad_norms", "_gate", "_columns", "_filled_for", "_partition", "_loading", "_stream")
+)
 
 
 class FusedOptimizer(torch.optim.Optimizer, NoiseOwner, torch_compat.HandlesGradScaler):
-    """Unscaling, overflow check, clip, noise, update and EMA in two passes, with no host sync.
+    """Unscaling, overflow check, spike guards, clip, noise, update and EMA in two passes, with no host sync.
 
     Declare an optimizer as `class Name(FusedOptimizer, rule=Rule(...))`.
     """
 
     _rule: ClassVar[Rule]
     _reader: ClassVar[Reader]
-    _storage: ClassVar[Float32Storage]
 
-    _last: Parameters | None  # of the last step
+    grad_norm: Tensor
+    grad_norms: Tensor
+    _gate: Tensor | None  # where a guard was consulted in the last step: finite unless that was skipped
+    _columns: Columns | None  # of the last step
     _filled_for: tuple[list[int], snapshot.Snapshot] | None  # the groups' lists when `state` was last filled
     _has_stepped: bool  # since a group was last added
     _partition: Any
@@ -49,32 +55,28 @@ class FusedOptimizer(torch.optim.Optimizer, NoiseOwner, torch_compat.HandlesGrad
     def __init_subclass__(cls, rule: Rule | None = None, **options: Any) -> None:
         super().__init_subclass__(**options)
         if rule is not None:
-            cls._rule, cls._reader, cls._storage = rule, Reader(rule), Float32Storage(rule.slots)
+            cls._rule, cls._reader = rule, Reader(rule)
 
     def __init__(
-        self,
-        params: Iterable[Any],
-        defaults: dict[str, Any],
-        *,
-        max_norm: Scalar | None,
-        noise_std: Scalar,
-        ema: EMA | None,
-        generator: torch.Generator | None,
-        backend: str | None,
-    ) -> None:
+        self, params: Iterable[Any], defaults: dict[str, Any],
+        max_norm: Scalar | None, clip: Guard | None, skip: Guard | None, noise_std: Scalar, ema: Averages,
+        state_dtype: str, generator: torch.Generator | None, backend: str | None, differentiable: bool = False,
+    ) -> None:  # fmt: skip
+        if differentiable:
+            raise ValueError("differentiable=True is not supported: autograd cannot see inside the fused step")
         vars(self).update(_FIRST_VALUES)
-        self.max_norm, self.noise_std, self.ema = max_norm, noise_std, ema
+        self.max_norm, self.clip, self.skip, self.noise_std, self.ema = max_norm, clip, skip, noise_std, ema
         self._generator, self._backend = generator, backend
         self._partition = torch_compat.group_of_constructing_zero_optimizer()
-        self._check_partition(Stabilisers.of(self))
+        self._check_partition(stabilisers := Stabilisers.of(self))
         checks.instance("generator", generator, torch.Generator, optional=True)
         dispatch.requested(backend)
-        super().__init__(params, defaults)
-        if ema is not None:
-            require_beside_model(ema)
-        noise_stream_of(self)
-        _saving.note_stream(self.param_groups, self._stream)
-        self.grad_norm = zero_norm(Parameters.of(self.param_groups))
+        # A distributed checkpoint must have every key of the live groups, and PyTorch's have no "state_dtype".
+        super().__init__(params, defaults if state_dtype == "float32" else defaults | {"state_dtype": state_dtype})
+        for average in stabilisers.ema:
+            require_beside_model(average)
+        _saving.note_helpers(self.param_groups, noise_stream_of(self), saved_guards(self))
+        record(self, no_norms(Parameters.of(self.param_groups)))
 
     @property  # type: ignore[override]
     def state(self) -> Any:
@@ -96,8 +98,8 @@ class FusedOptimizer(torch.optim.Optimizer, NoiseOwner, torch_compat.HandlesGrad
 
     @property
     def skipped(self) -> Tensor:
-        """Whether the last step was skipped for a non-finite gradient, as a 0-d boolean tensor."""
-        return ~is_finite(self.grad_norm)
+        """Whether the last step was skipped, for a non-finite gradient or a spike, as a 0-d boolean tensor."""
+        return ~is_finite(self.grad_norm if self._gate is None else self._gate)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters with hyperparameters of their own, as in `torch.optim.Optimizer`."""
@@ -111,6 +113,8 @@ class FusedOptimizer(torch.optim.Optimizer, NoiseOwner, torch_compat.HandlesGrad
             distributed.refuse_hidden_shards([p[1] if isinstance(p, tuple) else p for p in given])
         self._has_stepped = False
         super().add_param_group(param_group)
+        if "state_dtype" in param_group:  # The extension knows the names by their identity.
+            param_group["state_dtype"] = sys.intern(str(param_group["state_dtype"]))
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one step on the parameters that have a gradient.
@@ -129,29 +133,25 @@ class FusedOptimizer(torch.optim.Optimizer, NoiseOwner, torch_compat.HandlesGrad
             given = StepInput(None, scale, Stabilisers.of(self), noise_stream_of(self))
         self._check_partition(given.stabilisers)
 
-        parameters = Parameters.of(self.param_groups, self._last)
-        if parameters is not self._last:
+        groups, columns = self.param_groups, self._columns
+        parameters = Parameters.of(groups, None if columns is None else columns.parameters)
+        settings = self._reader.read(groups, parameters.group_of, self._options)
+        shaping = self._reader.shaping(settings)
+        if columns is None or columns.parameters is not parameters or columns.shaping != shaping:
             self._drop_unused_state(parameters)
-            self._last = parameters
-        setup = Setup(
-            rule=self._rule.name,
-            storage=self._storage,
-            parameters=parameters,
-            state=self.state,
-            settings=self._reader.read(self.param_groups, parameters.group_of, self._options()),
-            backend=self._backend,
-            found_inf=getattr(self, "found_inf", None),
-            partition=self._partition,
-        )
+            columns = self._columns = Columns(self._rule, parameters, shaping)
+        found_inf = getattr(self, "found_inf", None)
+        setup = Setup(self._rule, columns, groups, self.state, settings, self._backend, found_inf, self._partition)
         self._has_stepped, self._filled_for = True, None
-        self.grad_norm = take_step(setup, given)
+        norms, gate = take_step(setup, given)
+        record(self, norms, gate if given.stabilisers.is_guarded else None)
         return loss
 
     def state_dict(self) -> dict[str, Any]:
-        """The state in PyTorch's layout, with a "version", and with the noise stream in the first group."""
+        """The state in PyTorch's layout, with a "version". The first group also holds the noise, `skip` and `clip`."""
         self._drop_unused_state(Parameters.of(self.param_groups))
-        _saving.note_stream(self.param_groups, self._stream)
-        return {"version": _saving.VERSION, **super().state_dict()}
+        _saving.note_helpers(self.param_groups, self._stream, saved_guards(self))
+        return {"version": _saving.version_of(self.param_groups), **_saving.with_byte_pairs(super().state_dict())}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a state of this class or of PyTorch's class of the same name, or raise with nothing changed."""
@@ -163,43 +163,61 @@ class FusedOptimizer(torch.optim.Optimizer, NoiseOwner, torch_compat.HandlesGrad
         def convert(_: Any, saved: dict[str, Any]) -> dict[str, Any] | None:
             if self._loading is not token:
                 return None
-            loader = _saving.Loader(type(self).__name__, self._storage, self._check_group)
-            return loader.converted(saved, self.param_groups, self._stream)
+            return _saving.Loader(self, self._rule, self._check_group).converted(saved, self._stream)
 
         with self.register_load_state_dict_pre_hook(convert):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        own = ("max_norm", "noise_std", "ema", "grad_norm", "_generator", "_backend", "_stream")
+        public = ("max_norm", "clip", "skip", "noise_std", "ema", "grad_norm", "grad_norms")
+        own = (*public, "_gate", "_generator", "_backend", "_stream")
         return super().__getstate__() | {name: getattr(self, name) for name in own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Takes a pickle, or what `load_state_dict` has converted. One update of the attributes commits it all."""
-        stream: NoiseStream | None = _saving.take_stream(state["param_groups"])
-        missing = {name: value for name, value in _FIRST_VALUES.items() if not hasattr(self, name)}
-        super().__setstate__(missing | (state if stream is None else state | {"_stream": stream}))
+        """Takes a pickle, or what `load_state_dict` has converted."""
+        stream, guards = _saving.take_helpers(state["param_groups"])
+        guard_loads = plan_guard_loads(self, guards)
+        state = {name: value for name, value in _FIRST_VALUES.items() if not hasattr(self, name)} | state
+        if "grad_norms" in state and state["grad_norms"] is None:
+            state["grad_norms"] = no_norms(Parameters.of(state["param_groups"])).each
+        assign = super().__setstate__
+
+        def commit() -> None:
+            assign(state if stream is None else state | {"_stream": stream})
+            for load in guard_loads:
+                load()
+
+        atomic.commit(commit)
 
     def _options(self) -> dict[str, Any]:
-        own = {"max_norm": self.max_norm, "noise_std": self.noise_std, "ema": self.ema}
+        own = {name: getattr(self, name) for name in Stabilisers._fields}
         return own | {"generator": self._generator, "backend": self._backend}
 
     def _check_group(self, group: Mapping[str, Any]) -> None:
         self._reader.checked(group, self._options())
 
     def _check_partition(self, stabilisers: Stabilisers) -> None:
-        if self._partition is not None and (stabilisers.ema is not None or not checks.is_zero(stabilisers.noise_std)):
+        if self._partition is None:
+            return
+        if stabilisers.ema or not checks.is_zero(stabilisers.noise_std):
             raise ValueError(
                 "under ZeroRedundancyOptimizer each rank steps only some parameters, so ema and noise_std cannot be "
                 "part of the step; call EMA.update() and add_grad_noise_() yourself, or give them to TrainStep"
+            )
+        if stabilisers.is_guarded:
+            raise ValueError(
+                "under ZeroRedundancyOptimizer each rank steps only some parameters, so clip and skip cannot be part "
+                "of the step; give them to TrainStep"
             )
 
     def _fill(self, state: dict[Tensor, Any]) -> None:
         lists = [group["params"] for group in self.param_groups]
         ids = list(map(id, lists))
         if self._filled_for is None or ids != self._filled_for[0] or not self._filled_for[1].holds():
-            for p in itertools.chain.from_iterable(lists):
-                if _saving.needs_state(p) and not state.get(p):
-                    state[p] = self._storage.made_for(p, {})
+            for group in self.param_groups:
+                for p in group["params"]:
+                    if _saving.needs_state(p) and not state.get(p):
+                        state[p] = _storage.made_for(self._rule, group, p, {})
             self._filled_for = ids, snapshot.take(m if isinstance(m, list) else list(m) for m in lists)
 
     def _drop_unused_state(self, parameters: Parameters) -> None:
@@ -209,3 +227,8 @@ class FusedOptimizer(torch.optim.Optimizer, NoiseOwner, torch_compat.HandlesGrad
             count = state[p].get("step", 0)
             if getattr(count, "is_meta", False) or count == 0:
                 del state[p]
+
+
+def record(optimizer: FusedOptimizer, norms: Norms, gate: Tensor | None = None) -> None:
+    """Note what a step has measured."""
+    (optimizer.grad_norm, optimizer.grad_norms), optimizer._gate = norms, gate

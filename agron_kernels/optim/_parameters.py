@@ -47,8 +47,12 @@ class Parameters:
         """How an error message names the parameter."""
         return "param_groups[{}]['params'][{}]".format(*self._places[position])
 
-    def gather(self, state: Mapping[Tensor, Any], keys: tuple[str, ...]) -> list[Column]:
-        """For each key, that part of every parameter's state, or None.
+    def group(self, position: int) -> int:
+        """The number of the parameter's group."""
+        return self._places[position][0]
+
+    def gather(self, state: Mapping[Tensor, Any], keys: tuple[tuple[str, ...], ...]) -> list[Column]:
+        """For each tuple of keys, the first of those parts that each parameter's state has, or None.
 
         The result is never kept between steps: users replace state to offload it, and expect its memory to be freed.
         """
@@ -58,7 +62,7 @@ class Parameters:
             except TypeError:  # some mapping is not a dict
                 pass
         states: list[Any] = modules.look_up(self.tensors, state.keys(), state.values(), {})
-        return [[own.get(key) for own in states] for key in keys]
+        return [[next((own[key] for key in options if key in own), None) for own in states] for options in keys]
 
 
 def _same_objects(first: tuple[Any, ...], second: tuple[Any, ...]) -> bool:

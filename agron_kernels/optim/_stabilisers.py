@@ -1,36 +1,58 @@
-"""The settings that belong to a whole step and not to a parameter group: the clip, the noise and the average."""
+"""The settings that belong to a whole step and not to a parameter group: clips, skip, noise and averages."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from .._backends.protocol import Scalar
 from .._core import checks
+from ..clip import AdaGC, SpikeSkip
 from ..clip._noise import NoiseStream
 from ..ema import EMA
+from ..ema._ema import driven_by
+
+Guard = Callable[[Tensor], Any]
 
 
 class Stabilisers(NamedTuple):
     """What a step does besides updating the weights. Optimizers and `TrainStep` have attributes of these names."""
 
-    max_norm: Scalar | None
-    noise_std: Scalar
-    ema: EMA | None
+    max_norm: Scalar | None = None
+    noise_std: Scalar = 0.0
+    ema: tuple[EMA, ...] = ()
+    clip: Guard | None = None
+    skip: Guard | None = None
 
     @classmethod
     def of(cls, owner: Any) -> Stabilisers:
         """The checked attributes of `owner`, which a user may have changed since the last step."""
-        checks.instance("ema", owner.ema, EMA, optional=True)
         max_norm = None if owner.max_norm is None else checks.scalar("max_norm", owner.max_norm, checks.POSITIVE_OR_INF)
-        return cls(max_norm, checks.scalar("noise_std", owner.noise_std, checks.NON_NEGATIVE), owner.ema)
+        noise_std, clip, skip = checks.scalar("noise_std", owner.noise_std, checks.NON_NEGATIVE), owner.clip, owner.skip
+        if clip is not None or skip is not None:
+            _check_guard("clip", clip, misplaced=SpikeSkip)
+            _check_guard("skip", skip, misplaced=AdaGC)
+        return cls(max_norm, noise_std, driven_by(owner), clip, skip)
+
+    @property
+    def is_guarded(self) -> bool:
+        """Whether a step may be skipped although its gradients are finite."""
+        return self.clip is not None or self.skip is not None
 
     @property
     def limit(self) -> Scalar:
         """`max_norm`, with infinity for no clip."""
         return math.inf if self.max_norm is None else self.max_norm
+
+
+def _check_guard(name: str, guard: Any, misplaced: type) -> None:
+    if guard is not None and (not callable(guard) or isinstance(guard, type | misplaced)):
+        example = "AdaGC()" if name == "clip" else "SpikeSkip()"
+        raise TypeError(f"{name} must be a function of gradient norms, such as ak.{example}, got {guard!r}")
 
 
 class NoiseOwner:

@@ -1,36 +1,38 @@
-"""One step of a fused optimizer: gather and check all tensors, measure the norm, and only then write."""
+"""One step of a fused optimizer: gather and check all tensors, measure the norms, and only then write."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import MutableMapping
+from collections.abc import MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._backends.protocol import Adjustment, Column, GroupSettings, Step
+from .._backends.protocol import MOST_AVERAGES, Adjustment, GroupSettings, Step
 from .._backends.reference.lists import p_norm
 from .._core import distributed
 from .._core.scalars import place, widen
-from .._core.tensor_lists import Plan, Scan, Signature, gradients_of
-from ..clip._gradients import Gradients, is_finite
+from .._core.tensor_lists import Plan, gradients_of
+from ..clip._gradients import Gradients, Norms, is_finite
 from ..clip._noise import NoiseStream
 from ..ema._ema import plan_update
 from ..ema._update import Update
+from ._columns import Columns
+from ._guarding import adjustment_for
 from ._handover import StepInput
 from ._hyperparameters import placed
 from ._parameters import Parameters
-from ._storage import Float32Storage
+from ._rule import Group, Preview, Rule
 
 
 class Setup(NamedTuple):
     """The optimizer as one step sees it."""
 
-    rule: str
-    storage: Float32Storage
-    parameters: Parameters
+    rule: Rule
+    columns: Columns
+    groups: Sequence[Group]
     state: MutableMapping[Tensor, Any]  # a step renews the state of a parameter that was moved, cast or unfrozen
     settings: GroupSettings
     backend: str | None
@@ -38,107 +40,87 @@ class Setup(NamedTuple):
     partition: Any  # the process group whose ranks each step other parameters, or None
 
 
-def take_step(setup: Setup, given: StepInput) -> Tensor:
-    """Step, unless the gradients' norm is not finite. Returns that norm."""
-    parameters, (grads, scale, stabilisers, stream) = setup.parameters, given
+def take_step(setup: Setup, given: StepInput) -> tuple[Norms, Tensor | None]:
+    """Step, unless the gradients' norm is not finite or a guard objects.
+
+    Returns the norms, and the norm of the `Adjustment`, which is finite exactly if the step was taken.
+    """
+    parameters, (grads, scale, stabilisers, stream) = setup.columns.parameters, given
     if grads is None:
         grads = gradients_of(parameters.tensors)
     if parameters.is_sharded:
         grads = distributed.aligned(grads, parameters.tensors)
 
-    ema_update = None if stabilisers.ema is None else plan_update(stabilisers.ema, parameters.tensors)
-    averages = (None,) * len(grads) if ema_update is None else ema_update.averages
-    plan = _plan(setup, grads, averages, noisy=stream is not None)
-    if ema_update is not None and plan.entries < len(grads):
-        ema_update.take_back(i for i, grad in enumerate(grads) if grad is None)
+    # The kernel moves the first few averages. Any others get a pass of their own.
+    updates = [
+        plan_update(ema, parameters.tensors if k < MOST_AVERAGES else ()) for k, ema in enumerate(stabilisers.ema)
+    ]
+    averages = [update.averages for update in updates[:MOST_AVERAGES]] or [(None,) * len(grads)]
+    preview = None if setup.rule.preview is None else setup.rule.preview(parameters, setup.groups, grads)
+    directions = None if preview is None else preview.directions
+    scan = setup.columns.scan(setup.groups, setup.state, grads, directions, averages, noisy=stream is not None)
+    plan = scan.plan(setup.backend)
+    for update in updates[:MOST_AVERAGES] if plan.entries < len(grads) else ():
+        update.take_back(i for i, grad in enumerate(grads) if grad is None)
 
-    # The norm shares the step's scan and tables, unless some gradient needs summing, copying or counting apart.
+    # The norms share the step's scan and tables, unless some gradient needs summing, copying or counting apart.
     gradients = Gradients(grads, setup.backend, plan=plan if plan.is_regular and not parameters.is_sharded else None)
-    norm = _norm(setup, gradients, scale)
+    norms = _norms(setup, gradients, scale)
     noise = None if stream is None or gradients.device is None else gradients.noise(stabilisers.noise_std, stream)
-    adjustment = Adjustment(norm, stabilisers.limit, scale, math.inf, noise)
+    if stabilisers.is_guarded and gradients.device is not None:
+        adjustment = adjustment_for(norms, scale, stabilisers, noise)
+    else:
+        adjustment = Adjustment(norms.total, stabilisers.limit, scale, math.inf, noise)
 
-    _write(setup, plan, adjustment, ema_update, stream)
+    _write(setup, plan, adjustment, preview, updates, stream)
     if parameters.is_sharded:
-        pairs = zip(grads, parameters.tensors, averages, strict=True)
-        distributed.mark_written(t for grad, *written in pairs if grad is not None for t in written)
-    return norm
+        entries = zip(grads, parameters.tensors, *averages, strict=True)
+        distributed.mark_written(t for grad, *written in entries if grad is not None for t in written)
+    return norms, adjustment.norm
 
 
 def _write(
-    setup: Setup, plan: Plan, adjustment: Adjustment, ema_update: Update | None, stream: NoiseStream | None
-) -> None:
-    """Run the kernels. The last one also advances the counts of the EMA and the noise, if those lie on its device."""
-    norm, noise, last = adjustment.norm, adjustment.noise, plan.parts[-1] if plan.parts else None
-    assert norm is not None
-    ema_weight, ema_count = (0.0, None) if ema_update is None else (ema_update.weight, ema_update.counter)
-    noise_count: Any = None if noise is None else noise.step
-    counts_ema = ema_count is not None and last is not None and ema_count.device == last.device
-    counts_noise = noise_count is not None and last is not None and noise_count.device == last.device
-    counters: Any = [ema_count] * counts_ema + [noise_count] * counts_noise
+    setup: Setup, plan: Plan, adjustment: Adjustment,
+    preview: Preview | None, updates: list[Update], stream: NoiseStream | None,
+) -> None:  # fmt: skip
+    """Run the kernels. The last one also advances the counts of the EMAs and the noise, if those lie on its device."""
+    gate, noise, last = adjustment.norm, adjustment.noise, plan.parts[-1] if plan.parts else None
+    assert gate is not None
+    counts: list[Any] = [update.counter if k < MOST_AVERAGES else None for k, update in enumerate(updates)]
+    counts.append(None if noise is None else noise.step)
+    counted = [count is not None and last is not None and count.device == last.device for count in counts]
+    weights = [update.weight for update in updates[:MOST_AVERAGES]] or [0.0]
+    has_directions = preview is not None and preview.directions is not None
 
-    work = []  # Placing a scalar may raise, so all of that comes before the first write.
+    work = {}  # Placing a scalar may raise, so all of that comes before the first write.
     for part in plan.parts:
-        settings, weight = placed(setup.settings, part.device), place(ema_weight, part.device)
-        step = Step(setup.rule, settings, weight, counters if part is last else ())
-        work.append((part, place(adjustment, part.device), step))
-    for part, own_adjustment, step in work:
-        plan.run(part, "step_", own_adjustment, step)
-    if ema_update is not None:
-        ema_update.finish(functools.partial(is_finite, norm), counted=counts_ema)
-    if stream is not None and noise is not None and not counts_noise:
-        stream.advance(is_finite(norm))
+        counters = [count for count, is_counted in zip(counts, counted, strict=True) if is_counted and part is last]
+        settings, own_weights = placed(setup.settings, part.device), [place(w, part.device) for w in weights]
+        step = Step(setup.rule.name, settings, setup.columns.slots, own_weights, counters, has_directions)
+        work[part] = place(adjustment, part.device), step
+    if preview and work and (norms := preview.run(plan, work)) is not None:
+        work = {part: (own, step._replace(norms=norms.to(part.device))) for part, (own, step) in work.items()}
+
+    for part, arguments in work.items():
+        plan.run(part, "step_", *arguments)
+    for update, is_counted in zip(updates, counted, strict=False):
+        update.finish(functools.partial(is_finite, gate), counted=is_counted)
+    if stream is not None and noise is not None and not counted[-1]:
+        stream.advance(is_finite(gate))
 
 
-def _norm(setup: Setup, gradients: Gradients, scale: Any) -> Tensor:
-    norm = zero_norm(setup.parameters) if gradients.device is None else gradients.norm(2.0, scale)
+def _norms(setup: Setup, gradients: Gradients, scale: Any) -> Norms:
+    norms = no_norms(setup.columns.parameters) if gradients.device is None else gradients.norms(2.0, scale)
+    if setup.found_inf is None and setup.partition is None:
+        return norms
+    norm = norms.total
     if setup.found_inf is not None:
         norm = torch.where(torch.as_tensor(setup.found_inf, device=norm.device).reshape(()) > 0, math.inf, norm)
     if setup.partition is not None:
         wide: Any = widen(norm)
         norm = p_norm(distributed.gather(wide, setup.partition), 2.0).to(norm.dtype)
-    return norm
+    return norms._replace(total=norm)
 
 
-def zero_norm(parameters: Parameters) -> Tensor:
-    return torch.zeros((), dtype=torch.float32, device=parameters.tensors[0].device if parameters.tensors else None)
-
-
-def _plan(setup: Setup, grads: Column, averages: Column, noisy: bool) -> Plan:
-    scan = _scan(setup, grads, averages, noisy)
-    suspects = scan.odd
-    for table in scan.tables:
-        for _, *codes, average in table.kinds():
-            if average > 0 or not setup.storage.suits_kernels(codes):  # an average must be None or float32
-                suspects = [i for i, grad in enumerate(grads) if grad is not None]
-    if suspects and _renew_state(setup, suspects, averages):
-        scan = _scan(setup, grads, averages, noisy)
-    return scan.plan(setup.backend)
-
-
-def _scan(setup: Setup, grads: Column, averages: Column, noisy: bool) -> Scan:
-    parameters, keys = setup.parameters, setup.storage.keys
-    *state, counts = parameters.gather(setup.state, (*keys, "step"))
-    columns = [grads, parameters.tensors, *state, averages]
-    if parameters.is_sharded:
-        columns = [list(map(distributed.local, column)) for column in columns]
-    return Scan(columns, Signature(*_columns(keys), noisy, label=parameters.label), counts)
-
-
-@functools.cache
-def _columns(keys: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[bool, ...]]:
-    """The name of each column, and whether it is written."""
-    written = "{}", *(f"{key} of {{}}" for key in keys), "the average of {}"
-    return ("the gradient of {}", *written), (False, *[True] * len(written))
-
-
-def _renew_state(setup: Setup, positions: list[int], averages: Column) -> bool:
-    """Give these parameters a state that fits them, with the values that they had. Returns whether any needed one."""
-    renewed = False
-    for i in positions:
-        p, name, average = setup.parameters.tensors[i], setup.parameters.label(i), averages[i]
-        if isinstance(average, Tensor) and average.element_size() < 4:
-            raise TypeError(f"the average of {name} was cast to 16 bits, but must be float32")
-        if not setup.storage.fits(name, state := setup.state.get(p, {}), p):
-            setup.state[p], renewed = setup.storage.made_for(p, state), True
-    return renewed
+def no_norms(parameters: Parameters) -> Norms:
+    return Norms.of_nothing(len(parameters.tensors), parameters.tensors[0].device if parameters.tensors else None)

@@ -1,7 +1,8 @@
 """The whole training step, one micro-batch at a time."""
 
 from .._core.exports import publish
-from ._step import StepResult, TrainStep
+from ._result import StepResult
+from ._step import TrainStep
 
 __all__ = ["StepResult", "TrainStep"]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import itertools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,41 +16,19 @@ from ..accumulate import _ddp
 from ..accumulate._window import Window
 from ..clip._noise import NoiseStream
 from ..ema import EMA
+from ..ema._ema import update_as_driver
 from ..loss_scale import LossScale
+from ..optim._frame import Averages
+from ..optim._guarding import plan_guard_loads, saved_guards
 from ..optim._handover import StepInput
-from ..optim._stabilisers import NoiseOwner, Stabilisers, noise_stream_of
+from ..optim._stabilisers import Guard, NoiseOwner, Stabilisers, noise_stream_of
 from . import _arguments, _micro_batch
+from ._result import StepResult
 from ._statistics import StatisticsGuard
 from ._steppers import Origin, stepper_for
 
-_STATE_VERSION = 1
+_STATE_VERSION = 2  # adds the states of `skip` and `clip`. Without those, version 1 is written
 _AFTER_STEP = frozenset({"scheduler", "ema"})
-
-
-class StepResult(NamedTuple):
-    """What one call of `TrainStep`, or of its `flush()`, did.
-
-    Args:
-        loss: the micro-batch's loss, unscaled and detached. It is None from `flush()`.
-        grad_norm: the 2-norm of the window's mean gradient, unscaled and before clipping, or None inside a window.
-            If every micro-batch is clipped, it is the norm of the micro-batch. On an overflow it is not finite.
-        stepped: whether the optimizer changed the weights.
-        overflow: whether gradients were dropped because they were not finite.
-
-    Example:
-        >>> model = nn.Linear(3, 1)
-        >>> step = ak.TrainStep(model, torch.optim.SGD(model.parameters(), lr=0.1))
-        >>> loss, grad_norm, stepped, overflow = step(torch.ones(3))
-        >>> grad_norm.item(), stepped, overflow
-        (2.0, True, False)
-    """
-
-    loss: Tensor | None
-    grad_norm: Tensor | None
-    stepped: bool
-    overflow: bool
-
-
 _NO_STEP = StepResult(None, None, False, False)
 
 
@@ -60,18 +38,20 @@ class TrainStep(NoiseOwner):
     A window is `accumulate` micro-batches. Its last call runs the optimizer, the scheduler and the EMA, on
 
         mean = sum(batch_weight * gradient) / sum(batch_weight)        over the window, on all ranks
-        g = mean * min(1, max_norm / (norm(mean) + 1e-6)) + noise_std * N(0, 1)
+        g = mean * min(1, max_norm / (norm(mean) + 1e-6)) * factor + noise_std * N(0, 1)
 
     Args:
         model: a module, which may be compiled or wrapped in DDP or FSDP2.
         optimizer: any optimizer that needs no closure. One of this package reads the float32 sums directly.
-            `max_norm`, `noise_std` and `ema` may each be set on such an optimizer or here, but not on both.
+            The options from `max_norm` to `ema` may each be set on such an optimizer or here, but not on both.
         loss_fn: called as `loss_fn(model, *args, **kwargs)`. By default the model itself is called. Either returns
             the loss as a tensor, under the key "loss" or as the attribute `loss`.
         accumulate: the number of micro-batches in a window.
         max_norm: clip the 2-norm over all parameters to this.
+        clip: an `AdaGC`, or any function from the tensors' norms after `max_norm` to one `factor`, or one for each.
+        skip: a `SpikeSkip`, or any function from the window's norm to a boolean. Where it is true, nothing advances.
         noise_std: the standard deviation of the Gaussian noise that is added after clipping.
-        ema: an `EMA` of the model, to update after each optimizer step.
+        ema: an `EMA` of the model or a list of them, to update after each optimizer step.
         loss_scale: a fixed number or a `LossScale`. With a loss scale, a micro-batch whose gradient is not finite is
             dropped alone and nothing advances. Without one, its whole window is dropped.
         scheduler: a learning-rate scheduler, or anything else whose `step()` takes no argument.
@@ -81,7 +61,7 @@ class TrainStep(NoiseOwner):
 
     Attributes:
         model, optimizer, scheduler, ema, loss_scale: as given.
-        max_norm, noise_std: as given. They may be changed between calls.
+        max_norm, clip, skip, noise_std: as given. They may be changed between calls.
 
     Example:
         >>> model = nn.Linear(3, 2)
@@ -96,6 +76,8 @@ class TrainStep(NoiseOwner):
     """
 
     _stream: NoiseStream | None = None  # made when noise is first on
+    clip: Guard | None = None  # Pickles of earlier releases lack these two.
+    skip: Guard | None = None
 
     def __init__(
         self,
@@ -105,8 +87,10 @@ class TrainStep(NoiseOwner):
         loss_fn: Callable[..., Any] | None = None,
         accumulate: int = 1,
         max_norm: Scalar | None = None,
+        clip: Guard | None = None,
+        skip: Guard | None = None,
         noise_std: Scalar = 0.0,
-        ema: EMA | None = None,
+        ema: Averages = None,
         loss_scale: float | LossScale | None = None,
         scheduler: Any = None,
         per_micro_batch: Iterable[str] = (),
@@ -119,7 +103,7 @@ class TrainStep(NoiseOwner):
         if loss_scale is not None and not isinstance(loss_scale, LossScale):
             loss_scale = checks.number("loss_scale", loss_scale, checks.POSITIVE)
         self.model, self.optimizer, self.scheduler, self.loss_scale = model, optimizer, scheduler, loss_scale
-        self.max_norm, self.noise_std, self.ema = max_norm, noise_std, ema
+        self.max_norm, self.clip, self.skip, self.noise_std, self.ema = max_norm, clip, skip, noise_std, ema
         self._loss_fn, self._generator, self._backend = loss_fn, generator, backend
         self._per_micro_batch = _arguments.checked_stages(per_micro_batch)
         self._ddp = _ddp.find(model)
@@ -152,6 +136,8 @@ class TrainStep(NoiseOwner):
         if not self._has_run:
             self._has_run = True
             self._warn_of_set_up()
+        if result.grad_norms is not None and not result.stepped and not result.overflow:
+            return result  # A guard has skipped the window, and nothing advances.
         if isinstance(self.loss_scale, LossScale):
             self.loss_scale.update(result.overflow)
         if not result.stepped and not result.overflow:
@@ -174,16 +160,18 @@ class TrainStep(NoiseOwner):
         return self._window.or_drop(self._end_window, stabilisers, stages, Origin(self._scale(), known_finite=False))
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of the open window, the loss scale and the noise stream.
+        """A copy of the open window, the loss scale, the noise stream, and the states of `skip` and `clip`.
 
         The model, the optimizer, the scheduler and the EMA have state dicts of their own.
         """
         self._follow_optimizer()
+        guards = saved_guards(self)
         return {
-            "version": _STATE_VERSION,
+            "version": _STATE_VERSION if guards else 1,
             "window": self._window.state_dict(self._names()),
             "loss_scale": self.loss_scale.state_dict() if isinstance(self.loss_scale, LossScale) else None,
             "noise": None if self._stream is None else self._stream.state_dict(),
+            **guards,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -198,9 +186,11 @@ class TrainStep(NoiseOwner):
         stream = self._stream if state["noise"] is None else NoiseStream.from_state(state["noise"], self._stream)
         most, finite = self._window.steps - 1, self.loss_scale is not None
         load_window = self._window.prepare_load(state["window"], self._names(), most, finite)
+        guard_loads = plan_guard_loads(self, state)
 
         def load() -> None:
-            load_window()
+            for load_part in (load_window, *guard_loads):
+                load_part()
             if dynamic is not None:
                 dynamic.load_state_dict(state["loss_scale"])
             self._stream = stream
@@ -263,7 +253,7 @@ class TrainStep(NoiseOwner):
         if half and self.loss_scale is not None and self._stepper.needs_grad_attribute:
             checks.warn(
                 "unscaled gradients are rounded to float16 for this optimizer, which loses the small ones again; "
-                "use agron_kernels.AdamW without a step pre-hook, or float32 weights under autocast"
+                "use an optimizer of agron_kernels without a step pre-hook, or float32 weights under autocast"
             )
 
     # The end of a window
@@ -297,27 +287,27 @@ class TrainStep(NoiseOwner):
     def _step(
         self, grads: Column, scale: Scalar, stabilisers: Stabilisers, stages: frozenset[str], origin: Origin
     ) -> StepResult:
-        """Step on `scale` times these gradients, unless their norm is not finite, and then run `stages`."""
+        """Step on `scale` times these gradients, unless their norm is not finite or a spike, and then run `stages`."""
         if all(grad is None for grad in grads):
             return _NO_STEP
         if "ema" not in stages:
-            stabilisers = stabilisers._replace(ema=None)
+            stabilisers = stabilisers._replace(ema=())
         try:
             outcome = self._stepper.step(StepInput(grads, scale, stabilisers, self._noise_stream()), origin)
         finally:
             torch.clear_autocast_cache()  # An autocast block around the whole loop would keep using the old weights.
         self._window.clear_gradients()
         if outcome.stepped:
-            self._advance(stages, None if outcome.updated_ema else stabilisers.ema)
-        return StepResult(None, outcome.norm, outcome.stepped, not outcome.stepped)
+            self._advance(stages, [ema for ema in stabilisers.ema if ema not in outcome.updated])
+        return StepResult(None, outcome.norms.total, outcome.stepped, outcome.overflow, grad_norms=outcome.norms.each)
 
-    def _advance(self, stages: frozenset[str], ema: EMA | None) -> None:
+    def _advance(self, stages: frozenset[str], emas: Iterable[EMA]) -> None:
         if self.scheduler is not None and "scheduler" in stages:
             # A scheduler warns if it runs before the optimizer has, but `per_micro_batch` asks for exactly that.
             torch_compat.silence_scheduler_order_warning(self.optimizer)
             self.scheduler.step()
-        if ema is not None and "ema" in stages:
-            ema.update()
+        for ema in emas if "ema" in stages else ():
+            update_as_driver(ema)
 
     # The current settings, which the user may change between calls
 

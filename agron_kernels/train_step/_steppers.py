@@ -9,12 +9,14 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from .._backends.protocol import Adjustment
+from .._backends.protocol import Adjustment, Column
 from .._core import checks, distributed, torch_compat
-from ..clip._gradients import Gradients, is_finite
+from ..clip._gradients import Gradients, Norms, is_finite
 from ..clip._noise import NoiseStream
+from ..ema import EMA
 from ..ema._ema import is_beside_model, plan_update
-from ..optim._frame import FusedOptimizer
+from ..optim._frame import FusedOptimizer, record
+from ..optim._guarding import adjustment_for
 from ..optim._handover import StepInput, step_on
 from ..optim._stabilisers import Stabilisers, noise_stream_of
 from ._micro_batch import is_finite_on_host
@@ -28,9 +30,10 @@ class Origin(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    norm: Tensor  # of the unscaled gradients, before clipping
-    stepped: bool  # False if the gradients were not finite
-    updated_ema: bool  # whether the optimizer has updated the EMA in the same pass
+    norms: Norms  # of the unscaled gradients, before clipping
+    stepped: bool
+    overflow: bool  # the gradients were not finite. If neither is true, a guard has skipped the step
+    updated: tuple[EMA, ...] = ()  # by the optimizer, in its own pass
 
 
 class Stepper(Protocol):
@@ -50,7 +53,7 @@ class Stepper(Protocol):
         """The optimizer's stream, if noise is set on the optimizer."""
 
     def step(self, given: StepInput, origin: Origin) -> Outcome:
-        """Unscale, clip, add noise and step, unless the gradients are not finite."""
+        """Unscale, clip, add noise and step, unless the gradients are not finite or a guard objects."""
 
 
 def stepper_for(optimizer: torch.optim.Optimizer, backend: str | None) -> Stepper:
@@ -74,14 +77,14 @@ class StockStepper:
         return None
 
     def step(self, given: StepInput, origin: Origin) -> Outcome:
-        if given.stabilisers.ema is not None:  # If the EMA cannot follow, that must show before any weight moves.
-            plan_update(given.stabilisers.ema)
-        norm, finite = _adjust_in_place(given, origin, self._backend)
-        if finite:
+        for ema in given.stabilisers.ema:  # If an EMA cannot follow, that must show before any weight moves.
+            plan_update(ema)
+        outcome = _adjust_in_place(given, origin, self._backend)
+        if outcome.stepped:
             if given.stream is not None:
                 given.stream.advance()
             self.optimizer.step()
-        return Outcome(norm, finite, updated_ema=False)
+        return outcome
 
 
 class FusedStepper:
@@ -109,20 +112,23 @@ class FusedStepper:
         return noise_stream_of(self.optimizer)
 
     def step(self, given: StepInput, origin: Origin) -> Outcome:
-        known_finite, ema = origin.known_finite, given.stabilisers.ema
+        optimizer, known_finite, stabilisers = self.optimizer, origin.known_finite, given.stabilisers
         if self.needs_grad_attribute:
             if (overflow := self._unscale_for_hooks(given, origin)) is not None:
-                self.optimizer.grad_norm = overflow
-                return Outcome(overflow, stepped=False, updated_ema=False)
+                record(optimizer, overflow.norms)
+                return overflow
             given, known_finite = given._replace(grads=None, scale=1.0), False  # A hook may write anything.
-        if ema is not None and not is_beside_model(ema):  # The kernel cannot reach averages on another device.
-            given = given._replace(stabilisers=given.stabilisers._replace(ema=None))
-        step_on(self.optimizer, given)
-        norm = self.optimizer.grad_norm
-        return Outcome(norm, known_finite or is_finite_on_host(norm), updated_ema=given.stabilisers.ema is not None)
+        fused = tuple(filter(is_beside_model, stabilisers.ema))  # The kernel cannot reach averages on another device.
+        step_on(optimizer, given._replace(stabilisers=stabilisers._replace(ema=fused)))
+        norms = Norms(optimizer.grad_norm, optimizer.grad_norms)
+        if stabilisers.is_guarded:
+            stepped = not optimizer.skipped.item()
+            return Outcome(norms, stepped, not stepped and not is_finite_on_host(norms.total), fused)
+        stepped = known_finite or is_finite_on_host(norms.total)
+        return Outcome(norms, stepped, not stepped, fused)
 
-    def _unscale_for_hooks(self, given: StepInput, origin: Origin) -> Tensor | None:
-        """Returns the norm if it is not finite. As with a stock optimizer, the hooks must not run then.
+    def _unscale_for_hooks(self, given: StepInput, origin: Origin) -> Outcome | None:
+        """Returns the outcome if the norm is not finite. As with a stock optimizer, the hooks must not run then.
 
         A hook that replaces infinities would otherwise hide every overflow from the loss scale.
         """
@@ -133,26 +139,34 @@ class FusedStepper:
             if isinstance(given.scale, Tensor):
                 Gradients(given.grads, self._backend, write=True).adjust_(Adjustment(None, math.inf, given.scale))
             return None
-        only_unscale = given._replace(stabilisers=Stabilisers(None, 0.0, None), stream=None)
-        norm, finite = _adjust_in_place(only_unscale, origin, self._backend)
-        return None if finite else norm
+        outcome = _adjust_in_place(given._replace(stabilisers=Stabilisers(), stream=None), origin, self._backend)
+        return outcome if outcome.overflow else None
 
 
-def _adjust_in_place(given: StepInput, origin: Origin, backend: str | None) -> tuple[Tensor, bool]:
-    """Unscale, clip and add noise in `.grad`. Returns the norm, and whether the gradients are finite afterwards."""
+def _adjust_in_place(given: StepInput, origin: Origin, backend: str | None) -> Outcome:
+    """Unscale, clip and add noise in `.grad`. The outcome is `stepped` if the optimizer should now step."""
     grads, scale, stabilisers, stream = given
     assert grads is not None
     gradients = Gradients(grads, backend, write=True, noisy=stream is not None)
-    norm = gradients.norm(2.0, scale)
+    norms = gradients.norms(2.0, scale)
     noise = None if stream is None else gradients.noise(stabilisers.noise_std, stream)
-    gradients.adjust_(Adjustment(norm, stabilisers.limit, scale, noise=noise))  # does nothing if the norm is not finite
+    adjustment = adjustment_for(norms, scale, stabilisers, noise)
+    gate: Any = adjustment.norm
+    gradients.adjust_(adjustment)  # does nothing if the gate is not finite
     if origin.loss_scale is not None and origin.loss_scale < 1:  # Unscaling has enlarged them, perhaps too far.
         after = Gradients(grads, backend).norm(2.0)
-        norm = torch.where(is_finite(after), norm, after)
-    elif origin.known_finite and not any(g is not None and g.dtype is torch.float16 for g in grads):
-        return norm, True  # Only float16 can be too narrow for a mean that is finite in float32.
-    return norm, is_finite_on_host(norm)
+        total, gate = (torch.where(is_finite(after), norm, after) for norm in (norms.total, gate))
+        norms = norms._replace(total=total)
+    elif origin.known_finite and not stabilisers.is_guarded and not _has_float16(grads):
+        return Outcome(norms, True, False)  # Only float16 can be too narrow for a mean that is finite in float32.
+    if is_finite_on_host(gate):
+        return Outcome(norms, True, False)
+    return Outcome(norms, False, not (stabilisers.is_guarded and is_finite_on_host(norms.total)))
+
+
+def _has_float16(grads: Column) -> bool:
+    return any(g is not None and g.dtype is torch.float16 for g in grads)
 
 
 def _is_on(option: Any) -> bool:
-    return option is not None and not checks.is_zero(option)
+    return bool(option) if isinstance(option, tuple) else option is not None and not checks.is_zero(option)

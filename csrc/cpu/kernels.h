@@ -25,26 +25,43 @@ struct Adjust {
 
 enum class Blend : int8_t { Scale, Add, Lerp };
 
-// The same run of elements in each tensor of an optimizer step.
-struct StepSpans {
-  static constexpr int kMostSlots = 4;
+// How the state of a parameter is kept. _backends/reference/storage.py defines the compact forms.
+enum class Storage : int8_t { Float32, BFloat16, Int8 };
 
-  Span grad, param;
-  float* slots[kMostSlots];
-  float *residual, *average;  // either may be null
+constexpr uint32_t kGoldenRatio = 0x9E3779B9;
+
+// A step makes a weight p into p - decay * p - rate * direction. `own` is room for the `Factors` of any rule.
+struct RuleFactors {
+  float rate, decay, own[10];
 };
 
-// Room for the `Factors` of any rule in rules.h.
-struct RuleFactors {
-  float values[12];
+// The same run of elements in each tensor of an optimizer step. Slots and averages that are absent leave no gaps.
+struct StepRun {
+  static constexpr int kMostSlots = 3, kMostAverages = 4;
+  static constexpr int kGrad = 0, kParam = 1, kSlots = 2, kResidual = kSlots + kMostSlots, kDirection = kResidual + 1,
+                       kAverages = kDirection + 1, kSpans = kAverages + kMostAverages;
+
+  int64_t size;
+  Span spans[kSpans];
+  Storage storage;
+  float* scales[kMostSlots];
+  uint32_t dither;  // the random bits of the first element. Each next one has kGoldenRatio more
+  Adjust adjust;
+  RuleFactors factors;
+  int averages;
+  float ema_weights[kMostAverages];
+};
+
+struct SquareSums {
+  double weights, directions;
 };
 
 struct RuleKernels {
   const char* name;
   int slots, hyperparameters;
   void (*prepare)(const double* hyperparameters, double t, RuleFactors* factors);
-  void (*step)(const StepSpans& spans, int64_t size, const Adjust& adjust, const RuleFactors& factors,
-               float ema_weight);
+  void (*step)(const StepRun& run);
+  SquareSums (*preview)(const StepRun& run);  // writes only the run's direction, if it has one; null for most rules
 };
 
 // The same range of classes in each of a few rows of logits. Narrow rows come many at a time, so that the processor can

@@ -1,83 +1,174 @@
 // The optimizer step on one run of elements, for any rule of rules.h: adjust the gradient, apply the rule, and move the
-// average, in a single pass over memory.
+// averages, in a single pass over memory.
+//
+// One short loop is compiled for each rule, dtype of the weights and storage. What would multiply that further is done
+// around the loop by code that exists once, on tiles in the L1 cache: noise, 8-bit slots, and a last partial vector.
 #pragma once
 
 #include "list_kernels.h"
 #include "rules.h"
+#include "storage.h"
 
 namespace agron::cpu::AGRON_ISA {
 
-// How a weight and its state are loaded and stored. The state is float32. A 16-bit weight has a float32 residual, which
-// keeps what rounding loses, so that the two together act as a master weight.
-template <class P, int kSlots>
-struct Float32Storage {
-  static constexpr bool kHasResidual = sizeof(P) == 2;
-  P* param;
-  float *residual, *slots[kSlots];
+constexpr int kTile = NormalStream::kTile;
 
-  Float32Storage(P* param, const StepSpans& spans) : param(param), residual(spans.residual) {
-    for (int k = 0; k < kSlots; ++k) slots[k] = spans.slots[k];
-  }
+// Takes a run of whole vectors without noise, whose slots are float32 or bfloat16.
+using Loop = SquareSums (*)(const StepRun&);
 
-  // Fills `state`, and returns the master weight.
-  template <class Extent>
-  AGRON_INLINE F32 read(int64_t i, Extent extent, F32 (&state)[kSlots]) const {
-    for (int k = 0; k < kSlots; ++k) state[k] = load(slots[k] + i, extent);
-    const F32 p = load(param + i, extent);
-    if (!kHasResidual) return p;
-    const F32 master = p + load(residual + i, extent);
-    return rounded(param, master) == p ? master : p;  // otherwise somebody has overwritten the weight
-  }
+template <class T>
+AGRON_INLINE T* data_of(const StepRun& run, int span) {
+  return reinterpret_cast<T*>(run.spans[span].data);
+}
 
-  // Returns the weight as the model now sees it.
-  template <class Extent>
-  AGRON_INLINE F32 write(int64_t i, Extent extent, F32 master, const F32 (&state)[kSlots]) const {
-    const F32 stored = rounded(param, master);
-    for (int k = 0; k < kSlots; ++k) store(slots[k] + i, extent, state[k]);
-    store(param + i, extent, master);
-    if (kHasResidual) store(residual + i, extent, master - stored);
-    return stored;
-  }
-};
+// P is the type of the weights, R of their residuals and S of the slots.
+template <class Rule, bool kPreview, class P, class R, class S>
+SquareSums step_loop(const StepRun& run) {
+  constexpr int kSlots = Rule::kSlots;
+  typename Rule::Factors f;
+  __builtin_memcpy(&f, &run.factors, sizeof(f));
+  const Span grad = run.spans[StepRun::kGrad];
+  const Weights<P, R> weights{data_of<P>(run, StepRun::kParam), data_of<R>(run, StepRun::kResidual)};
+  S* slots[kSlots + 1] = {};
+  for (int k = 0; k < kSlots; ++k) slots[k] = data_of<S>(run, StepRun::kSlots + k);
+  BFloat16* const direction = Rule::kHasPreview ? data_of<BFloat16>(run, StepRun::kDirection) : nullptr;
+  float* const average = kPreview ? nullptr : data_of<float>(run, StepRun::kAverages);
+  const float first = run.adjust.first, second = run.adjust.second, ema_weight = run.ema_weights[0];
+  const int averages = run.averages;
+  const auto fetch_ahead = [](auto* p) AGRON_LAMBDA { __builtin_prefetch(beyond(p, kTile * sizeof(*p))); };
+  const auto moved = [](F32 old, F32 p, float weight) AGRON_LAMBDA { return weight == 1 ? p : lerp(old, p, weight); };
 
-template <class Rule, class G, class P, int... kSlot>
-void step_typed(const G* grad, P* param, const StepSpans& spans, int64_t size, const Adjust& adjust,
-                typename Rule::Factors factors, float ema_weight, std::integer_sequence<int, kSlot...>) {
-  const Float32Storage<P, Rule::kSlots> storage(param, spans);
-  float* average = ema_weight == 0 ? nullptr : spans.average;
-  const F32 first = splat(adjust.first), second = splat(adjust.second), std = splat(adjust.noise.std);
-  const auto update_at = [=](int64_t i, auto extent, F32 normal) AGRON_LAMBDA {
+  F64 weight_squares{}, direction_squares{};
+  U32 dither = dither_from(run.dither);
+  for (int64_t i = 0, size = run.size; i < size; i += kLanes, dither += kLanes * kGoldenRatio) {
     // All loads come before the stores. Large tensors start at the same offset in a page, and a load has to wait for an
     // earlier store whose address has the same low bits.
-    F32 state[Rule::kSlots];
-    const F32 p = storage.read(i, extent, state), old_average = average ? load(average + i, extent) : F32{};
-    const F32 g = fma(normal, std, load(grad + i, extent) * first * second);
-    const F32 delta = Rule::update(g, p, state, factors);
-    const F32 stored = storage.write(i, extent, p - delta, state);
-    if (average) store(average + i, extent, ema_weight == 1 ? stored : lerp(old_average, stored, ema_weight));
-  };
+    F32 state[kSlots + 1], old_average{};
+    const F32 g = typed(grad, [=](auto* x) AGRON_LAMBDA { return fetch_ahead(x + i), load(x + i, Whole{}); });
+    const F32 p = weights.read(i);
+    fetch_ahead(weights.param + i);
+    if (sizeof(P) == 2) fetch_ahead(weights.residual + i);
+    for (int k = 0; k < kSlots; ++k) fetch_ahead(slots[k] + i), state[k] = load(slots[k] + i, Whole{});
+    if (average) fetch_ahead(average + i), old_average = load(average + i, Whole{});
+    F32 u = Rule::direction(g * first * second, p, state, f);
 
-  // This loop is neither unrolled nor split into streams. Its tensors already keep the prefetchers busy, and its body
-  // is long.
-  const auto update_run = [=](int64_t begin, int64_t count, auto walk, auto normal_at) AGRON_LAMBDA {
-    const auto one = [=](int64_t i, auto extent) AGRON_LAMBDA { update_at(begin + i, extent, normal_at(i, extent)); };
-    walk(count, [=](int64_t i) AGRON_LAMBDA {
-#pragma GCC unroll 1
-      for (int k = 0; k < kUnroll; ++k) one(i + k * kLanes, Whole{});
-    });
-    for_each_leftover(count, one);
-  };
-  if (adjust.noise.std == 0) return update_run(0, size, in_order(), [](int64_t, auto) { return F32{}; });
-  const auto update_tile = [=](int64_t begin, int tile, const float* normals, auto walk) AGRON_LAMBDA {
-    update_run(begin, tile, walk, [=](int64_t i, auto extent) AGRON_LAMBDA { return load(normals + i, extent); });
-  };
-  for_each_noisy_tile(size, adjust.noise, update_tile, grad, param, spans.slots[kSlot]...,
-                      average ? average : spans.slots[0]);
+    if constexpr (kPreview) {
+      const auto squares = [](F32 x) { return fma(low_doubles(x), low_doubles(x), high_doubles(x) * high_doubles(x)); };
+      if (direction) {
+        store(direction + i, Whole{}, u);
+      } else {
+        weight_squares += squares(p), direction_squares += squares(u);
+      }
+    } else {
+      if (direction) u = load(direction + i, Whole{});
+      for (int k = 0; k < kSlots; ++k) store_slot(slots[k] + i, state[k], dither, k == 0);
+      const F32 stored = weights.write(i, p - fma(splat(f.decay), p, f.rate * u), dither);
+      if (average) store(average + i, Whole{}, moved(old_average, stored, ema_weight));
+      for (int k = 1; k < averages; ++k) {
+        float* const other = data_of<float>(run, StepRun::kAverages + k) + i;
+        fetch_ahead(other), store(other, Whole{}, moved(load(other, Whole{}), stored, run.ema_weights[k]));
+      }
+    }
+  }
+  return {sum_of_lanes(weight_squares), sum_of_lanes(direction_squares)};
+}
+
+// Makes `part` the elements of `run` from `begin` on. Both must have the same settings.
+AGRON_INLINE void point_into(const StepRun& run, int64_t begin, int64_t size, StepRun& part) {
+  for (int k = 0; k < StepRun::kSpans; ++k) {
+    const Span& span = run.spans[k];
+    part.spans[k] = {span.data ? span.data + begin * size_of(span.dtype) : nullptr, span.dtype};
+  }
+  part.size = size, part.dither = run.dither + static_cast<uint32_t>(begin) * kGoldenRatio;
+}
+
+// Runs a loop on any number of elements. The last few go through the same arithmetic, in vectors padded with zeros.
+inline SquareSums with_tail(Loop loop, const StepRun& run, bool is_preview) {
+  const int64_t tail = run.size % kLanes, whole = run.size - tail;
+  if (!tail) return loop(run);
+  StepRun part = run;
+  part.size = whole;
+  const SquareSums sums = whole ? loop(part) : SquareSums{};
+
+  F32 padded[StepRun::kSpans];
+  char* homes[StepRun::kSpans];
+  point_into(run, whole, kLanes, part);
+  for (int k = 0; k < StepRun::kSpans; ++k) {
+    if (!(homes[k] = part.spans[k].data)) continue;
+    padded[k] = F32{}, part.spans[k].data = reinterpret_cast<char*>(padded + k);
+    __builtin_memcpy(padded + k, homes[k], tail * size_of(part.spans[k].dtype));
+  }
+  const SquareSums more = loop(part);
+  for (int k = StepRun::kParam; k < StepRun::kSpans; ++k) {
+    const bool is_written = is_preview == (k == StepRun::kDirection);
+    if (homes[k] && is_written) __builtin_memcpy(homes[k], padded + k, tail * size_of(part.spans[k].dtype));
+  }
+  return {sums.weights + more.weights, sums.directions + more.directions};
+}
+
+// Runs a loop a tile at a time. With `noise`, the gradient is adjusted beforehand. 8-bit slots are unpacked for it.
+inline SquareSums in_tiles(Loop loop, const StepRun& run, bool is_preview, NormalStream* noise) {
+  alignas(64) float gradients[kTile], state[StepRun::kMostSlots][kTile];
+  const Adjust& adjust = run.adjust;
+  int packed = 0;
+  while (packed < StepRun::kMostSlots && run.scales[packed]) ++packed;
+  SquareSums sums{};
+  StepRun tile = run;
+  if (noise) tile.adjust.first = tile.adjust.second = 1;
+  for (int64_t begin = 0; begin < run.size; begin += kTile) {
+    const int size = run.size - begin < kTile ? run.size - begin : kTile;
+    point_into(run, begin, size, tile);
+    if (noise) {
+      const float* normals = noise->at(adjust.noise.start + begin, size);
+      typed(tile.spans[StepRun::kGrad], [&](auto* g) {
+        fill(gradients, size, in_order(beyond(g, kTile * sizeof(*g))), [&](int64_t i, auto extent) AGRON_LAMBDA {
+          return fma(load(normals + i, extent), splat(adjust.noise.std),
+                     load(g + i, extent) * adjust.first * adjust.second);
+        });
+      });
+      tile.spans[StepRun::kGrad] = {reinterpret_cast<char*>(gradients), Dtype::Float32};
+    }
+    const auto codes = [&](int k) { return run.spans[StepRun::kSlots + k].data + begin; };
+    for (int k = 0; k < packed; ++k) {
+      (k ? unpack<false> : unpack<true>)(codes(k), run.scales[k] + begin / kCodeBlock, size, state[k]);
+      tile.spans[StepRun::kSlots + k] = {reinterpret_cast<char*>(state[k]), Dtype::Float32};
+    }
+    const SquareSums own = with_tail(loop, tile, is_preview);
+    sums.weights += own.weights, sums.directions += own.directions;
+    for (int k = 0; k < packed && !is_preview; ++k) {
+      (k ? pack<false> : pack<true>)(state[k], size, tile.dither, codes(k), run.scales[k] + begin / kCodeBlock);
+    }
+  }
+  return sums;
+}
+
+__attribute__((noinline)) inline SquareSums drive(Loop loop, const StepRun& run, bool is_preview) {
+  if (run.adjust.noise.std != 0) {
+    NormalStream noise(run.adjust.noise);
+    return in_tiles(loop, run, is_preview, &noise);
+  }
+  return run.scales[0] ? in_tiles(loop, run, is_preview, nullptr) : with_tail(loop, run, is_preview);
+}
+
+template <class Rule, bool kPreview, class P>
+Loop loop_for(Storage storage, P*) {
+  if (storage == Storage::BFloat16) return step_loop<Rule, kPreview, P, int16_t, BFloat16>;
+  if constexpr (sizeof(P) == 2) {
+    if (storage == Storage::Int8) return step_loop<Rule, kPreview, P, int8_t, float>;
+  }
+  return step_loop<Rule, kPreview, P, float, float>;
+}
+
+template <class Rule, bool kPreview>
+SquareSums run_rule(const StepRun& run) {
+  const Loop loop =
+      typed(run.spans[StepRun::kParam], [&](auto* p) { return loop_for<Rule, kPreview>(run.storage, p); });
+  return drive(loop, run, kPreview);
 }
 
 template <class Rule>
 void prepare(const double* values, double t, RuleFactors* out) {
-  static_assert(sizeof(typename Rule::Factors) <= sizeof(RuleFactors) && Rule::kSlots <= StepSpans::kMostSlots);
+  static_assert(sizeof(typename Rule::Factors) <= sizeof(RuleFactors) && Rule::kSlots <= StepRun::kMostSlots);
   typename Rule::Settings settings;
   __builtin_memcpy(&settings, values, sizeof(settings));
   const typename Rule::Factors factors = Rule::prepare(settings, t);
@@ -85,15 +176,12 @@ void prepare(const double* values, double t, RuleFactors* out) {
 }
 
 template <class Rule>
-void step(const StepSpans& spans, int64_t size, const Adjust& adjust, const RuleFactors& prepared, float ema_weight) {
-  typename Rule::Factors factors;
-  __builtin_memcpy(&factors, &prepared, sizeof(factors));
-  typed(spans.grad, [&](auto* grad) {
-    typed(spans.param, [&](auto* param) {
-      step_typed<Rule>(grad, param, spans, size, adjust, factors, ema_weight,
-                       std::make_integer_sequence<int, Rule::kSlots>{});
-    });
-  });
+constexpr RuleKernels kernels_of() {
+  const auto step = [](const StepRun& run) { run_rule<Rule, false>(run); };
+  RuleKernels own{Rule::kName,   Rule::kSlots, sizeof(typename Rule::Settings) / sizeof(double),
+                  prepare<Rule>, step,         nullptr};
+  if constexpr (Rule::kHasPreview) own.preview = run_rule<Rule, true>;
+  return own;
 }
 
 template <class List>
@@ -101,8 +189,7 @@ struct KernelsOf;
 
 template <class... Rule>
 struct KernelsOf<RuleList<Rule...>> {
-  static constexpr RuleKernels rules[] = {
-      {Rule::kName, Rule::kSlots, sizeof(typename Rule::Settings) / sizeof(double), prepare<Rule>, step<Rule>}..., {}};
+  static constexpr RuleKernels rules[] = {kernels_of<Rule>()..., {}};
 };
 
 }  // namespace agron::cpu::AGRON_ISA

@@ -37,9 +37,11 @@ typedef uint32_t U32 __attribute__((vector_size(4 * kLanes)));
 typedef double F64 __attribute__((vector_size(4 * kLanes)));
 typedef uint64_t U64 __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t U16 __attribute__((vector_size(2 * kLanes)));
+typedef uint8_t U8 __attribute__((vector_size(kLanes)));
 
 AGRON_INLINE F32 splat(float x) { return x - F32{}; }
 AGRON_INLINE F32 to_float(I32 x) { return __builtin_convertvector(x, F32); }
+AGRON_INLINE I32 truncated(F32 x) { return __builtin_convertvector(x, I32); }
 AGRON_INLINE F32 abs(F32 x) { return (F32)((U32)x & 0x7FFFFFFF); }
 
 #ifdef __x86_64__
@@ -71,6 +73,8 @@ AGRON_INLINE U16 to_half(F32 x) { return (U16)AGRON_X86(cvtps_ph)(x, _MM_FROUND_
 AGRON_INLINE F32 from_half(U16 x) { return _mm512_cvtph_ps((__m256i)x); }
 AGRON_INLINE U32 as_high_halves(U16 x) { return (U32)_mm512_cvtepu16_epi32((__m256i)x) << 16; }
 AGRON_INLINE U16 high_halves(U32 x) { return (U16)_mm512_cvtepi32_epi16((Bits)(x >> 16)); }
+AGRON_INLINE I32 sign_extended(U8 x) { return (I32)_mm512_cvtepi8_epi32((__m128i)x); }
+AGRON_INLINE U8 low_bytes(I32 x) { return (U8)_mm512_cvtepi32_epi8((Bits)x); }
 AGRON_INLINE F64 low_doubles(F32 x) { return _mm512_cvtps_pd(_mm512_castps512_ps256(x)); }
 AGRON_INLINE F64 high_doubles(F32 x) { return _mm512_cvtps_pd((__m256)_mm512_extractf64x4_pd((F64)x, 1)); }
 
@@ -85,6 +89,11 @@ AGRON_INLINE U16 high_halves(U32 x) {
   const Bits shifted = (Bits)(x >> 16);
   return (U16)_mm_packus_epi32(_mm256_castsi256_si128(shifted), _mm256_extracti128_si256(shifted, 1));
 }
+AGRON_INLINE I32 sign_extended(U8 x) { return (I32)_mm256_cvtepi8_epi32(__m128i{(long long)x, 0}); }
+AGRON_INLINE U8 low_bytes(I32 x) {
+  const Bits first = _mm256_shuffle_epi8((Bits)x, (Bits)(U32{} + 0x0C080400));  // in each word of each half
+  return (U8)_mm_unpacklo_epi32(_mm256_castsi256_si128(first), _mm256_extracti128_si256(first, 1))[0];
+}
 AGRON_INLINE F64 low_doubles(F32 x) { return _mm256_cvtps_pd(_mm256_castps256_ps128(x)); }
 AGRON_INLINE F64 high_doubles(F32 x) { return _mm256_cvtps_pd(_mm256_extractf128_ps(x, 1)); }
 
@@ -94,6 +103,13 @@ AGRON_INLINE F32 fma(F32 a, F32 b, F32 c) { return a * b + c; }
 AGRON_INLINE F64 fma(F64 a, F64 b, F64 c) { return a * b + c; }
 AGRON_INLINE U32 as_high_halves(U16 x) { return (U32)_mm_unpacklo_epi16(Bits{}, Bits{(long long)x, 0}); }
 AGRON_INLINE U16 high_halves(U32 x) { return (U16)_mm_packs_epi32((Bits)((I32)x >> 16), Bits{})[0]; }
+AGRON_INLINE I32 sign_extended(U8 x) {
+  const Bits halves = _mm_unpacklo_epi8(Bits{}, _mm_cvtsi32_si128((int)x));
+  return (I32)_mm_unpacklo_epi16(Bits{}, halves) >> 24;
+}
+AGRON_INLINE U8 low_bytes(I32 x) {
+  return (U8)_mm_cvtsi128_si32(_mm_packus_epi16(_mm_packs_epi32((Bits)(x & 0xFF), Bits{}), Bits{}));
+}
 AGRON_INLINE F64 low_doubles(F32 x) { return _mm_cvtps_pd(x); }
 AGRON_INLINE F64 high_doubles(F32 x) { return _mm_cvtps_pd(_mm_movehl_ps(x, x)); }
 
@@ -130,6 +146,8 @@ AGRON_INLINE F32 from_half(U16 x) { return vcvt_f32_f16((float16x4_t)x); }
 AGRON_INLINE U16 to_half(F32 x) { return (U16)vcvt_f16_f32(x); }
 AGRON_INLINE U32 as_high_halves(U16 x) { return vshll_n_u16(x, 16); }
 AGRON_INLINE U16 high_halves(U32 x) { return vshrn_n_u32(x, 16); }
+AGRON_INLINE I32 sign_extended(U8 x) { return (I32)(__builtin_convertvector(x, U32) << 24) >> 24; }
+AGRON_INLINE U8 low_bytes(I32 x) { return __builtin_convertvector(x, U8); }
 AGRON_INLINE F64 low_doubles(F32 x) { return vcvt_f64_f32(vget_low_f32(x)); }
 AGRON_INLINE F64 high_doubles(F32 x) { return vcvt_high_f64_f32(x); }
 
@@ -161,14 +179,19 @@ AGRON_INLINE Vector swap_lanes(Vector v) {
   return swap_lanes<kDistance>(v, std::make_integer_sequence<unsigned, kLanesOf<Vector>>{});
 }
 
-// Combines all lanes as a tree. `combine` takes vectors.
+// Combines all lanes as a tree, and leaves the result in each. `combine` takes vectors.
 template <class Vector, class Combine, unsigned kDistance = kLanesOf<Vector> / 2>
-AGRON_INLINE auto across_lanes(Vector v, Combine combine) {
+AGRON_INLINE Vector in_all_lanes(Vector v, Combine combine) {
   if constexpr (kDistance == 0) {
-    return v[0];
+    return v;
   } else {
-    return across_lanes<Vector, Combine, kDistance / 2>(combine(v, swap_lanes<kDistance>(v)), combine);
+    return in_all_lanes<Vector, Combine, kDistance / 2>(combine(v, swap_lanes<kDistance>(v)), combine);
   }
+}
+
+template <class Vector, class Combine>
+AGRON_INLINE auto across_lanes(Vector v, Combine combine) {
+  return in_all_lanes(v, combine)[0];
 }
 
 template <class Vector>

@@ -6,27 +6,11 @@ import oracle
 import pytest
 import torch
 from layouts import LAYOUTS, SIZES, Guarded
+from optimizer_support import assert_all_same, everything, holding
 from oracle import assert_close, assert_same_bits, seeded, wide
 from torch import nn
 
 import agron_kernels as ak
-
-
-def holding(*values):
-    return nn.ParameterList([nn.Parameter(value) for value in values])
-
-
-def everything(optimizer):
-    """Copies of all tensors that a step may write."""
-    tensors = [t for p, state in optimizer.state.items() for t in (p, *state.values())]
-    if optimizer.ema is not None:
-        tensors += [*optimizer.ema.shadow.values(), optimizer.ema.num_updates]
-    return [t.detach().clone() for t in tensors]
-
-
-def assert_all_same(first, second):
-    for a, b in zip(first, second, strict=True):
-        assert_same_bits(a, b)
 
 
 def check_steps(params, make_grad, backend, steps, noise_std=0.0):
@@ -278,8 +262,6 @@ def test_a_step_without_gradients_moves_nothing():
 @pytest.mark.parametrize(
     ("match", "make"),
     [
-        ("amsgrad", lambda: torch.optim.AdamW(holding(torch.ones(2)), amsgrad=True)),
-        ("maximize", lambda: torch.optim.AdamW(holding(torch.ones(2)), maximize=True)),
         ("of Adam,", lambda: torch.optim.Adam(holding(torch.ones(2)), weight_decay=0.1)),
         ("betas", lambda: torch.optim.SGD(holding(torch.ones(2)))),
         ("sizes", lambda: ak.AdamW(holding(torch.ones(2), torch.ones(2)))),

@@ -162,7 +162,7 @@ def test_a_clip_that_is_put_into_a_group_later_gets_a_warning():
         ("betas", (0.9, 1)),
         ("betas", [0.9]),
         ("eps", None),
-        ("maximize", 1),
+        ("maximize", "yes"),
     ],
 )
 def test_a_setting_that_turns_bad_between_steps_is_refused(key, value):

@@ -22,6 +22,7 @@ import agron_kernels as ak
 # Our class, its twin, and the arguments of both. With a large eps, the size of a gradient shows in the step.
 OPTIMIZERS = {
     "AdamW": (ak.AdamW, torch.optim.AdamW, {"lr": 0.02, "eps": 1e-2, "weight_decay": 0.1}),
+    "SGD": (ak.SGD, torch.optim.SGD, {"lr": 0.02, "momentum": 0.8, "dampening": 0.1, "weight_decay": 0.1}),
 }
 SCHEDULERS = [
     functools.partial(lr_scheduler.ExponentialLR, gamma=0.95),

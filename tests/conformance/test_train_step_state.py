@@ -150,7 +150,7 @@ def changed(part, **values):
         (lambda: state_of(without_bias()), "missing: last.bias"),
         (lambda: state_of(Regression(), calls=3), "holds 3 micro-batches"),
         (lambda: state_of(Regression(), loss_scale=8.0), "LossScale"),
-        (lambda: state_of(Regression()) | {"version": 2}, "upgrade"),
+        (lambda: state_of(Regression()) | {"version": 3}, "upgrade"),
         (lambda: changed("loss_scale", value=-1.0), "value"),
         (lambda: changed("noise", count=-1), "noise count"),
         (lambda: changed("window", sums={}), "lost the sums of first.weight"),

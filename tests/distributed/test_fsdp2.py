@@ -62,7 +62,7 @@ def test_norm_clip_and_noise_equal_those_of_one_process(order, any_backend):
     norm = ak.clip_grad_norm_(
         model.parameters(), MAX_NORM, order, noise_std=0.01, generator=generator, backend=any_backend
     )
-    assert seen.calls == [("allreduce", 3)]
+    assert seen.calls == [("allreduce", 4 if order == 2 else 3 * 4)]  # only squares can simply be added up
     assert type(norm) is torch.Tensor and norm == measured
     assert_same_on_all_ranks([norm])
     assert_near([norm], [expected])
@@ -79,7 +79,7 @@ def test_adamw_with_clip_and_ema_equals_one_process(any_backend):
         with Collectives() as seen:
             optimizer.step()
         optimizer.zero_grad()
-        assert seen.calls == [("allreduce", 3)]
+        assert seen.calls == [("allreduce", 4)]
         assert_near([optimizer.grad_norm], [one.step([micro_batch])])
     one.assert_followed_by(model, ema)
     # A checkpoint keeps any one rank's count, so an empty shard's must advance too.

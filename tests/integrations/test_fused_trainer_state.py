@@ -107,7 +107,7 @@ def test_a_failed_save_keeps_the_earlier_file(tmp_path, monkeypatch):
 def test_a_parameter_that_is_unfrozen_or_added_later_is_reported():
     model = nn.Linear(2, 1)
     model.bias.requires_grad_(False)
-    ema = _trainer_state.TrainedEMA(model, 0.5, None)
+    ema = ak.EMA(model, 0.5, trainable_only=True)
     model.bias.requires_grad_(True)
     with pytest.warns(UserWarning, match="no average of .*: bias"), ema.swapped():
         pass

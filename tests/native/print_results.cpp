@@ -38,6 +38,38 @@ struct Buffer {
 
 void print(double x) { std::printf("0 %.12g\n", x); }
 
+// Three steps from a state of zeros. Each rule takes as many of these settings as it has.
+void print_steps(const RuleKernels& rule, const Buffer& grad, Storage storage, const Adjust& adjust) {
+  const Dtype dtype = grad.span.dtype;
+  const bool is_packed = storage == Storage::Int8, is_wide = storage == Storage::Float32;
+  Buffer param(dtype, 0.3f, 4), average(Dtype::Float32, 0.6f, 4);
+  std::vector<std::vector<float>> zeros(2 * StepRun::kMostSlots + 1, std::vector<float>(kSize));
+  const auto span = [&](int k, Dtype type) { return Span{reinterpret_cast<char*>(zeros[k].data()), type}; };
+
+  StepRun step{};
+  step.size = is_packed ? kSize / kBlock * kBlock : kSize, step.storage = storage, step.adjust = adjust;
+  step.spans[StepRun::kGrad] = grad.span, step.spans[StepRun::kParam] = param.span;
+  step.spans[StepRun::kAverages] = average.span, step.averages = 1, step.ema_weights[0] = 0.001f;
+  for (int k = 0; k < rule.slots; ++k) {
+    step.spans[StepRun::kSlots + k] = span(2 * k + 1, is_wide     ? Dtype::Float32
+                                                      : is_packed ? Dtype::Int8
+                                                                  : Dtype::BFloat16);
+    if (is_packed) step.scales[k] = zeros[2 * k + 2].data();
+  }
+  if (dtype != Dtype::Float32) {
+    step.spans[StepRun::kResidual] = span(0, is_wide ? Dtype::Float32 : is_packed ? Dtype::Int8 : Dtype::Int16);
+  }
+  step.adjust.noise.std = is_wide ? 0.5f : 0;  // processors round noise differently, which would flip compact codes
+  for (int t = 1; t <= 3; ++t) {
+    const double settings[] = {0.05, 0.9, 0.99, t == 2 ? 0 : 1e-8, 0.2, 0.5, 1, 1};
+    rule.prepare(settings, t, &step.factors);
+    step.dither = t * 0x85EBCA6B;
+    rule.step(step);
+  }
+  if (rule.preview) print(rule.preview(step).directions);
+  param.print(), average.print();
+}
+
 int main() {
   const Adjust adjust{1, 0.5f, 1.25f, {0.5f, 0x123456789ABCDEF, 3, 5, (1ull << 34) - 501}};
   for (Dtype dtype : {Dtype::Float32, Dtype::BFloat16, Dtype::Float16}) {
@@ -57,17 +89,10 @@ int main() {
       out.print();
     }
 
-    Buffer param(dtype, 0.3f), m(Dtype::Float32, 0.4f), v(Dtype::Float32, 0.5f, 4), residual(Dtype::Float32, 0);
-    Buffer average(Dtype::Float32, 0.6f);
-    const StepSpans spans{
-        x.span, param.span, {m.storage.data(), v.storage.data()}, residual.storage.data(), average.storage.data()};
-    for (double eps : {1e-8, 0.0}) {
-      const double settings[] = {0.05, 0.9, 0.99, eps, 0.2};
-      RuleFactors factors;
-      run.rules[0].prepare(settings, 30, &factors);
-      run.rules[0].step(spans, kSize, adjust, factors, 0.001f);
+    for (const RuleKernels* rule = run.rules; rule->name; ++rule) {
+      for (Storage storage : {Storage::Float32, Storage::BFloat16, Storage::Int8})
+        print_steps(*rule, x, storage, adjust);
     }
-    param.print(), m.print(), v.print(), average.print();
 
     for (float softcap : {0.0f, 2.0f}) {
       for (const float* class_weight : {weights.storage.data(), static_cast<const float*>(nullptr)}) {

@@ -12,16 +12,17 @@ from agron_kernels._core import tensor_lists, torch_compat
 from . import tags
 
 
-def _scan_tables(columns, row_major, scalars):
+def _scan_tables(columns, row_major, attached):
     """A table for each device. If the tensors of some entry are on both, there is none, and all entries are odd."""
     positions = {False: [], True: []}
-    for i, entry in enumerate(zip(*columns, *[scalars] * (scalars is not None), strict=True)):
+    others = () if attached is None else (attached.counts, *attached.scales)
+    for i, entry in enumerate(zip(*columns, *others, strict=True)):
         places = {tags.on_gpu(tensor) for tensor in entry if isinstance(tensor, Tensor)}
         if entry[0] is not None and len(places) > 1:
             return []
         positions[any(places)].append(i)
     return [
-        extension.module.TensorTable.scan(columns, row_major, scalars, only)
+        extension.module.TensorTable.scan(columns, row_major, attached, only)
         for only in sorted(positions.values())
         if only
     ]

@@ -39,8 +39,12 @@ def launch_every_kernel() -> None:
     kernels.norm(batch(column), 2)
     kernels.scale_noise_(batch(column), Adjustment(noise=Noise(1.0, tensor(1), tensor(0))))
     kernels.blend_(batch([randn(8, dtype=torch.float16)], column), Blend.LERP, 0.5)
-    columns = batch(column, column, column, column, [None], column, scalars=[one])
+    columns = batch(column, column, column, column, [None], column, counts=[one])
     kernels.step_(columns, Adjustment(one), adamw(0.1, 0.9, 0.999, 1e-8, 0.1))
+    for kind, state_dtype in ((ak.LAMB, "int8"), (ak.Muon, "bfloat16")):
+        weight = randn(128, 32, dtype=BF16).requires_grad_()
+        weight.grad = torch.zeros_like(weight)
+        kind([weight], state_dtype=state_dtype, backend="triton").step()
 
 
 class CompileOnly:
@@ -54,6 +58,9 @@ class CompileOnly:
 
     def get_current_device(self):
         return self.target  # only a key for Triton's cache of kernels
+
+    def get_active_torch_device(self):
+        return DEVICE
 
     def get_current_stream(self, device):
         return 0

@@ -33,7 +33,7 @@ def test_launch_counts_through_the_real_launcher(tmp_path):
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     rows = json.loads((tmp_path / "result.json").read_text())["rows"]
-    assert [row["launches"] for row in rows] == [3, 3, *[3, 1, 4, 4, 4] * 2]
+    assert [row["launches"] for row in rows] == [3, 3, *[3, 1, 4, 4, 4, 4, 4, 4, 7] * 2]
 
 
 @needs_ptxsim
@@ -92,7 +92,7 @@ def tune(monkeypatch):
 
 def test_the_tuner_sweeps_the_launch_shapes_and_leaves_them_as_they_were(tune):
     swept = {field for sweep in tune.SWEEPS.values() for field in sweep.fields}
-    assert swept == {field for field in vars(SHAPES) if not field.startswith(("most_", "finish_"))}
+    assert swept == set(vars(SHAPES))
     assert all(sweep.small_case() for sweep in tune.SWEEPS.values())
 
     sweep = tune.SWEEPS["blend"]._replace(sizes=[Size("small", [(3000,)])])

@@ -129,7 +129,7 @@ def test_elements_beyond_32_bits():
     tail = grad[-64:].zero_()
     noise = Noise(1.0, key=2**40 + 1, step=3)
     plan = table.table_of(whole := batch([grad]))
-    whole.kept = plan._replace(groups=(plan.groups[0]._replace(first=plan.chunks - 1, chunks=1),))
+    whole.kept = plan._replace(groups=((), (plan.groups[1][0]._replace(first=plan.chunks - 1, chunks=1),)))
     kernels.scale_noise_(whole, Adjustment(noise=noise))
     assert_close(tail, noise_of(noise._replace(starts=[len(grad) - 64]), [tail]), atol=1e-3)
 
@@ -178,7 +178,7 @@ def adamw_state(dtype):
 
 def adamw_step(dtype, columns, steps, step, norm=4.0) -> Noise | None:
     noise = None if dtype == F32 else Noise(0.01, tensor(9), tensor(2))
-    kernels.step_(batch(*columns, scalars=steps), Adjustment(tensor(norm), 3.0, 0.5, noise=noise), step)
+    kernels.step_(batch(*columns, counts=steps), Adjustment(tensor(norm), 3.0, 0.5, noise=noise), step)
     return noise
 
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 from triton_support import DEVICE, assert_close, batch, kernels, randn
 
-from agron_kernels._backends.protocol import Batch
+from agron_kernels._backends.protocol import KIND_BITS, Batch, kind_of
 from agron_kernels._backends.triton import table, uploads
 from agron_kernels._backends.triton.shapes import SHAPES
 from agron_kernels._backends.triton.table import table_of
@@ -25,8 +25,9 @@ def _small_cache(monkeypatch):
 def imaginary(sizes) -> Batch:
     """A batch of float32 tensors that hold no memory, whose layout costs nothing, as with the extension."""
     records = array("q", [word for i, n in enumerate(sizes) for word in (i, n, 64 * (i + 1))])
-    layout = array("q", [n << 4 for n in sizes]).tobytes(), records.tobytes()
-    return Batch([[]], DEVICE, SimpleNamespace(layout=lambda: layout))
+    kind = kind_of([torch.ones(())])
+    layout = array("q", [n << KIND_BITS | kind for n in sizes]).tobytes(), records.tobytes()
+    return Batch([[]], DEVICE, SimpleNamespace(layout=lambda typed: layout))
 
 
 def same_uploads(first, second):
@@ -102,7 +103,7 @@ def test_captured_table_is_its_own_and_is_kept(monkeypatch):
 
 def test_one_group_for_each_dtype_that_has_elements():
     column = [randn(n, dtype=dtype) for n, dtype in [(3, torch.bfloat16), (0, torch.float16), (3, torch.float32)] * 50]
-    assert [(group.first, group.chunks) for group in table_of(batch(column)).groups] == [(0, 50), (50, 50)]
+    assert [(group.first, group.chunks) for group in table_of(batch(column)).groups[1]] == [(0, 50), (50, 50)]
 
 
 def test_table_of_a_huge_model_is_small():

@@ -29,9 +29,9 @@ class Case(NamedTuple):
 
     name: str
     prepare: Callable[[], Work]
-    floor: int
+    floor: float
     launches: int
-    instructions: int
+    instructions: float
     torch_kernels: int
 
 
@@ -68,12 +68,15 @@ def _ema() -> Work:
     return partial(ak.ema_update_, list(_model()), list(_model(torch.bfloat16)), 0.999, backend="triton"), sum(SIZES)
 
 
-def _adamw() -> Work:
-    model = _model()
-    optimizer = ak.AdamW(model.parameters(), max_norm=1.0, ema=ak.EMA(model, backend="triton"), backend="triton")
+def _step(kind: Callable = ak.AdamW, dtype: torch.dtype = torch.float32, averages: int = 1, **options) -> Work:
+    model = _model(dtype)
+    emas = [ak.EMA(model, backend="triton") for _ in range(averages)]
+    optimizer = kind(model.parameters(), max_norm=1.0, ema=emas, backend="triton", **options)
     optimizer.step()  # makes the moments
     return optimizer.step, sum(SIZES)
 
+
+_bf16_step = partial(_step, dtype=torch.bfloat16, averages=0)
 
 CASES = (
     Case("z-loss, bf16, 32,000 wide", partial(_loss, 32000, False), 6, 3, 20, 0),
@@ -84,7 +87,15 @@ CASES = (
     Case("clip with nothing to clip, fp32", partial(_clip, 1e9), 4, 3, 12, 0),
     Case("clip + noise, fp32", partial(_clip, 1.0, 1e-3), 12, 3, 60, 1),
     Case("EMA, bf16 into fp32", _ema, 10, 1, 15, 0),
-    Case("clip + AdamW + EMA, fp32", _adamw, 40, 4, 70, 0),
+    Case("clip + AdamW + EMA, fp32", _step, 40, 4, 70, 0),
+    Case("clip + AdamW + 4 EMAs, fp32", partial(_step, averages=4), 64, 4, 8 * 64, 0),
+    Case("clip + AdamW, bf16", partial(_bf16_step, state_dtype="float32"), 32, 4, 8 * 32, 0),
+    Case("clip + AdamW, bf16, bfloat16 state", partial(_bf16_step, state_dtype="bfloat16"), 20, 4, 8 * 20, 0),
+    # This case misses the target of 8 instructions for each byte, so its limit only keeps it from growing.
+    Case("clip + AdamW, bf16, int8 state", partial(_bf16_step, state_dtype="int8"), 14.5, 5, 136, 0),
+    Case("clip + SGD + EMA, fp32", partial(_step, ak.SGD, momentum=0.9), 32, 4, 8 * 32, 0),
+    Case("clip + Lion + EMA, fp32", partial(_step, ak.Lion), 32, 4, 8 * 32, 0),
+    Case("clip + LAMB + EMA, fp32", partial(_step, ak.LAMB), 56, 7, 8 * 56, 0),
 )
 
 

@@ -8,9 +8,10 @@ import warnings
 import torch
 from adamw_settings import adamw
 
+import agron_kernels as ak
 from agron_kernels._backends import reference
 from agron_kernels._backends import triton as kernels
-from agron_kernels._backends.protocol import Adjustment, Batch, Blend, Noise, ReducedLoss, Rows, Terms
+from agron_kernels._backends.protocol import Adjustment, Attached, Batch, Blend, Noise, ReducedLoss, Rows, Terms
 
 CPU, BF16 = torch.device("cpu"), torch.bfloat16
 
@@ -41,9 +42,21 @@ def results(backend) -> list[object]:
     state = [grads, column(BF16), column(), column(), [t / 1000 for t in column()], [*column()[:2], None]]
     steps = [torch.tensor(float(i)) for i in range(3)]
     step = adamw(0.1, 0.9, 0.999, 1e-8, 0.1, 0.1)._replace(counters=[torch.tensor(7)])
-    step = step._replace(settings=step.settings._replace(tensors={0: torch.tensor(0.2)}))
-    backend.step_(Batch(state, CPU, scalars=steps), adjustment, step)
+    step = step._replace(settings=step.settings._replace(tensors={2: torch.tensor(0.2)}))
+    backend.step_(Batch(state, CPU, attached=Attached(steps), typed=5), adjustment, step)
     return [*found, state, steps, step.counters]
+
+
+def optimized(backend: str) -> list[torch.Tensor]:
+    found = []
+    for kind, state_dtype in ((ak.LAMB, "int8"), (ak.Muon, "bfloat16"), (ak.SGD, "float32"), (ak.Lion, "float32")):
+        torch.manual_seed(0)
+        weights = [torch.randn(shape).to(BF16).requires_grad_() for shape in ((128, 32), (5,))]
+        for weight in weights:
+            weight.grad = torch.randn_like(weight)
+        kind(weights, 0.1, state_dtype=state_dtype, backend=backend).step()
+        found += weights
+    return found
 
 
 def check_bfloat16_conversions() -> None:
@@ -61,4 +74,5 @@ if __name__ == "__main__":
     assert kernels.accepts(CPU)
     kernels.probe(CPU)
     torch.testing.assert_close(results(kernels), results(reference))
+    torch.testing.assert_close(optimized("triton"), optimized("reference"), rtol=0.02, atol=0.002)
     check_bfloat16_conversions()

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import Tensor
 
-from agron_kernels._backends.protocol import Batch
+from agron_kernels._backends.protocol import Attached, Batch
 
 pytest.importorskip("triton")
 
@@ -33,8 +33,11 @@ def tensor(values, dtype: torch.dtype | None = None) -> Tensor:
     return torch.tensor(values, dtype=dtype, device=DEVICE)
 
 
-def batch(*columns, scalars=None) -> Batch:
-    return Batch(columns, DEVICE, scalars=scalars)
+def batch(*columns, counts=None) -> Batch:
+    """With step counts, the last column is the average of an optimizer step."""
+    if counts is None:
+        return Batch(columns, DEVICE)
+    return Batch(columns, DEVICE, attached=Attached(counts), typed=len(columns) - 1)
 
 
 def assert_close(actual: Tensor, truth: Tensor, atol: float = 1e-6, rtol: float = 2e-6) -> None:

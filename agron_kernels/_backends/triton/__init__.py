@@ -6,11 +6,13 @@ from .gradient import reduced_loss_grad, row_grad
 from .norms import norm
 from .runtime import accepts, probe
 from .stats import reduced_loss, row_stats
-from .step import step_
+from .step import direction_norms, directions_, step_
 
 __all__ = [
     "accepts",
     "blend_",
+    "direction_norms",
+    "directions_",
     "norm",
     "probe",
     "reduced_loss",

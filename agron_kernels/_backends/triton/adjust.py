@@ -10,20 +10,21 @@ import triton
 import triton.language as tl
 
 from ..protocol import CLIP_EPSILON, Adjustment, Batch, Noise
-from .elements import INF, either, load, scalar, split_factor, store
+from .elements import INF, address, either, load, scalar, split_factor, store
 from .noise import open_stream, standard_normal
 from .runtime import Kernel, integer_arguments, null, scalar_argument, wide_arguments
 from .shapes import SHAPES
 from .sweep import column, find_chunk, sweep
-from .table import Table, table_of
+from .table import POSITION, Table, table_of
 from .uploads import table_cache
 
 _CLIP_EPSILON = tl.constexpr(CLIP_EPSILON)
 
 
-def scaling_arguments(adjustment: Adjustment) -> tuple[Any, ...]:
-    """A kernel's `norm, max_norm, scale, scale_tensor`."""
-    return adjustment.norm, scalar_argument(adjustment.max_norm), *wide_arguments(adjustment.scale)
+def scaling_arguments(adjustment: Adjustment, device: torch.device) -> tuple[Any, ...]:
+    """A kernel's `norm, max_norm, scale, scale_tensor, factors`."""
+    factors = null(torch.float32, device) if adjustment.factors is None else adjustment.factors
+    return adjustment.norm, scalar_argument(adjustment.max_norm), *wide_arguments(adjustment.scale), factors
 
 
 def noise_arguments(noise: Noise | None, table: Table) -> tuple[Any, ...]:
@@ -42,13 +43,13 @@ def is_finite(norm: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def coefficient(norm: tl.tensor, max_norm: tl.tensor, scale: tl.tensor, scale_tensor: tl.tensor) -> tl.tuple:
-    """What the gradients are multiplied by, as two factors: a norm of 3e38 that is clipped to 1e-3 asks for 3e-42."""
+def coefficient(norm: tl.tensor, max_norm: tl.tensor, scale: tl.tensor, scale_tensor: tl.tensor) -> tl.tensor:
+    """What all gradients are multiplied by. It is float64: a norm of 3e38 that is clipped to 1e-3 asks for 3e-42."""
     value = either(scale, scale_tensor, tl.float64)
     if norm is not None:
         ratio = scalar(max_norm, tl.float64) / (scalar(norm, tl.float64) + _CLIP_EPSILON)
         value *= tl.where(ratio > 1, 1.0, ratio)
-    return split_factor(value)
+    return value
 
 
 @triton.jit
@@ -90,12 +91,15 @@ def _adjust_tile(
 @Kernel
 def scale_noise_kernel(
     items: tl.tensor, records: tl.tensor, first: tl.int32, chunk: tl.int32,
-    norm: tl.tensor, max_norm: tl.tensor, scale: tl.float64, scale_tensor: tl.tensor,
+    norm: tl.tensor, max_norm: tl.tensor, scale: tl.float64, scale_tensor: tl.tensor, own_factors: tl.tensor,
     std: tl.tensor, key: tl.int64, key_tensor: tl.tensor, first_position: tl.int64, starts: tl.tensor,
     step: tl.int64, step_tensor: tl.tensor, clip_value: tl.tensor,
     DTYPE: tl.constexpr, TILE: tl.constexpr, THREADS: tl.constexpr,
 ) -> None:  # fmt: skip
-    factors = coefficient(norm, max_norm, scale, scale_tensor)
+    value = coefficient(norm, max_norm, scale, scale_tensor)
+    if address(own_factors) != 0:
+        value *= tl.load(own_factors + tl.load(find_chunk(items, records, first, chunk)[0] + POSITION))
+    factors = split_factor(value)
     limit = scalar(clip_value)
     has_work = (factors[0] != 1) | (factors[1] != 1) | (limit != INF)
     if std is not None:
@@ -113,6 +117,6 @@ def scale_noise_(batch: Batch, adjustment: Adjustment) -> None:
     table, noise = table_of(batch), adjustment.noise
     table.launch(
         scale_noise_kernel, SHAPES.adjust_warps, SHAPES.adjust_tile, 1,
-        *scaling_arguments(adjustment), *noise_arguments(noise, table),
+        *scaling_arguments(adjustment, batch.device), *noise_arguments(noise, table),
         *integer_arguments(0 if noise is None else noise.step), scalar_argument(adjustment.clip_value),
     )  # fmt: skip

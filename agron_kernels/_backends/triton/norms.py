@@ -1,4 +1,4 @@
-"""`norm`: the norm of each chunk, then the norm of those norms, in float64 and in a fixed order."""
+"""`norm`: the norm of each chunk, then the norm of all those and of each entry's, in float64 and in a fixed order."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ..protocol import Batch, Scalar
 from .elements import INF, by_thread, either, load, scalar
 from .runtime import Kernel, wide_arguments
 from .shapes import SHAPES
-from .sweep import column, find_chunk, sweep
+from .sweep import column, find_chunk, find_entry, sweep
 from .table import table_of
 
 # While the largest magnitude is within this factor of 1, no float32 square overflows and none that matters underflows.
@@ -84,17 +84,29 @@ def chunk_norm_kernel(
 
 @Kernel
 def total_norm_kernel(
-    norms: tl.tensor, count: tl.int32, out: tl.tensor, p: tl.float64, scale: tl.float64, scale_tensor: tl.tensor,
+    norms: tl.tensor, chunks: tl.int32, out: tl.tensor, p: tl.float64, scale: tl.float64, scale_tensor: tl.tensor,
+    items: tl.tensor, records: tl.tensor, record_words: tl.int32, each: tl.tensor,
     TILE: tl.constexpr, THREADS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """The first program writes the norm of the whole list to `out`. Any others each write one entry's to `each`."""
+    entry, count = tl.program_id(0) - 1, chunks
+    if entry >= 0:
+        position, first, count = find_entry(items, chunks, records + entry * record_words, entry)
+        norms, out = norms + first, each + position
     total = _norm(norms, count, p, TILE, THREADS) * either(scale, scale_tensor, tl.float64)
     tl.store(out, total.to(out.dtype.element_ty))
 
 
-def norm(batch: Batch, p: float, scale: Scalar = 1.0, dtype: torch.dtype = torch.float64) -> Tensor:
+def norm(
+    batch: Batch, p: float, scale: Scalar = 1.0, dtype: torch.dtype = torch.float64, each: Tensor | None = None
+) -> Tensor:
     table, device, warps, tile = table_of(batch), batch.device, SHAPES.norm_warps, SHAPES.norm_tile
     norms = table.items.new_empty(table.chunks, dtype=torch.float64)
     out = norms.new_empty((), dtype=dtype)
     table.launch(chunk_norm_kernel, warps, tile, 1, norms, float(p))
-    total_norm_kernel.launch(device, (1, 1), warps, norms, table.chunks, out, float(p), *wide_arguments(scale), tile)
+    total_norm_kernel.launch(
+        device, (1 if each is None else 1 + table.entries, 1), warps,
+        norms, table.chunks, out, float(p), *wide_arguments(scale),
+        table.items, table.records, table.record_words, out if each is None else each, tile,
+    )  # fmt: skip
     return out

@@ -1,187 +1,243 @@
-"""`step_`: the optimizer step for any rule of rules.py, in two launches however many parameter groups there are.
+"""An optimizer's pass over its tensors, for any rule of rules.py: the step itself, or a preview of its directions.
 
-The first launch is tiny. It works out each tensor's factors from its group's hyperparameters and its step count, and
-writes them into a workspace. The second adjusts the gradients, applies the rule and moves the averages, in one pass.
-
-The second launch also advances the step counts and the counters. Its programs read only the workspace's copies of
-those, so there is no race, and an interrupt between the two launches has changed nothing.
+There is one launch for each combination of dtypes, however many parameter groups there are. step_factors.py has the
+small launch that comes first.
 """
 
 from __future__ import annotations
 
-from array import array
+import functools
+from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..protocol import Adjustment, Batch, GroupSettings, Step
-from .adjust import adjusted, coefficient, is_finite, noise_arguments, open_noise, scaling_arguments
+from ..protocol import Adjustment, Batch, Step
+from .adjust import adjusted, noise_arguments, open_noise
 from .blend import lerp
-from .elements import address, either, load, only_if, rounded, scalar, store, widen
+from .elements import address, by_thread, load, only_if, store
 from .rules import RULES
-from .runtime import Kernel, integer_arguments, null, scalar_argument
+from .runtime import Kernel
 from .shapes import SHAPES
-from .sweep import column, find_chunk, sweep
-from .table import ADDRESSES, POSITION, table_of
-from .uploads import Destination, settings_cache
+from .step_factors import (
+    COEFFICIENT,
+    COUNT,
+    COUNTERS,
+    DITHER,
+    EMA_WEIGHTS,
+    FACTORS,
+    HEADER,
+    IS_TAKEN,
+    NOISE_STEP,
+    SIGN,
+    prepare,
+)
+from .storage import BLOCK, GOLDEN_RATIO, load_slot, load_weights, store_slot, store_weights
+from .sweep import column, find_chunk, find_entry, sweep
+from .table import POSITION, table_of
 
-_PREPARE_WARPS = 4
+_STEP, _DIRECTIONS, _NORMS = map(tl.constexpr, range(3))  # what a pass makes
 
 
 @triton.jit
-def _hyperparameter(settings: tl.tensor, sources: tl.tensor, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """A number from the uploaded matrix or, where `sources` has an address, from the user's own tensor."""
-    value = tl.load(settings + index, mask, 0).to(tl.float64, bitcast=True)
-    source = tl.load(sources + index, only_if(address(sources) != 0, mask), 0)
-    is_double = (source & 1) != 0  # no tensor has an odd address, so that bit is free to tell the dtype
-    is_single = (source != 0) & ((source & 1) == 0)
-    single = tl.load(source.to(tl.pointer_type(tl.float32)), is_single, 0.0)
-    double = tl.load((source - 1).to(tl.pointer_type(tl.float64)), is_double, 0.0)
-    return tl.where(is_double, double, tl.where(is_single, single.to(tl.float64), value))
+def _direction(
+    pointers: tl.tuple, mask: tl.tensor, start: tl.tensor, operands: tl.tuple, DIRECTION: tl.constexpr
+) -> tl.tuple:
+    """The master weights of a tile, their direction and their new state.
 
-
-@Kernel
-def prepare_step_kernel(
-    records: tl.tensor, entries: tl.int32, settings: tl.tensor, groups_at: tl.int32, sources: tl.tensor,
-    noise_step: tl.int64, noise_step_tensor: tl.tensor, workspace: tl.tensor,
-    PREPARE: tl.constexpr, SLOTS: tl.constexpr, SETTINGS: tl.constexpr, FACTORS: tl.constexpr, THREADS: tl.constexpr,
-) -> None:  # fmt: skip
-    """`settings` holds the matrix of hyperparameters and, from `groups_at` on, the group of each position.
-
-    The workspace gets the noise stream's step, and then for each position its new step count and its factors.
+    `pointers` are those of the gradient, the parameter, its residual, the slots, any direction and the averages.
     """
-    COUNT: tl.constexpr = ADDRESSES + 4 + SLOTS  # the last field of a record
-    i = tl.program_id(0) * THREADS + tl.arange(0, THREADS)
-    record, mask = records + i * (COUNT + 1), i < entries
-    position = tl.load(record + POSITION, mask, 0)
-    first = tl.load(settings + groups_at + position, mask, 0) * SETTINGS
-    own: tl.tuple = ()
-    for k in tl.static_range(SETTINGS):
-        own += (_hyperparameter(settings, sources, first + k, mask),)
-    t = tl.load(tl.load(record + COUNT, mask, 0).to(tl.pointer_type(tl.float32)), mask, 0.0).to(tl.float64) + 1
-    factors = PREPARE(t, own)
-    tl.static_assert(len(factors) == FACTORS, "`factors` in RULES is not the number that `prepare` returns")
-
-    out = workspace + 1 + position * (1 + len(factors))
-    tl.store(out, t.to(tl.float32), mask)
-    for k in tl.static_range(len(factors)):
-        tl.store(out + 1 + k, factors[k].to(tl.float32), mask)
-    if tl.program_id(0) == 0:
-        tl.store(workspace.to(tl.pointer_type(tl.uint32)), either(noise_step, noise_step_tensor, tl.uint32))
-
-
-@triton.jit
-def _load_weights(param: tl.tensor, residual: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """The master weights. A 16-bit weight has a float32 residual that keeps what rounding lost."""
-    p = load(param, mask)
-    if param.dtype.element_ty != tl.float32:
-        master = p + load(residual, mask)
-        p = tl.where(widen(rounded(master, param.dtype.element_ty)) == p, master, p)  # else it has been overwritten
-    return p
-
-
-@triton.jit
-def _store_weights(param: tl.tensor, residual: tl.tensor, master: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """Returns the weights as the model now sees them."""
-    stored = rounded(master, param.dtype.element_ty)
-    tl.store(param, stored, mask)
-    if param.dtype.element_ty != tl.float32:
-        store(residual, master - widen(stored), mask)
-    return widen(stored)
+    scaling, noise, factors, scales, length = operands[:5]
+    g, p = load(pointers[0], mask), load_weights(pointers[1], pointers[2], mask)
+    state: tl.tuple = ()
+    for k in tl.static_range(len(scales)):
+        state += (load_slot(pointers[3 + k], mask, scales[k] + start // BLOCK, (length - start) // BLOCK),)
+    u, state = DIRECTION(adjusted(g, start, scaling, None, noise), p, state, factors)
+    return p, u, state
 
 
 @triton.jit
 def _step_tile(
     pointers: tl.tuple, mask: tl.tensor, start: tl.tensor, operands: tl.tuple, carried: tl.tuple,
-    UPDATE: tl.constexpr, VECTOR: tl.constexpr, THREADS: tl.constexpr,
+    DIRECTION: tl.constexpr, VECTOR: tl.constexpr, THREADS: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    LAST: tl.constexpr = len(pointers) - 1
-    grad, param, slots, residual, average = (
-        pointers[0],
-        pointers[1],
-        pointers[2 : LAST - 1],
-        pointers[LAST - 1],
-        pointers[LAST],
-    )
-    scaling, noise, factors, ema_weight = operands
-    averaging = only_if(ema_weight != 0, mask)
+    factors, scales, length, first_dither, ema_weights = operands[2:]
+    AVERAGES: tl.constexpr = len(pointers) - len(ema_weights)
 
     # All loads come first, because the compiler may not move one above a store.
-    g, p, state = load(grad, mask), _load_weights(param, residual, mask), [load(slot, mask) for slot in slots]
-    old_average = load(average, only_if(ema_weight != 1, averaging))
-    delta, state = UPDATE(adjusted(g, start, scaling, None, noise), p, state, factors)
-    stored = _store_weights(param, residual, p - delta, mask)
-    for k in tl.static_range(len(slots)):
-        store(slots[k], state[k], mask)
-    store(average, lerp(old_average, stored, ema_weight), averaging)
+    old: tl.tuple = ()
+    for k in tl.static_range(len(ema_weights)):
+        old += (load(pointers[AVERAGES + k], only_if((ema_weights[k] != 0) & (ema_weights[k] != 1), mask)),)
+    p, u, state = _direction(pointers, mask, start, operands, DIRECTION)
+    if 3 + len(scales) < AVERAGES:
+        u = load(pointers[AVERAGES - 1], mask)
+
+    dither = first_dither + (start + tl.arange(0, mask.shape[0])).to(tl.uint32) * GOLDEN_RATIO
+    stored = store_weights(pointers[1], pointers[2], p - tl.fma(factors[1], p, factors[0] * u), mask, dither)
+    for k in tl.static_range(len(ema_weights)):
+        store(pointers[AVERAGES + k], lerp(old[k], stored, ema_weights[k]), only_if(ema_weights[k] != 0, mask))
+    for k in tl.static_range(len(scales)):
+        blocks = (length - start) // BLOCK
+        store_slot(pointers[3 + k], state[k], mask, scales[k] + start // BLOCK, blocks, dither, k == 0)
     return carried
 
 
 @triton.jit
-def _advance(counter: tl.tensor) -> None:
-    if address(counter) != 0:
-        tl.store(counter, tl.load(counter) + 1)
+def _write_directions(
+    pointers: tl.tuple, mask: tl.tensor, start: tl.tensor, operands: tl.tuple, carried: tl.tuple,
+    DIRECTION: tl.constexpr, VECTOR: tl.constexpr, THREADS: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    store(pointers[len(pointers) - 1], _direction(pointers, mask, start, operands, DIRECTION)[1], mask)
+    return carried
+
+
+@triton.jit
+def _add_squares(
+    pointers: tl.tuple, mask: tl.tensor, start: tl.tensor, operands: tl.tuple, carried: tl.tuple,
+    DIRECTION: tl.constexpr, VECTOR: tl.constexpr, THREADS: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """The squares are float64, where none overflows or underflows."""
+    p, u, _ = _direction(pointers, mask, start, operands, DIRECTION)
+    p = by_thread(p, VECTOR, THREADS).to(tl.float64)
+    u = by_thread(tl.where(mask, u, 0.0), VECTOR, THREADS).to(tl.float64)
+    return carried[0] + tl.sum(p * p, 1), carried[1] + tl.sum(u * u, 1)
+
+
+@triton.jit
+def _advance(settings: tl.tensor) -> None:
+    for k in tl.static_range(COUNTERS):
+        counter = tl.load(settings + k).to(tl.pointer_type(tl.int64))
+        if address(counter) != 0:
+            tl.atomic_add(counter, 1, sem="relaxed")
 
 
 @Kernel
 def step_kernel(
     items: tl.tensor, records: tl.tensor, first: tl.int32, chunk: tl.int32,
-    norm: tl.tensor, max_norm: tl.tensor, scale: tl.float64, scale_tensor: tl.tensor,
     std: tl.tensor, key: tl.int64, key_tensor: tl.tensor, first_position: tl.int64, starts: tl.tensor,
-    workspace: tl.tensor, ema_weight: tl.tensor, counter: tl.tensor, other_counter: tl.tensor,
-    UPDATE: tl.constexpr, SLOTS: tl.constexpr, FACTORS: tl.constexpr,
-    GRAD: tl.constexpr, PARAM: tl.constexpr, TILE: tl.constexpr, THREADS: tl.constexpr,
+    workspace: tl.tensor, settings: tl.tensor, sums: tl.tensor,
+    MAKES: tl.constexpr, DIRECTION: tl.constexpr, RULE_FACTORS: tl.constexpr, AVERAGES: tl.constexpr,
+    GRAD: tl.constexpr, PARAM: tl.constexpr, SLOT_0: tl.constexpr, SLOT_1: tl.constexpr, SLOT_2: tl.constexpr,
+    RESIDUAL: tl.constexpr, GIVEN: tl.constexpr, SLOTS: tl.constexpr, TYPED: tl.constexpr,
+    TILE: tl.constexpr, THREADS: tl.constexpr,
 ) -> None:  # fmt: skip
-    if is_finite(norm):
+    """GRAD to GIVEN are the dtypes of the columns, with None for one that these entries lack. GIVEN is the direction's.
+
+    A record has SLOTS columns for slots, and TYPED columns before the averages.
+    """
+    if tl.load(workspace + IS_TAKEN) != 0:
         record, offset, length = find_chunk(items, records, first, chunk)
-        columns: tl.tuple = (column(record, 0, GRAD), column(record, 1, PARAM))
-        for k in tl.static_range(2, 4 + SLOTS):
-            columns += (column(record, k, tl.float32),)
-        prepared = workspace + 1 + tl.load(record + POSITION) * (1 + FACTORS)
+        param = column(record, 1, PARAM)
+        residual = param if RESIDUAL is None else column(record, 2 + SLOTS, RESIDUAL)
+        columns: tl.tuple = (column(record, 0, GRAD), param, residual)
+        scales: tl.tuple = ()
+        for k in tl.static_range(SLOTS):
+            if (SLOT_0 if k == 0 else SLOT_1 if k == 1 else SLOT_2) is not None:
+                slot = column(record, 2 + k, SLOT_0 if k == 0 else SLOT_1 if k == 1 else SLOT_2)
+                columns += (slot,)
+                if slot.dtype.element_ty.is_floating():
+                    scales += (workspace,)  # it is never read
+                else:
+                    scales += (column(record, TYPED + AVERAGES + 1 + k, tl.float32) + offset // BLOCK,)
+        if GIVEN is not None:
+            columns += (column(record, 3 + SLOTS, GIVEN),)
+
+        line = workspace + HEADER + tl.load(record + POSITION) * (FACTORS + RULE_FACTORS)
         factors: tl.tuple = ()
-        for k in tl.static_range(FACTORS):
-            factors += (tl.load(prepared + 1 + k),)
-
-        noise_step = (0, workspace.to(tl.pointer_type(tl.uint32)))
+        for k in tl.static_range(RULE_FACTORS):
+            factors += (tl.load(line + FACTORS + k),)
+        noise_step = (0, (workspace + NOISE_STEP).to(tl.pointer_type(tl.uint32)))
         noise, lead = open_noise(record, offset, std, (key, key_tensor), noise_step, first_position, starts)
-        weight = tl.where(address(columns[3 + SLOTS]) == 0, 0.0, scalar(ema_weight))
-        operands = (coefficient(norm, max_norm, scale, scale_tensor), noise, factors, weight)
-        sweep(_step_tile, [pointer + offset for pointer in columns], length, operands, (), TILE, THREADS, lead, UPDATE)
+        if std is not None:
+            noise = (noise[0] * tl.load(line + SIGN), noise[1])
+        scaling = (tl.load(line + COEFFICIENT), tl.load(line + COEFFICIENT + 1))
+        operands: tl.tuple = (scaling, noise, factors, scales, length)
+        GRAIN: tl.constexpr = _grain(SLOT_0, SLOT_2, RESIDUAL)
 
-        if offset == 0:
-            tl.store(column(record, 4 + SLOTS, tl.float32), tl.load(prepared))
-        if first + tl.program_id(0) == 0:
-            _advance(counter)
-            _advance(other_counter)
+        if MAKES == _STEP:
+            ema_weights: tl.tuple = ()
+            for k in tl.static_range(AVERAGES):
+                average = column(record, TYPED + k, tl.float32)
+                columns += (average,)
+                ema_weights += (tl.where(address(average) == 0, 0.0, tl.load(workspace + EMA_WEIGHTS + k)),)
+            dither = tl.load(line + DITHER).to(tl.uint32, bitcast=True) + offset.to(tl.uint32) * GOLDEN_RATIO
+            operands += (dither, ema_weights)
+            chunks = [c + offset for c in columns]
+            sweep(_step_tile, chunks, length, operands, (), TILE, THREADS, lead, DIRECTION, GRAIN)
+            if offset == 0:
+                tl.store(column(record, TYPED + AVERAGES, tl.float32), tl.load(line + COUNT))
+            if first + tl.program_id(0) == 0:
+                _advance(settings)
+        elif MAKES == _DIRECTIONS:
+            chunks = [c + offset for c in columns]
+            sweep(_write_directions, chunks, length, operands, (), TILE, THREADS, lead, DIRECTION, GRAIN)
+        else:
+            chunks, zeros = [c + offset for c in columns], tl.zeros((THREADS,), tl.float64)
+            own = sweep(_add_squares, chunks, length, operands, (zeros, zeros), TILE, THREADS, lead, DIRECTION, GRAIN)
+            for k in tl.static_range(2):
+                tl.store(sums + 2 * (first + tl.program_id(0)) + k, tl.sum(own[k], 0))
 
 
-def _sources(settings: GroupSettings, to: Destination) -> tuple[Tensor, list[Tensor]]:
-    """The addresses of the hyperparameters that are tensors, and those tensors, to be kept until the launch."""
-    words, held = array("q", bytes(len(settings.values))), []
-    for index, tensor in settings.tensors.items():
-        held.append(tensor if tensor.dtype is torch.float32 else tensor.double())
-        words[index] = held[-1].data_ptr() + (held[-1].dtype is torch.float64)
-    return settings_cache.uploaded(words.tobytes(), to).words, held
+@triton.constexpr_function
+def _grain(*dtypes: Any) -> int:
+    """So many elements are whole 16-byte vectors in each column."""
+    return 16 if any(dtype is not None and dtype.primitive_bitwidth == 8 for dtype in dtypes) else 8
+
+
+@Kernel
+def entry_norms_kernel(
+    items: tl.tensor, records: tl.tensor, record_words: tl.int32, chunks: tl.int32, sums: tl.tensor, out: tl.tensor,
+    THREADS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Each program adds up the two sums of squares that the chunks of one entry have, and stores their roots."""
+    entry = tl.program_id(0)
+    position, first, count = find_entry(items, chunks, records + entry * record_words, entry)
+    totals, which = tl.zeros((THREADS, 2), tl.float64), tl.arange(0, 2)
+    for start in range(0, count, THREADS):
+        i = start + tl.arange(0, THREADS)[:, None]
+        totals += tl.load(sums + 2 * (first + i) + which[None, :], i < count, 0.0)
+    tl.store(out + 2 * position + which, tl.sqrt(tl.sum(totals, 0)))
+
+
+@functools.cache
+def _kernel_dtypes(dtypes: tuple[Any, ...], slots: int) -> tuple[Any, ...]:
+    """A kernel's arguments from GRAD to TYPED."""
+    padded = (*dtypes[: 2 + slots], *[None] * (3 - slots), *dtypes[2 + slots :], None)
+    return *padded[:7], slots, len(dtypes)
+
+
+def _run(makes: tl.constexpr, batch: Batch, adjustment: Adjustment, step: Step, sums: Tensor | None = None) -> None:
+    table, rule, device = table_of(batch), RULES[step.rule], batch.device
+    workspace, settings = prepare(batch, table, adjustment, step)
+    arguments = (
+        table.chunk, *noise_arguments(adjustment.noise, table), workspace, settings, sums,
+        makes.value, rule.direction, rule.factors, len(step.ema_weights),
+    )  # fmt: skip
+    for first, chunks, dtypes in table.groups[batch.typed]:
+        if makes is not _DIRECTIONS or dtypes[-1] is not None:
+            own = _kernel_dtypes(dtypes, step.slots)
+            tile = SHAPES.step_tile * (
+                2 if any(dtype is tl.int8 for dtype in dtypes) else 1
+            )  # a thread needs 16 codes for one wide access
+            step_kernel.launch(
+                device, (chunks, 1), SHAPES.step_warps,
+                table.items, table.records, first, *arguments, *own, tile,
+            )  # fmt: skip
 
 
 def step_(batch: Batch, adjustment: Adjustment, step: Step) -> None:
-    table, device, noise = table_of(batch), batch.device, adjustment.noise
-    rule, slots, settings = RULES[step.rule], len(batch.columns) - 4, step.settings
-    workspace = table.items.new_empty(1 + len(batch.columns[0]) * (1 + rule.factors), dtype=torch.float32)
-    absent = null(torch.int64, device)
-    sources, _held = _sources(settings, table.destination) if settings.tensors else (absent, [])
-    prepare_step_kernel.launch(
-        device, (-(-table.entries // (32 * _PREPARE_WARPS)), 1), _PREPARE_WARPS,
-        table.records, table.entries,
-        settings_cache.uploaded(settings.values + settings.group_of, table.destination).words,
-        len(settings.values) // 8, sources, *integer_arguments(0 if noise is None else noise.step), workspace,
-        rule.prepare, slots, len(settings.names), rule.factors,
-    )  # fmt: skip
-    counter, other_counter = (*step.counters, absent, absent)[:2]
-    table.launch(
-        step_kernel, SHAPES.step_warps, SHAPES.step_tile, 2,
-        *scaling_arguments(adjustment), *noise_arguments(noise, table),
-        workspace, scalar_argument(step.ema_weight), counter, other_counter, rule.update, slots, rule.factors,
-    )  # fmt: skip
+    _run(_STEP, batch, adjustment, step)
+
+
+def directions_(batch: Batch, adjustment: Adjustment, step: Step) -> None:
+    _run(_DIRECTIONS, batch, adjustment, step)
+
+
+def direction_norms(batch: Batch, adjustment: Adjustment, step: Step, out: Tensor) -> None:
+    table = table_of(batch)
+    sums = out.new_empty(2 * table.chunks)
+    _run(_NORMS, batch, adjustment, step, sums)
+    entry_norms_kernel.launch(
+        batch.device, (table.entries, 1), 1, table.items, table.records, table.record_words, table.chunks, sums, out
+    )

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from .elements import VECTOR_BYTES, address, vector_size
-from .table import ADDRESSES, NUMEL
+from .table import ADDRESSES, NUMEL, POSITION
 
 
 @triton.jit
@@ -19,6 +19,13 @@ def find_chunk(items: tl.tensor, records: tl.tensor, first: tl.tensor, chunk: tl
 
 
 @triton.jit
+def find_entry(items: tl.tensor, chunks: tl.tensor, record: tl.tensor, entry: tl.tensor) -> tl.tuple:
+    """The position of an entry, its first chunk and how many it has."""
+    span = tl.load(items + chunks + entry)
+    return tl.load(record + POSITION), (span >> 32).to(tl.int32), span.to(tl.int32)
+
+
+@triton.jit
 def column(record: tl.tensor, INDEX: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
     """A pointer to the start of the entry's tensor in this column."""
     return tl.load(record + ADDRESSES + INDEX).to(tl.pointer_type(dtype))
@@ -28,6 +35,7 @@ def column(record: tl.tensor, INDEX: tl.constexpr, dtype: tl.constexpr) -> tl.te
 def sweep(
     visit: tl.constexpr, columns: tl.tuple, length: tl.tensor, operands: tl.tuple, carried: tl.tuple,
     TILE: tl.constexpr, THREADS: tl.constexpr, lead: tl.tensor = 0, FUNCTION: tl.constexpr = None,
+    GRAIN: tl.constexpr = 8,
 ) -> tl.tuple:  # fmt: skip
     """Visit tiles that cover `length` elements of each column, and return what the last visit has passed on:
 
@@ -39,8 +47,8 @@ def sweep(
     bits = 0
     for k in tl.static_range(len(columns)):
         bits |= address(columns[k]).to(tl.int32)
-    # A multiple of 8 elements is whole vectors of any dtype. The compiler sees that, and masks a vector at a time.
-    body = tl.where((lead == 0) & (bits % VECTOR_BYTES == 0), length, 0) // 8 * 8
+    # A multiple of GRAIN elements is whole vectors in each column. The compiler sees that, and masks by vectors.
+    body = tl.where((lead == 0) & (bits % VECTOR_BYTES == 0), length, 0) // GRAIN * GRAIN
 
     VECTOR: tl.constexpr = min(vector_size(columns[0].dtype), TILE // THREADS)
     i = tl.arange(0, TILE)

@@ -126,6 +126,17 @@ class GradNorm(_Gradients):
         return {"read": self.size}
 
 
+class GradNorms(GradNorm):
+    def ours(self, backend: str | None) -> Run:
+        return lambda: ak.grad_norms(self.params, backend=backend)
+
+    def peers(self) -> Peers:
+        return {"eager": lambda: lambda: torch.stack([grad.norm() for grad in self.grads])}
+
+    def truth(self) -> Outputs:
+        return self.outputs(torch.stack([exact_norm([grad]) for grad in self.grads]))
+
+
 class Noise(_Gradients):
     noisy = True
 

@@ -1,9 +1,9 @@
-"""The whole optimizer step: clip, noise, AdamW and EMA."""
+"""The whole optimizer step: clip, noise, any rule of rules.py, and the EMA."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,39 +11,35 @@ from torch import Tensor, nn
 
 import agron_kernels as ak
 
-from . import noise
+from ..._backends.reference.storage import Stored, decoded
+from . import noise, rules
 from .compiled import Sweep
-from .lists import DECAY, Accumulate, Clip, exact_ema, lerp_, weighted_mean
+from .lists import DECAY, Accumulate, Clip, exact_ema, exact_norm, lerp_, weighted_mean
+from .rules import Optimizers, Rule
 from .work import Outputs, Peers, Run, Shape, exact
 
-_LR, _BETAS, _EPS, _WEIGHT_DECAY = 0.25, (0.9, 0.95), 1e-8, 0.1  # large enough to change a 16-bit weight
-_ADAMW: dict[str, Any] = {"lr": _LR, "betas": _BETAS, "eps": _EPS, "weight_decay": _WEIGHT_DECAY}
-_STEPS_TAKEN = 10  # a first step is only the gradient's sign, which would hide the clip
-_DEBIAS = tuple(1 / (1 - beta ** (_STEPS_TAKEN + 1)) for beta in _BETAS)
+_SLOT_NAMES = ("first moments", "second moments")
+# For each `state_dtype`: the bytes of a slot and of a residual, and the relative error of storing a slot twice.
+_STORAGES = {"float32": (4, 4, 0.0), "bfloat16": (2, 2, 0.015), "int8": (1.125, 1, 0.03)}
+_BFLOAT16_PRODUCTS = 0.1  # the error of Muon's iteration, as a share of its largest update
 
 
-def _adamw_(grad: Tensor, weight: Tensor, mean: Tensor, square: Tensor) -> None:
-    mean.lerp_(grad, 1 - _BETAS[0])
-    square.lerp_(grad * grad, 1 - _BETAS[1])
-    direction = mean * _DEBIAS[0] / ((square * _DEBIAS[1]).sqrt() + _EPS)
-    weight.mul_(1 - _LR * _WEIGHT_DECAY).sub_(_LR * direction)
-
-
-def _whole_step_(
-    grad: Tensor, weight: Tensor, mean: Tensor, square: Tensor, average: Tensor, coefficient: Tensor, noisy: bool
-) -> None:
+def _whole_step_(update_: Callable[..., None], grad: Tensor, weight: Tensor, average: Tensor, *rest: Any) -> None:
+    *slots, coefficient, noisy = rest
     grad = grad.float() * coefficient
-    _adamw_(grad + noise.STD * torch.randn_like(grad) if noisy else grad, weight, mean, square)
+    update_(grad + noise.STD * torch.randn_like(grad) if noisy else grad, weight, *slots)
     average.lerp_(weight.float(), 1 - DECAY)
 
 
 class Model(Clip):
-    """Extends the clip's inputs with real weights and their float32 averages."""
+    """Extends the clip's inputs with real weights and, if `averaged`, their float32 averages."""
 
-    def __init__(self, shapes: Sequence[Shape], dtype: torch.dtype, device: torch.device, **options: bool):
+    def __init__(
+        self, shapes: Sequence[Shape], dtype: torch.dtype, device: torch.device, averaged: bool = True, **options: bool
+    ):
         super().__init__(shapes, dtype, device, **options)
-        self.model, self.averages = nn.ParameterList(self.params), self.column(torch.float32)
-        self.written |= {"averages": self.averages}
+        self.model, self.averages = nn.ParameterList(self.params), self.column(torch.float32) if averaged else []
+        self.written |= {"averages": self.averages} if averaged else {}
 
     def new_parameters(self) -> list[Tensor]:
         self.weights = self.column()
@@ -54,14 +50,23 @@ class Model(Clip):
 
 
 class FusedStep(Model):
-    def __init__(self, shapes: Sequence[Shape], dtype: torch.dtype, device: torch.device, **options: bool):
+    """If `guarded`, our step also consults a `SpikeSkip`, and an `AdaGC` whose levels halve the clipped gradients."""
+
+    def __init__(
+        self, shapes: Sequence[Shape], dtype: torch.dtype, device: torch.device,
+        rule: Rule = rules.ADAMW, state_dtype: str = "float32", guarded: bool = False, **options: bool,
+    ):  # fmt: skip
         super().__init__(shapes, dtype, device, **options)
-        self.means = self.column(torch.float32)
-        self.squares = self.random(shapes, torch.float32, lambda normal: (0.5 + normal.abs()) * self.magnitude)
-        self.written |= {"weights": self.weights, "first moments": self.means, "second moments": self.squares}
+        self.rule, self.state_dtype, self.guarded = rule, state_dtype, guarded
+        self.slots = [self.column(torch.float32)]
+        if len(rule.keys) == 2:
+            self.slots.append(self.random(shapes, torch.float32, lambda normal: (0.5 + normal.abs()) * self.magnitude))
+        self.written |= {"weights": self.weights, **dict(zip(_SLOT_NAMES, self.slots, strict=False))}
+        self._optimizers: dict[str, Optimizers] = {}  # by the name of the variant, the latest last
 
     def ours(self, backend: str | None) -> Run:
-        optimizer = self.resumed(ak.AdamW(self.params, **_ADAMW, **self.stabilisers(backend)))
+        optimizer = self.rule.ours(self.params, state_dtype=self.state_dtype, **self.stabilisers(backend))
+        self.resume("ours", [optimizer])
 
         def run() -> Tensor:
             optimizer.step()
@@ -70,66 +75,110 @@ class FusedStep(Model):
         return run
 
     def peers(self) -> Peers:
-        stock = {"eager": {"foreach": False}, "foreach": {"foreach": True}, "fused": {"fused": True}}
-        peers: Peers = {name: functools.partial(self.stock_step, **how) for name, how in stock.items()}
-        return peers | self.compiled_peers(self._compiled)
+        peers: Peers = {name: functools.partial(self.stock_step, name) for name in self.rule.stock}
+        # Compiled code has no 8-bit state, and would add nothing to Muon's matrix products.
+        is_compiled = self.averages and self.state_dtype == "float32" and self.rule is not rules.MUON
+        return peers | (self.compiled_peers(self._compiled) if is_compiled and not self.guarded else {})
 
     def truth(self) -> Outputs:
         return self.exact_step(self.grads)
 
     def outputs(self, returned: Any) -> Outputs:
         # Ours only reads the gradients and PyTorch clips them in place, so they are not compared.
-        return {name: tensors for name, tensors in super().outputs(returned).items() if name != "gradients"}
+        found = {name: tensors for name, tensors in super().outputs(returned).items() if name != "gradients"}
+        latest = next(reversed(self._optimizers.values()), ())
+        states = {p: state for optimizer in latest for p, state in optimizer.state.items()}
+        for k, (name, column) in enumerate(zip(_SLOT_NAMES, self.slots, strict=False)):
+            found[name] = [self._slot(states.get(p), p, k, own) for p, own in zip(self.params, column, strict=True)]
+        return found
+
+    def _slot(self, state: dict[str, Tensor] | None, p: Tensor, k: int, shared: Tensor) -> Tensor:
+        if state is None or k >= len(keys := self.rule.keys_of(p)):
+            return shared
+        key = keys[k]
+        return state[key].float() if key in state else decoded(Stored(state[f"{key}_codes"], state[f"{key}_scales"]))
 
     def tolerance(self, output: str) -> float:
-        rounded_weights = (
-            torch.finfo(self.dtype).eps if output == "averages" else 0.0
-        )  # the average is of rounded weights
-        return super().tolerance(output) + rounded_weights
+        allowed = super().tolerance(output)
+        if output != "norm":
+            allowed += _STORAGES[self.state_dtype][2] * (10 if output in _SLOT_NAMES else 1)  # slots move by a tenth
+        if output in ("weights", "averages") and self.rule is rules.MUON:
+            allowed += _BFLOAT16_PRODUCTS
+        return allowed + (torch.finfo(self.dtype).eps if output == "averages" else 0.0)  # it is of rounded weights
 
     def traffic(self) -> dict[str, int]:
-        residual = 8 * self.count if self.dtype.itemsize < 4 else 0
-        return {"read": self.size, "blend": 3 * self.size, "update": 24 * self.count + residual}
+        if self.rule is rules.MUON:
+            return {}  # the matrix products limit it
+        slot, residual, _ = _STORAGES[self.state_dtype]
+        state = int(self.count * (slot * len(self.slots) + residual * (self.dtype.itemsize < 4)))
+        preview = 2 * self.size + state if self.rule is rules.LAMB else 0
+        return {
+            "read": self.size + preview,
+            "blend": 3 * self.size,
+            "update": 2 * state + 8 * self.count * bool(self.averages),
+        }
+
+    def state_bytes(self) -> dict[str, float]:
+        return {
+            name: sum(t.nbytes for own in optimizers for state in own.state.values() for t in state.values())
+            / self.count
+            for name, optimizers in self._optimizers.items()
+            if optimizers
+        }
 
     def stabilisers(self, backend: str | None) -> dict[str, Any]:
-        ema = ak.EMA(self.model, DECAY, backend=backend)
-        self.share_averages(ema.shadow)
-        return {"max_norm": self.max_norm, "ema": ema, **self.noise_options(backend)}
+        options = {"max_norm": self.max_norm, **self.noise_options(backend)}
+        if self.averages:
+            options["ema"] = ak.EMA(self.model, DECAY, backend=backend)
+            self.share_averages(options["ema"].shadow)
+        if self.guarded:
+            options |= {"skip": ak.SpikeSkip(), "clip": ak.AdaGC(ratio=1.0, decay=1.0, warmup_steps=0)}
+            norms = torch.stack([exact_norm([grad]) for grad in self.grads])
+            options["clip"](0.5 * norms * self.coefficient(exact_norm([norms])))
+        return options
 
-    def resumed(self, optimizer: Any, dtype: torch.dtype = torch.float32, count_on: Any = None) -> Any:
-        """Give the optimizer this case's moments as its state. In float32 they are shared, and otherwise copied."""
-        for p, mean, square in zip(self.params, self.means, self.squares, strict=True):
-            count = torch.tensor(float(_STEPS_TAKEN), device=count_on or self.device)
-            optimizer.state[p].update(step=count, exp_avg=mean.to(dtype), exp_avg_sq=square.to(dtype))
-        return optimizer
+    def resume(self, name: str, optimizers: Optimizers, dtype: torch.dtype = torch.float32) -> None:
+        """Give the optimizers this case's slots as their state. In float32 they are shared, and otherwise copied."""
+        self._optimizers.pop(name, None)
+        self._optimizers[name] = optimizers
+        slots = dict(zip(self.params, zip(*self.slots, strict=True), strict=True))
+        for optimizer in optimizers:
+            for p in (p for group in optimizer.param_groups for p in group["params"]):
+                count = torch.tensor(
+                    float(rules.STEPS_TAKEN), device=self.device if name in ("ours", "fused") else "cpu"
+                )
+                own = zip(self.rule.keys_of(p), slots[p], strict=False)
+                optimizer.state[p] = {"step": count, **{key: slot.to(dtype) for key, slot in own}}
 
     def exact_step(self, grads: Sequence[Tensor]) -> Outputs:
         clipped = self.exact_clip(grads)
-        weights, means, squares = map(exact, (self.weights, self.means, self.squares))
-        for row in zip(clipped["gradients"], weights, means, squares, strict=True):
-            _adamw_(*row)
-        state = {"weights": weights, "first moments": means, "second moments": squares}
-        return {"norm": clipped["norm"], "averages": exact_ema(self.averages, weights), **state}
+        weights, *slots = map(exact, (self.weights, *self.slots))
+        for grad, *entry in zip(clipped["gradients"], weights, *slots, strict=True):
+            self.rule.update_(0.5 * grad if self.guarded else grad, *entry)
+        averages = {"averages": exact_ema(self.averages, weights)} if self.averages else {}
+        return {"norm": clipped["norm"], "weights": weights, **averages, **dict(zip(_SLOT_NAMES, slots, strict=False))}
 
-    def stock_step(self, **how: Any) -> Run:
-        foreach, optimizer = any(how.values()), torch.optim.AdamW(self.params, **_ADAMW, **how)
-        self.resumed(optimizer, self.dtype, count_on=None if "fused" in how else "cpu")
+    def stock_step(self, name: str) -> Run:
+        foreach, optimizers = name != "eager", self.rule.stock[name](self.params)
+        self.resume(name, optimizers, self.dtype)
         clip = self.stock_clip(foreach)
 
         def run() -> Tensor:
             norm = clip()
-            optimizer.step()
-            lerp_(self.averages, self.weights, foreach)
-            if self.dtype is not torch.float32:  # the optimizer has updated 16-bit copies of the moments
-                for key, moments in (("exp_avg", self.means), ("exp_avg_sq", self.squares)):
-                    torch._foreach_copy_(moments, [optimizer.state[p][key] for p in self.params])
+            if self.guarded:
+                torch._foreach_mul_(self.grads, 0.5)
+            for optimizer in optimizers:
+                optimizer.step()
+            if self.averages:
+                lerp_(self.averages, self.weights, foreach)
             return norm
 
         return run
 
     def _compiled(self, sweep: Sweep) -> Run:
-        measure = self.compiled_norm(sweep)
-        write = sweep(_whole_step_, self.grads, self.weights, self.means, self.squares, self.averages)
+        self.resume("compile", [])
+        measure, whole_step_ = self.compiled_norm(sweep), functools.partial(_whole_step_, self.rule.update_)
+        write = sweep(whole_step_, self.grads, self.weights, self.averages, *self.slots)
 
         def run() -> Tensor:
             write(self.coefficient(norm := measure()), self.noisy)
@@ -145,12 +194,12 @@ def _loss_with_gradients(model: nn.Module, grads: Sequence[Tensor]) -> Tensor:
 class TrainStep(FusedStep):
     """A window of two weighted micro-batches under a loss scale, on a loss whose gradients are known exactly."""
 
-    def __init__(self, shapes: Sequence[Shape], dtype: torch.dtype, device: torch.device, **options: bool):
-        super().__init__(shapes, dtype, device, **options)
+    def __init__(self, shapes: Sequence[Shape], dtype: torch.dtype, device: torch.device):
+        super().__init__(shapes, dtype, device)
         self.window = list(zip((self.column(), self.column()), Accumulate.WEIGHTS, strict=True))
 
     def ours(self, backend: str | None) -> Run:
-        optimizer = self.resumed(ak.AdamW(self.params, **_ADAMW, backend=backend))
+        self.resume("ours", [optimizer := self.rule.ours(self.params, backend=backend)])
         options = {"loss_fn": _loss_with_gradients, "accumulate": 2, "loss_scale": 8.0, **self.stabilisers(backend)}
         step = ak.TrainStep(self.model, optimizer, **options)
         return lambda: [step(grads, batch_weight=weight) for grads, weight in self.window][-1].grad_norm
@@ -162,7 +211,7 @@ class TrainStep(FusedStep):
         return self.exact_step(weighted_mean(*(grads for grads, _ in self.window)))
 
     def _stock_window(self) -> Run:
-        step = self.stock_step(foreach=False)
+        step = self.stock_step("eager")
 
         def run() -> Tensor:
             self.model.zero_grad(set_to_none=False)

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import torch
 
-from . import hooks, lists, losses, step
+from ...optim._orthogonal import product_dtype
+from . import hooks, lists, losses, rules, step
 from .work import Shape, Work
 
 DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
@@ -60,6 +61,7 @@ class Row(NamedTuple):
     case: Case
     target: float | None
     baseline: Case | None = None
+    uncompiled_target: bool = False  # the target is set against the fastest baseline that is not compiled
 
 
 def _logits(rows: int, classes: int) -> Size:
@@ -94,6 +96,7 @@ _BARE_CROSS_ENTROPY = Op("cross_entropy", "cross-entropy", losses.BareCrossEntro
 _ALL_OPTIONS = Op("cross_entropy", "cross-entropy, options", losses.CrossEntropyWithOptions)
 _LINEAR = Op("linear_cross_entropy", "linear + cross-entropy", losses.LinearCrossEntropy)
 _NORM = Op("grad_norm", "norm", lists.GradNorm)
+_NORMS = Op("grad_norms", "norm of each tensor", lists.GradNorms)
 _CLIP = Op("clip", "clip", lists.Clip)
 _LOOSE_CLIP = _CLIP.but("nothing to clip", loose=True)
 _NOISY_CLIP = Op("noise", "clip + noise", functools.partial(lists.Clip, noisy=True))
@@ -102,6 +105,15 @@ _EMA = Op("ema", "EMA", lists.EMA)
 _ACCUMULATE = Op("accumulate", "accumulate", lists.Accumulate)
 _STEP = Op("adamw", "clip + AdamW + EMA", step.FusedStep)
 _NOISY_STEP = _STEP.but("clip + noise + AdamW + EMA", noisy=True)
+_GUARDED_STEP = _STEP.but("the step with skip and AdaGC", guarded=True)
+_BF16_STATE, _INT8_STATE = (
+    _STEP.but(f"clip + AdamW, {name} state", state_dtype=name, averaged=False) for name in ("bfloat16", "int8")
+)
+_ADAM, _SGD, _LION, _LAMB = (
+    Op(name.lower(), f"clip + {name} + EMA", functools.partial(step.FusedStep, rule=getattr(rules, name.upper())))
+    for name in ("Adam", "SGD", "Lion", "LAMB")
+)
+_MUON = Op("muon", "clip + Muon + AdamW", functools.partial(step.FusedStep, rule=rules.MUON, averaged=False))
 _TRAIN_STEP = Op("train_step", "TrainStep", step.TrainStep)
 _Z_LOSS_HOOK = Op("hooks", "z-loss hook", hooks.ZLossHook)
 _STEP_HOOKS = Op("hooks", "clip, noise, EMA hooks", functools.partial(hooks.StepHooks, noisy=True))
@@ -110,13 +122,15 @@ _STEP_HOOKS = Op("hooks", "clip, noise, EMA hooks", functools.partial(hooks.Step
 # multiples of them.
 _WIDE, _NARROW = _logits(4, 9001), _logits(67, 12)
 _RAGGED = Size("5 tensors", [(130, 131), (), (0, 3), (7,), (2, 1024)])
-_LIST_OPS = (_NORM, _CLIP, _LOOSE_CLIP, _NOISE, _NOISY_CLIP, _EMA, _ACCUMULATE, _STEP, _NOISY_STEP, _TRAIN_STEP)
+_BLOCKS = Size("4 tensors", [(33, 160), (), (7,), (64, 33)])  # the first can have 8-bit state
+_LIST_OPS = (_NORM, _NORMS, _CLIP, _LOOSE_CLIP, _NOISE, _NOISY_CLIP, _EMA, _ACCUMULATE, _STEP, _NOISY_STEP, _TRAIN_STEP)
 CHECKS = [
     Case(op, size, dtype)
     for op, size in [
         *((op, size) for op in (_LOGSUMEXP, _Z_LOSS, _CROSS_ENTROPY, _ALL_OPTIONS) for size in (_WIDE, _NARROW)),
         (_LINEAR.but(_LINEAR.label, chunk_size=8), _layer(19, 24, 517)),
         *((op, _RAGGED) for op in _LIST_OPS),
+        *((op, _BLOCKS) for op in (_GUARDED_STEP, _BF16_STATE, _INT8_STATE, _ADAM, _SGD, _LION, _LAMB, _MUON)),
     ]
     for dtype in DTYPE_NAMES
 ]
@@ -133,6 +147,7 @@ class _Sizes(NamedTuple):
     elements: int  # the length of each of the ten tensors in that base case
     logits_dtypes: Sequence[torch.dtype] = (_FP32, _BF16)
     head_dtype: torch.dtype = _FP32
+    muon_model: Size | None = None  # in place of `model`
 
 
 _FULL = _Sizes(
@@ -183,12 +198,22 @@ def _against_peers(sizes: _Sizes) -> list[Row]:
         (_NOISY_STEP, _FP32, 4.0, 4.0),
     ):
         main += [(Case(op, sizes.model, dtype), on_model), (Case(op, sizes.adapters, dtype), on_adapters)]
+    uncompiled = [
+        (Case(_BF16_STATE, sizes.model, _BF16), 1.7),
+        (Case(_INT8_STATE, sizes.model, _BF16), 1.0),
+        (Case(_SGD, sizes.model), 1.5),
+        (Case(_SGD, sizes.adapters), 2.5),
+        (Case(_LION, sizes.model), 2.5),
+        (Case(_LAMB, sizes.model), 2.5),
+        (Case(_MUON, sizes.muon_model or sizes.model), 1.2),
+    ]
     small = [Case(op, _logits(8, 1000)) for op in (_Z_LOSS, _CROSS_ENTROPY, _BARE_CROSS_ENTROPY)]
     small += [Case(op, _alike(1000, 4)) for op in (_CLIP, _EMA, _STEP)]
     hooked = [Case(_Z_LOSS_HOOK, sizes.vocabulary, sizes.logits_dtypes[0])]
     hooked += [Case(_STEP_HOOKS, sizes.model), Case(_STEP_HOOKS, sizes.adapters)]
     return [
         *(Row("Speed", Kind.SPEED, case, target) for case, target in main),
+        *(Row("Optimizers", Kind.SPEED, case, target, uncompiled_target=True) for case, target in uncompiled),
         *(Row("Small inputs", Kind.SPEED, case, 1.0) for case in small),
         *(Row("Algorithm hooks", Kind.SPEED, case, None) for case in hooked),
     ]
@@ -207,6 +232,10 @@ def _against_ourselves(sizes: _Sizes) -> list[Row]:
             for op, large, base in scaled
         ),
         *(Row("Awkward values", Kind.CONTRAST, Case(odd, size), 1.25, Case(op, size)) for op, odd, size in awkward),
+        *(
+            Row("Guards", Kind.CONTRAST, Case(_GUARDED_STEP, size), 1.05, Case(_STEP, size))
+            for size in (sizes.model, sizes.adapters)
+        ),
     ]
 
 
@@ -217,6 +246,8 @@ def _peak_memory(sizes: _Sizes) -> Row:
 def rows(quick: bool) -> list[Row]:
     """Return the benchmark's rows for a CPU or a small GPU. The targets are for the full sizes, so quick has none."""
     sizes = _QUICK if quick else _FULL
+    if not quick and product_dtype(torch.device("cpu")) is not _BF16:  # PyTorch's Muon would take minutes a step
+        sizes = sizes._replace(muon_model=_gpt2("GPT-2, quarter width", 12, 192, 50257))
     table = [*_against_peers(sizes), *_against_ourselves(sizes), _peak_memory(sizes)]
     return [row._replace(target=None) for row in table] if quick else table
 

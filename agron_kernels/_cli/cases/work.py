@@ -57,6 +57,10 @@ class Work(abc.ABC):
         """Return the fewest bytes that the op must move, for each mix of reads and writes in `measure.Bandwidth`."""
         return {}
 
+    def state_bytes(self) -> dict[str, float]:
+        """Return the bytes of optimizer state for each weight, of "ours" and of each baseline that has run."""
+        return {}
+
     def gradients(self) -> Sequence[Tensor]:
         """Return the gradients that the op takes as input."""
         return ()

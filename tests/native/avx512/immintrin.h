@@ -11,6 +11,7 @@ using Lanes __attribute__((vector_size(sizeof(T) * N))) = T;
 using Floats = Lanes<float, 16>;
 using Doubles = Lanes<double, 8>;
 using __m256 = Lanes<float, 8>;
+using __m128i = Lanes<long long, 2>;
 using __m256i = Lanes<long long, 4>;
 using __m512i = Lanes<long long, 8>;
 
@@ -31,6 +32,8 @@ inline auto _mm512_cvtps_ph(Floats a, int) { LANEWISE(_Float16, 16, a[i]) }
 inline auto _mm512_cvtph_ps(__m256i a) { LANEWISE(float, 16, ((Lanes<_Float16, 16>)a)[i]) }
 inline auto _mm512_cvtepu16_epi32(__m256i a) { LANEWISE(uint32_t, 16, ((Lanes<uint16_t, 16>)a)[i]) }
 inline auto _mm512_cvtepi32_epi16(__m512i a) { LANEWISE(uint16_t, 16, ((Lanes<uint32_t, 16>)a)[i]) }
+inline auto _mm512_cvtepi8_epi32(__m128i a) { LANEWISE(int32_t, 16, ((Lanes<int8_t, 16>)a)[i]) }
+inline auto _mm512_cvtepi32_epi8(__m512i a) { LANEWISE(uint8_t, 16, ((Lanes<uint32_t, 16>)a)[i]) }
 inline auto _mm512_cvtps_pd(__m256 a) { LANEWISE(double, 8, a[i]) }
 inline auto _mm512_castps512_ps256(Floats a) { LANEWISE(float, 8, a[i]) }
 inline auto _mm512_extractf64x4_pd(Doubles a, int half) { LANEWISE(double, 4, a[4 * half + i]) }

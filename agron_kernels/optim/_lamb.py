@@ -1,0 +1,77 @@
+"""LAMB. Its direction is the rule "lamb" of each back end, and the norms for its trust ratio are gathered here."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._backends.protocol import Adjustment, Scalar, Step, real_dtype, widest_dtype
+from .._core import distributed
+from .._core.tensor_lists import Part, Plan
+from ._frame import Averages, FusedOptimizer
+from ._rule import BETAS, LR, MEAN, MEAN_SQUARE, WEIGHT_DECAY, Group, Hyperparameter, Preview, Rule
+from ._stabilisers import Guard
+
+
+class _TrustRatios(Preview):
+    """A pass that only reads measures each weight and its direction. The step then computes the direction again."""
+
+    def run(self, plan: Plan, arguments: Mapping[Part, tuple[Adjustment, Step]]) -> Tensor:
+        tensors, device = self._parameters.tensors, plan.parts[0].device
+        norms = (torch.empty if plan.entries == len(tensors) else torch.zeros)(
+            len(tensors), 2, dtype=widest_dtype(device), device=device
+        )
+        plan.collect(norms, lambda part, out: plan.run(part, "direction_norms", *arguments[part], out))
+        if self._parameters.is_sharded:
+            is_wide = any(real_dtype(p.dtype) is torch.float64 for p in tensors)
+            norms = distributed.whole_norms(norms, tensors, 2.0, is_wide)
+        return norms
+
+
+def _refuse_amsgrad(group: Group) -> None:
+    if group.get("amsgrad"):
+        raise ValueError("LAMB has no amsgrad; are these settings of Adam?")
+
+
+_RULE = Rule(
+    "lamb",
+    (MEAN, MEAN_SQUARE),
+    (LR, *BETAS, Hyperparameter("eps"), WEIGHT_DECAY),
+    preview=_TrustRatios,
+    switches={"amsgrad": False},
+    check_group=_refuse_amsgrad,
+)
+
+
+class LAMB(FusedOptimizer, rule=_RULE):
+    """LAMB, with all that `AdamW` adds. Each tensor moves by `lr` times its own norm, in Adam's direction:
+
+        u = (m / (1 - beta1 ** t)) / (sqrt(v / (1 - beta2 ** t)) + eps) + weight_decay * p
+        p = p - lr * u * norm(p) / norm(u)
+
+    The norms are those of the whole tensor, over all its shards. Where either is 0, their ratio is taken as 1.
+
+    Args:
+        params, lr, betas, eps, weight_decay: as for `AdamW`.
+        maximize, max_norm, clip, skip, noise_std, ema, state_dtype, generator, backend: as for `AdamW`.
+
+    Example:
+        >>> weight = nn.Parameter(torch.full((2,), 10.0))
+        >>> weight.grad = torch.tensor([3.0, -4.0])
+        >>> ak.LAMB([weight], lr=0.1, weight_decay=0.0).step()
+        >>> weight.detach().round()
+        tensor([ 9., 11.])
+    """
+
+    def __init__(
+        self, params: Iterable[Any], lr: Scalar = 1e-3, betas: tuple[Scalar, Scalar] = (0.9, 0.999), eps: float = 1e-6,
+        weight_decay: Scalar = 1e-2, *, maximize: bool = False,
+        max_norm: Scalar | None = None, clip: Guard | None = None, skip: Guard | None = None, noise_std: Scalar = 0.0,
+        ema: Averages = None, state_dtype: str = "float32",
+        generator: torch.Generator | None = None, backend: str | None = None,
+    ) -> None:  # fmt: skip
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "maximize": maximize}
+        super().__init__(params, defaults, max_norm, clip, skip, noise_std, ema, state_dtype, generator, backend)
