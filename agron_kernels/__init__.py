@@ -9,9 +9,18 @@ from ._version import __version__
 from .accumulate import GradAccumulator
 from .clip import AdaGC, SpikeSkip, add_grad_noise_, clip_grad_norm_, grad_norm, grad_norms
 from .ema import EMA, ema_multi_avg_fn, ema_update_
-from .linear_loss import LinearCrossEntropyLoss, linear_cross_entropy
+from .linear_loss import LinearCrossEntropyLoss, linear_cross_entropy, linear_distillation_loss, linear_token_stats
 from .loss_scale import LossScale
-from .losses import CrossEntropyLoss, ZLoss, cross_entropy, logsumexp, z_loss
+from .losses import (
+    CrossEntropyLoss,
+    TokenStats,
+    ZLoss,
+    cross_entropy,
+    distillation_loss,
+    logsumexp,
+    token_stats,
+    z_loss,
+)
 from .optim import LAMB, SGD, Adam, AdamW, Lion, Muon
 from .train_step import StepResult, TrainStep
 
@@ -30,6 +39,7 @@ __all__ = [
     "Muon",
     "SpikeSkip",
     "StepResult",
+    "TokenStats",
     "TrainStep",
     "ZLoss",
     "__version__",
@@ -38,12 +48,16 @@ __all__ = [
     "backend_for",
     "clip_grad_norm_",
     "cross_entropy",
+    "distillation_loss",
     "ema_multi_avg_fn",
     "ema_update_",
     "grad_norm",
     "grad_norms",
     "linear_cross_entropy",
+    "linear_distillation_loss",
+    "linear_token_stats",
     "logsumexp",
+    "token_stats",
     "z_loss",
 ]
 

@@ -81,6 +81,7 @@ SWEEPS = {
         _logits((32, 128256), (512, 128256)),
         "4x9001",
     ),
+    "pair": Sweep({"pair_loads": (1, 2, 4)}, "distillation", _BF16, _logits((4096, 128256)), "4x9001"),
     "finish": Sweep(
         {"finish_warps": (1, 2, 4), "finish_tile": (256, 512, 2048)},
         "z-loss",

@@ -1,11 +1,8 @@
 #include "row_ops.h"
 
-#include <algorithm>
-#include <cmath>
-#include <optional>
 #include <vector>
 
-#include "cpu/kernels.h"
+#include "matrix.h"
 #include "parallel.h"
 #include "torch_api.h"
 
@@ -14,82 +11,15 @@ namespace {
 
 constexpr int64_t kBatchElements = 2048;  // a batch of rows is read twice, so it must fit in the L1 cache
 
-// These two mirror `Stat` and `Factor` of protocol.py.
-enum Stat { kMax, kLogSum, kLogSumExp, kNll, kNllSum };
+// `Factor` of protocol.py.
 enum Factor { kSoftmaxFactor, kZFactor, kOnehotFactor, kUniformFactor, kFactorCount };
-
-// A matrix whose rows are consecutive in memory: an [outer, inner, width] tensor, or a contiguous one of any shape.
-struct Matrix {
-  Span base;
-  int64_t rows, inner, width, outer_stride, inner_stride;
-
-  explicit Matrix(const TensorView& t) : base(t) {
-    require(t.is_cpu() && is_floating(t.dtype) && t.ndim > 0 && t.size > 0, "expected floating-point CPU rows");
-    width = t.shape[t.ndim - 1], rows = t.size / width;
-    if (t.is_row_major()) {
-      inner = rows, outer_stride = 0, inner_stride = width;
-      return;
-    }
-    require(t.ndim == 3 && (width == 1 || t.strides[2] == 1),
-            "expected two strides for the rows, and 1 for the classes");
-    inner = t.shape[1], outer_stride = t.strides[0], inner_stride = t.strides[1];
-  }
-
-  char* at(int64_t row, int64_t column) const {
-    const int64_t offset = row < inner ? row * inner_stride : row / inner * outer_stride + row % inner * inner_stride;
-    return base.data + (offset + column) * size_of(base.dtype);
-  }
-
-  bool rows_are_apart() const {
-    std::pair<int64_t, int64_t> axes[] = {{outer_stride, rows / inner}, {inner_stride, inner}};
-    std::sort(axes, axes + 2);
-    int64_t reach = width;
-    for (const auto& [stride, size] : axes) {
-      if (size > 1 && stride < reach) return false;
-      reach += stride * (size - 1);
-    }
-    return true;
-  }
-};
-
-template <class T>
-T* vector_of(const TensorView& t, Dtype dtype, int64_t size) {
-  require(t.is_cpu() && t.dtype == dtype && t.size == size && t.is_row_major(), "a vector does not fit the rows");
-  return reinterpret_cast<T*>(t.data);
-}
-
-template <class T>
-const T* optional_vector(py::handle tensor, Dtype dtype, int64_t size) {
-  return tensor.is_none() ? nullptr : vector_of<T>(TensorView(tensor), dtype, size);
-}
-
-// A field of `Terms` in protocol.py: a value for each row, one value for all rows, or None for 0.
-class Coefficient {
- public:
-  Coefficient(py::handle tensor, int64_t rows) {
-    if (tensor.is_none()) return;
-    const TensorView t(tensor);
-    stride_ = t.size != 1;
-    values_ = vector_of<float>(t, Dtype::Float32, stride_ ? rows : 1);
-  }
-  float operator[](int64_t row) const { return values_ ? values_[row * stride_] : 0; }
-
- private:
-  const float* values_ = nullptr;
-  int64_t stride_ = 0;
-};
-
-template <class T>
-std::optional<T> optional_number(py::handle value) {
-  return value.is_none() ? std::nullopt : std::optional<T>(value.cast<T>());
-}
 
 // `Rows` of protocol.py. A wide row is cut into segments, so that even a few rows keep every thread busy.
 struct Rows : Matrix {
   const uint8_t* keep;
   const int64_t* target;
   const float* class_weight;
-  float softcap;  // 0 for none
+  float scale, softcap;  // a softcap of 0 is none
   int64_t ignore_index, segments;
   bool keeps_none = false;
 
@@ -98,6 +28,7 @@ struct Rows : Matrix {
         keep(optional_vector<uint8_t>(fields.attr("keep"), Dtype::Bool, rows)),
         target(optional_vector<int64_t>(fields.attr("target"), Dtype::Int64, rows)),
         class_weight(optional_vector<float>(fields.attr("class_weight"), Dtype::Float32, width)),
+        scale(fields.attr("scale").cast<float>()),
         softcap(optional_number<float>(fields.attr("softcap")).value_or(0)),
         ignore_index(fields.attr("ignore_index").cast<int64_t>()),
         segments((width + kTaskElements - 1) / kTaskElements) {}
@@ -118,7 +49,7 @@ struct Rows : Matrix {
       const int64_t first = task / segments * rows_per_task, end = std::min(rows, first + rows_per_task);
       const int64_t index = task % segments, begin = index * kTaskElements;
       const int64_t size = std::min(kTaskElements, width - begin);
-      cpu::Segments batch{base.dtype, size, class_weight ? class_weight + begin : nullptr, softcap, 0, {}, {}};
+      cpu::Segments batch{base.dtype, size, class_weight ? class_weight + begin : nullptr, scale, softcap, 0, {}, {}};
       int64_t numbers[cpu::Segments::kMost];
       for (int64_t row = first; row < end; ++row) {
         if (!is_kept(row)) {
@@ -137,20 +68,6 @@ struct Rows : Matrix {
   }
 };
 
-// The sums of a whole row, from those of its segments.
-cpu::SoftmaxSums merged(const cpu::SoftmaxSums* parts, int64_t count) {
-  cpu::SoftmaxSums whole{parts[0].max, NAN, 0, 0, 0};
-  for (int64_t i = 1; i < count; ++i) whole.max = std::max(whole.max, parts[i].max);
-  for (int64_t i = 0; i < count; ++i) {
-    const double below = static_cast<double>(whole.max) - parts[i].max;
-    whole.exp_sum += std::isinf(parts[i].exp_sum) ? parts[i].exp_sum : parts[i].exp_sum * std::exp(-below);
-    whole.gap_sum += parts[i].gap_sum + parts[i].mass * below;
-    whole.mass += parts[i].mass;
-    if (!std::isnan(parts[i].picked)) whole.picked = parts[i].picked;
-  }
-  return whole;
-}
-
 // The statistics of all rows, as `row_stats` lays them out. The tensor holds `extra` more numbers behind them.
 struct Stats {
   int64_t rows, count;
@@ -159,25 +76,28 @@ struct Stats {
   Stats(py::handle tensor, int64_t rows, Stat last_needed, int64_t extra = 0) : rows(rows) {
     const TensorView view(tensor);
     count = (view.size - extra) / rows;
-    require(count > last_needed && count <= kNllSum + 1, "the number of statistics for each row is wrong");
+    require(count > last_needed && count <= kIsTop1 + 1, "the number of statistics for each row is wrong");
     values = vector_of<float>(view, Dtype::Float32, count * rows + extra);
   }
   float& operator()(int64_t stat, int64_t row) const { return values[stat * rows + row]; }
   float* extras() const { return values + count * rows; }
 };
 
-void write_stats(const Rows& x, const Stats& stats, int threads) {
+void write_stats(const Rows& x, const Stats& stats, bool with_nll_sum, int threads) {
+  const cpu::Wanted wanted{stats.count > kNll, with_nll_sum && stats.count > kNllSum, stats.count > kEntropy};
   const auto finish = [&](int64_t row, const cpu::SoftmaxSums& sums) {
-    const double top = sums.max, log_sum = std::log(sums.exp_sum);
+    const double top = sums.max, log_sum = wanted.rest ? log_of(sums) : std::log(sums.exp_sum);
     stats(kMax, row) = top, stats(kLogSum, row) = log_sum, stats(kLogSumExp, row) = top + log_sum;
     if (stats.count > kNll) stats(kNll, row) = (top - sums.picked) + log_sum;
-    if (stats.count > kNllSum) stats(kNllSum, row) = sums.gap_sum + sums.mass * log_sum;
+    if (stats.count > kNllSum) stats(kNllSum, row) = wanted.gaps ? sums.gap_sum + sums.mass * log_sum : 0;
+    if (stats.count > kEntropy) stats(kEntropy, row) = log_sum + sums.tilt_sum / sums.exp_sum;
+    if (stats.count > kIsTop1) stats(kIsTop1, row) = sums.picked >= sums.max && sums.picked > sums.earlier;
   };
   const auto kernel = cpu::kernels().softmax_sums;
   std::vector<cpu::SoftmaxSums> parts(x.segments > 1 ? x.rows * x.segments : 0);
   const auto kept = [&](const cpu::Segments& batch, const int64_t* rows, int64_t index) {
     cpu::SoftmaxSums sums[cpu::Segments::kMost];
-    kernel(batch, stats.count > kNllSum, sums);
+    kernel(batch, wanted, sums);
     for (int i = 0; i < batch.count; ++i) {
       if (x.segments == 1) {
         finish(rows[i], sums[i]);
@@ -195,14 +115,12 @@ void write_stats(const Rows& x, const Stats& stats, int threads) {
 }
 
 struct Terms {
-  float softmax, onehot, uniform;
+  float softmax, onehot, uniform, entropy;
 };
 
 template <class TermsOf>
 void write_gradient(const Rows& x, const Stats& stats, const TermsOf& terms_of, py::handle out, int threads) {
-  const Matrix grad{TensorView(out)};
-  require(grad.rows == x.rows && grad.width == x.width && grad.base.dtype == x.base.dtype, "out does not fit the rows");
-  require(grad.rows_are_apart(), "the rows of out overlap");
+  const Matrix grad = x.output(out);
   const auto kernel = cpu::kernels().softmax_grad;
   const auto kept = [&](const cpu::Segments& batch, const int64_t* rows, int64_t index) {
     cpu::SoftmaxGrad terms[cpu::Segments::kMost];
@@ -211,7 +129,10 @@ void write_gradient(const Rows& x, const Stats& stats, const TermsOf& terms_of, 
       const Terms t = terms_of(row);
       const float softmax = x.target_is_outside(row) ? NAN : t.softmax;
       char* to = grad.at(row, index * kTaskElements);
-      terms[i] = {stats(kMax, row), stats(kLogSum, row), softmax, t.onehot, t.uniform, to};
+      terms[i] = {stats(kMax, row), stats(kLogSum, row),
+                  softmax,          t.onehot,
+                  t.uniform,        to,
+                  t.entropy,        t.entropy != 0 ? stats(kEntropy, row) : 0};
     }
     kernel(batch, terms);
   };
@@ -276,17 +197,17 @@ py::object rows_signature(py::handle logits, py::handle keep, py::handle target,
   }
 }
 
-void row_stats(py::handle rows, py::handle stats, int threads) {
+void row_stats(py::handle rows, py::handle stats, int threads, bool with_nll_sum) {
   const Rows x(rows);
-  write_stats(x, Stats(stats, x.rows, kLogSumExp), threads);
+  write_stats(x, Stats(stats, x.rows, kLogSumExp), with_nll_sum, threads);
 }
 
 void row_grad(py::handle rows, py::handle stats, py::handle terms, py::handle out, int threads) {
   const Rows x(rows);
   const Coefficient softmax(terms.attr("softmax"), x.rows), onehot(terms.attr("onehot"), x.rows),
-      uniform(terms.attr("uniform"), x.rows);
-  const auto terms_of = [&](int64_t row) { return Terms{softmax[row], onehot[row], uniform[row]}; };
-  write_gradient(x, Stats(stats, x.rows, kLogSum), terms_of, out, threads);
+      uniform(terms.attr("uniform"), x.rows), entropy(terms.attr("entropy"), x.rows);
+  const auto terms_of = [&](int64_t row) { return Terms{softmax[row], onehot[row], uniform[row], entropy[row]}; };
+  write_gradient(x, Stats(stats, x.rows, terms.attr("entropy").is_none() ? kLogSum : kEntropy), terms_of, out, threads);
 }
 
 std::pair<float, float> reduced_loss(py::handle rows, py::handle loss, py::handle saved, int threads) {
@@ -296,7 +217,7 @@ std::pair<float, float> reduced_loss(py::handle rows, py::handle loss, py::handl
   const Rows x(rows);
   const bool smooths = x.target && smoothing != 0;
   const Stats stats(saved, x.rows, smooths ? kNllSum : x.target ? kNll : kLogSumExp, kFactorCount);
-  write_stats(x, stats, threads);
+  write_stats(x, stats, smooths, threads);
 
   const double hit = x.target ? 1 - smoothing : 0, spread = smooths ? smoothing / x.width : 0;
   double cross_entropy = 0, squares = 0;
@@ -323,7 +244,7 @@ void reduced_loss_grad(py::handle rows, py::handle saved, py::handle upstream, p
   const float* factors = stats.extras();
   const auto terms_of = [&](int64_t row) {
     const float z = factors[kZFactor] == 0 ? 0 : factors[kZFactor] * stats(kLogSumExp, row);
-    return Terms{g * (factors[kSoftmaxFactor] + z), g * factors[kOnehotFactor], g * factors[kUniformFactor]};
+    return Terms{g * (factors[kSoftmaxFactor] + z), g * factors[kOnehotFactor], g * factors[kUniformFactor], 0};
   };
   write_gradient(x, stats, terms_of, out, threads);
 }

@@ -20,7 +20,7 @@ namespace agron {
 py::object rows_signature(py::handle logits, py::handle keep, py::handle target, py::handle ignore_index,
                           const py::args& floats);
 
-void row_stats(py::handle rows, py::handle stats, int threads);
+void row_stats(py::handle rows, py::handle stats, int threads, bool with_nll_sum);
 void row_grad(py::handle rows, py::handle stats, py::handle terms, py::handle out, int threads);
 
 // Fills `saved`, and returns the loss and its z term.

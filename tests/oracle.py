@@ -78,6 +78,40 @@ def cross_entropy(
     return _reduced(rows * keep, float((weight[target] * keep).sum()), reduction) + z_term, z_term
 
 
+def _log_softmax(x, keep=None, temperature=1.0, softcap=None):
+    """Of the shaped logits, and their logsumexp. Masked classes get a finite value whose exponential is 0."""
+    x = x if keep is None else torch.where(keep.cpu()[..., None], x, 0)
+    is_masked = x == -math.inf
+    x = torch.where(is_masked, -1e6, (softcap * torch.tanh(x / softcap) if softcap else x) / temperature)
+    return x.log_softmax(-1), x.logsumexp(-1)
+
+
+def token_stats(x, target, temperature=1.0, softcap=None, ignore_index=-100):
+    keep = target.cpu() != ignore_index
+    (log_p, logsumexp), target = _log_softmax(x, keep, temperature, softcap), target.cpu().long() * keep
+    logprob, entropy = log_p.gather(-1, target[..., None])[..., 0], -(log_p.exp() * log_p).sum(-1)
+    return logprob * keep, entropy * keep, logsumexp * keep, (log_p.argmax(-1) == target) & keep
+
+
+def soft_cross_entropy(x, target, weight=None, reduction="mean", label_smoothing=0.0, z_weight=0.0, softcap=None):
+    log_p, logsumexp = _log_softmax(x, softcap=softcap)
+    target = ((1 - label_smoothing) * target + label_smoothing / x.shape[-1]) * (1 if weight is None else wide(weight))
+    return _reduced(z_weight * logsumexp**2 - (target * log_p).sum(-1), logsumexp.numel(), reduction)
+
+
+def distillation(x, teacher, beta=0.0, temperature=1.0, mask=None, reduction="mean"):
+    def divergence(log_a, log_b):
+        return (log_a.exp() * (log_a - log_b)).sum(-1)
+
+    log_p, log_q = (_log_softmax(logits, mask, temperature)[0] for logits in (x, wide(teacher)))
+    if beta in (0, 1):
+        rows = divergence(log_p, log_q) if beta else divergence(log_q, log_p)
+    else:
+        log_m = torch.stack([log_q + math.log(beta), log_p + math.log(1 - beta)]).logsumexp(0)
+        rows = beta * divergence(log_q, log_m) + (1 - beta) * divergence(log_p, log_m)
+    return _reduced(rows, rows.numel() if mask is None else int(mask.sum()), reduction)
+
+
 def norm(grads, p=2.0):
     values = np.abs(np.concatenate([wide(g).flatten().numpy() for g in grads]))
     top = values.max(initial=0)

@@ -75,6 +75,7 @@ def test_every_op_passes_on_the_cpu(tmp_path, capsys):
     losses = ["logsumexp", "z_loss", "cross_entropy", "linear_cross_entropy"]
     ops = [*losses, "grad_norm", "clip", "noise", "ema", "accumulate", "adamw", "train_step"]
     ops += ["grad_norms", "adam", "sgd", "lion", "lamb", "muon"]
+    ops += ["token_stats", "distillation", "soft_targets", "linear_token_stats", "linear_distillation"]
     covered = {(result["op"], result["dtype"]) for result in saved["results"]}
     assert covered == {(op, dtype) for op in ops for dtype in ("fp32", "bf16", "fp16")}
     assert all(("native" in result["ours"]) == bool(extension.module) for result in saved["results"])

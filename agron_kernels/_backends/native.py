@@ -8,22 +8,51 @@ import torch
 from torch import Tensor
 
 from . import extension
-from .protocol import CLIP_EPSILON, FACTOR_COUNT, Adjustment, Batch, Blend, ReducedLoss, Rows, Scalar, Step, Terms
+from .protocol import (
+    CLIP_EPSILON,
+    FACTOR_COUNT,
+    Adjustment,
+    Batch,
+    Blend,
+    Pair,
+    PairStat,
+    ReducedLoss,
+    Rows,
+    Scalar,
+    Step,
+    Terms,
+)
 
 # A new Python thread does not inherit torch's OpenMP setting, so every call passes it.
 _threads = torch.get_num_threads
 _CPU = torch.device("cpu")
 
 
-def row_stats(rows: Rows, count: int) -> Tensor:
-    logits = rows.logits
-    stats = torch.empty(count, logits.numel() // logits.shape[-1], dtype=torch.float32, device=_CPU)
-    extension.module.row_stats(rows, stats, _threads())
+def _for_each_row(logits: Tensor, count: int) -> Tensor:
+    return torch.empty(count, logits.numel() // logits.shape[-1], dtype=torch.float32, device=_CPU)
+
+
+def row_stats(rows: Rows, count: int, with_nll_sum: bool = True) -> Tensor:
+    extension.module.row_stats(rows, stats := _for_each_row(rows.logits, count), _threads(), with_nll_sum)
     return stats
 
 
 def row_grad(rows: Rows, stats: Tensor, terms: Terms, out: Tensor) -> None:
     extension.module.row_grad(rows, stats, terms, out, _threads())
+
+
+def pair_stats(pair: Pair) -> Tensor:
+    extension.module.pair_stats(pair, stats := _for_each_row(pair.logits, len(PairStat)), _threads())
+    return stats
+
+
+def mixture_sums(pair: Pair, stats: Tensor) -> Tensor:
+    extension.module.mixture_sums(pair, stats, sums := _for_each_row(pair.logits, 2), _threads())
+    return sums
+
+
+def pair_grad(pair: Pair, stats: Tensor, softmax: Tensor, factor: Tensor, out: Tensor) -> None:
+    extension.module.pair_grad(pair, stats, softmax, factor, out, _threads())
 
 
 def reduced_loss(rows: Rows, loss: ReducedLoss) -> tuple[Tensor, Tensor | None, Tensor]:

@@ -48,9 +48,10 @@ class Rows(NamedTuple):
     keep: Tensor | None = None  # R booleans, in any shape
     target: Tensor | None = None  # R of int64, in any shape; one outside [0, V) makes its row's NLL and gradient NaN
     class_weight: Tensor | None = None  # [V], in the dtype of the statistics; None means ones
-    softcap: float | None = None  # each logit x is read as softcap * tanh(x / softcap); -inf stays -inf
+    softcap: float | None = None  # a logit x is read as softcap * tanh(scale * x / softcap); -inf stays -inf
     ignore_index: int = -100
     memo: dict[Any, Any] | None = None  # see `Backend.reduced_loss`
+    scale: float = 1.0  # positive. Without a softcap, x is read as scale * x
 
 
 class Stat(enum.IntEnum):
@@ -60,21 +61,67 @@ class Stat(enum.IntEnum):
     """
 
     MAX = 0  # clamped to the finite range, so that x - max is never inf - inf
-    LOG_SUM = 1  # log(sum(exp(x - max)))
+    LOG_SUM = 1  # log(sum(exp(x - max))). If NLL is wanted, it keeps its digits however small it is
     LOGSUMEXP = 2  # max + log_sum
     NLL = 3  # the target's negative log-likelihood: (max - x[target]) + log_sum
-    NLL_SUM = 4  # the same summed over all classes: sum(class_weight * ((max - x) + log_sum))
+    NLL_SUM = 4  # the same summed over all classes: sum(class_weight * ((max - x) + log_sum)); 0 * inf is 0
+    ENTROPY = 5
+    IS_TOP1 = 6  # 1 if the target is the first of the largest logits, and otherwise 0
 
 
 class Terms(NamedTuple):
-    """The coefficients of a gradient: `softmax * softmax(x) + onehot * onehot(target) + uniform * class_weight`.
+    """The coefficients of a gradient. With p = softmax(x), it is
 
+        softmax * p + onehot * onehot(target) + uniform * class_weight - entropy * p * (log(p) + ENTROPY)
+
+    Where p is nearly 1 and the first two terms cancel, the difference keeps its digits.
     Each has the dtype of the statistics, and is 0-d or a contiguous [R]. `onehot` comes exactly when there is a target.
     """
 
     softmax: Tensor
     onehot: Tensor | None = None
     uniform: Tensor | None = None
+    entropy: Tensor | None = None
+
+
+class Measure(enum.IntEnum):
+    """How a `Pair` compares p, the softmax of its logits, with its other matrix. That may be q, a teacher's softmax."""
+
+    #                  VALUE                                                   direction, for `pair_grad`
+    SOFT_TARGET = 0  # -sum(w * log p), w = class_weight * (share * t + spread)    w
+    FORWARD_KL = 1  # KL(q || p)                                                   p - q
+    REVERSE_KL = 2  # KL(p || q)                                                   p * log(p / q)
+    MIXTURE = 3  # see `mixture_sums`; m = share * q + spread * p                  p * log(p / m)
+
+
+class Pair(NamedTuple):
+    """Logits and a second matrix with as many rows and classes. Each has any dtype, and a layout that `Rows` allows.
+
+    Rows that are left out are treated as in `Rows`. Wherever a probability or weight is 0, so is its term.
+    """
+
+    logits: Tensor
+    other: Tensor
+    keep: Tensor | None
+    measure: Measure
+    share: float = 1.0
+    spread: float = 0.0
+    scale: float = 1.0  # of a student's and its teacher's logits alike
+    softcap: float | None = None  # only with soft targets, as is the next
+    class_weight: Tensor | None = None
+
+
+class PairStat(enum.IntEnum):
+    """The statistics of a row of a `Pair`. Those that its measure does not have are 0."""
+
+    MAX = 0  # before the scale, so that log p = scale * (x - MAX) - LOG_SUM
+    LOG_SUM = 1
+    LOGSUMEXP = 2
+    VALUE = 3
+    MASS = 4  # sum(w)
+    OTHER_MAX = 5
+    OTHER_LOG_SUM = 6
+    LOG_RATIO = 7  # log(p / q) = scale * ((x - y) - (MAX - OTHER_MAX)) - LOG_RATIO, accurate where it is small
 
 
 class ReducedLoss(NamedTuple):
@@ -248,18 +295,28 @@ class Step(NamedTuple):
 
 
 class Backend(Protocol):
-    def row_stats(self, rows: Rows, count: int) -> Tensor:
-        """The first `count` (3 to 5) of `Stat` as a contiguous [count, R], float32 (float64 for float64 logits).
+    def row_stats(self, rows: Rows, count: int, with_nll_sum: bool = True) -> Tensor:
+        """The first `count` (3, 4, 5 or 7) of `Stat` as a contiguous [count, R], float32 (float64 for float64 logits).
 
         Reads each logit once. A NaN makes its row's log-sum NaN; otherwise +inf makes it inf, and all -inf, -inf.
+        NLL_SUM is 0 unless it is asked for.
         """
 
     def row_grad(self, rows: Rows, stats: Tensor, terms: Terms, out: Tensor) -> None:
-        """Write the gradient that `terms` describes, times the slope of the softcap, to `out`.
+        """Write the gradient that `terms` describes, times the slope of scale and softcap, to `out`.
 
         The softmax is `exp((x - max) - log_sum)`, from the contiguous `stats`. `out` has the shape and dtype of the
         logits and a layout that `Rows` allows. It may be the logits themselves.
         """
+
+    def pair_stats(self, pair: Pair) -> Tensor:
+        """All of `PairStat`, laid out as by `row_stats`, from one read of each matrix."""
+
+    def mixture_sums(self, pair: Pair, stats: Tensor) -> Tensor:
+        """KL(p || m) and KL(q || m) as [2, R], from a second read. Over a part of the classes, it gives their share."""
+
+    def pair_grad(self, pair: Pair, stats: Tensor, softmax: Tensor, factor: Tensor, out: Tensor) -> None:
+        """Write `softmax * p + factor * direction`, times the slope of scale and softcap, as `row_grad` would."""
 
     def reduced_loss(self, rows: Rows, loss: ReducedLoss) -> tuple[Tensor, Tensor | None, Tensor]:
         """`row_stats` and the whole loss in one call, for rows without class weights. The sums are float64.

@@ -248,3 +248,28 @@ def distributed_like(model: Any, value: Any) -> Tensor:
     if is_dtensor(value):
         return value.redistribute(model.device_mesh, model.placements)
     return _api().distribute_tensor(value.detach(), model.device_mesh, model.placements, src_data_rank=None)
+
+
+def as_dtensor(value: Any, model: Any) -> Any:
+    """A whole or sharded value, distributed as the DTensor `model` is. Autograd can follow this."""
+    mesh = model.device_mesh
+    if not is_dtensor(value):
+        value = _api().DTensor.from_local(value, mesh, [_api().Replicate()] * mesh.ndim, run_check=False)
+    return value.redistribute(mesh, model.placements)
+
+
+class _DividedGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, t: Tensor, divisor: int) -> Tensor:
+        ctx.divisor = divisor
+        return t.view_as(t)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return grad / ctx.divisor, None
+
+
+def gathered(parameter: Any) -> Tensor:
+    """A DTensor's whole value, for each rank's own use. As under FSDP2, its gradient is the mean over the ranks."""
+    mesh = parameter.device_mesh
+    return _DividedGradient.apply(parameter, mesh.size()).full_tensor(grad_placements=[_api().Partial()] * mesh.ndim)

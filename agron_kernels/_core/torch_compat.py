@@ -169,6 +169,11 @@ def group_of_constructing_zero_optimizer() -> Any:
     return None
 
 
+def process_group_named(name: str) -> Any:
+    """The group whose `group_name` this is. An operator's schema can carry only the name."""
+    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+
+
 def is_composable_replica(module: nn.Module) -> bool:
     """Whether the composable `replicate()` was applied to this module."""
     api = sys.modules.get("torch.distributed._composable.replicate")

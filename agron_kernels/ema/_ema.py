@@ -207,8 +207,11 @@ def driven_by(owner: Any) -> tuple[EMA, ...]:
 
 def update_as_driver(ema: EMA) -> None:
     """Call `update()`, which a subclass may have overridden, without its warning."""
-    ema._driver = None
-    ema.update()
+    driver, ema._driver = ema._driver, None
+    try:
+        ema.update()
+    finally:
+        ema._driver = driver
 
 
 def is_beside_model(ema: EMA) -> bool:

@@ -63,7 +63,7 @@ class CausalLoss:
             hidden, bias, softcap = logits.as_linear()
             loss = linear_cross_entropy(hidden, logits.weight, target, linear_bias=bias, softcap=softcap, **options)
         else:
-            loss = cross_entropy(logits, target, **options)
+            loss = cross_entropy(logits, target, dim=-1, **options)
         self.usage.count_backward_passes(loss)
         if num_items_in_batch is None:
             return loss

@@ -10,6 +10,8 @@ from torch import Tensor
 from .._backends.protocol import Scalar
 from .._core import checks
 
+_FACTORS = checks.Interval(1e-12, 1e12, "[]")  # a quotient of two of these is still a float32
+
 
 def check_reduction(reduction: str) -> str:
     return checks.choice("reduction", reduction, ("mean", "sum", "none"))
@@ -25,6 +27,38 @@ def check_logits(name: str, logits: Any) -> None:
         raise ValueError(f"{name} must have at least one dimension")
 
 
+def classes_last(name: str, logits: Any, dim: Any) -> Tensor:
+    """A view in which dimension `dim` is the last. None means that it is."""
+    check_logits(name, logits)
+    if dim is None:
+        return logits
+    if not -logits.ndim <= checks.integer("dim", dim) < logits.ndim:
+        raise ValueError(f"dim is {dim}, but {name} has {logits.ndim} dimensions")
+    return logits.movedim(int(dim), -1)
+
+
+def warn_if_dim_1_fits(logits: Tensor, dim: int | None, always: bool = False) -> None:
+    """One value for each row has the same shape under both readings if all dimensions but the first are equal."""
+    if (
+        dim is None
+        and logits.ndim > 2
+        and not torch.compiler.is_compiling()
+        and (always or len(set(logits.shape[1:])) == 1)
+    ):
+        checks.warn_once(
+            "these shapes fit classes in dimension 1, as in F.cross_entropy, but the last dimension is used; "
+            "pass dim=1 or dim=-1 to say which is meant"
+        )
+
+
+def checked_mask(mask: Any, leading: torch.Size, device: torch.device) -> Tensor | None:
+    if mask is not None:
+        check_companion("mask", mask, leading, device, "one for each row")
+        if mask.dtype is not torch.bool:
+            raise TypeError(f"mask must be boolean, got {mask.dtype}; pass mask.bool()")
+    return mask
+
+
 def check_companion(name: str, t: Any, shape: tuple[int, ...], device: torch.device, meaning: str) -> None:
     """That a tensor which goes with the logits has the right shape and device. `meaning` explains the shape."""
     checks.instance(name, t, Tensor)
@@ -38,7 +72,13 @@ def check_labels(target: Any, weight: Any, leading: torch.Size, width: int, devi
     checks.instance("target", target, Tensor)
     if target.is_floating_point() or target.is_complex() or target.dtype is torch.bool:
         raise TypeError(f"target must hold class indices, got {target.dtype}")
-    check_companion("target", target, leading, device, "one for each row; classes are the last dimension")
+    check_companion(
+        "target", target, leading, device, "one for each row; classes are the last dimension unless dim says otherwise"
+    )
+    check_class_weight(weight, width, device)
+
+
+def check_class_weight(weight: Any, width: int, device: torch.device) -> None:
     if weight is not None:
         check_companion("weight", weight, (width,), device, "one for each class")
         checks.constant("weight", weight)
@@ -56,16 +96,27 @@ class Options(NamedTuple):
 
 def checked_options(ignore_index: Any, reduction: Any, label_smoothing: Any, z_weight: Any, softcap: Any) -> Options:
     z_weight = checks.scalar("z_weight", z_weight, checks.NON_NEGATIVE)
-    ignore_index = checks.integer("ignore_index", ignore_index)
-    if not -(2**63) <= ignore_index < 2**63:
-        raise ValueError(f"ignore_index must fit in int64, got {ignore_index}")
     return Options(
-        ignore_index,
+        checked_ignore_index(ignore_index),
         check_reduction(reduction),
         checks.number("label_smoothing", label_smoothing, checks.UNIT),
         None if checks.is_zero(z_weight) else z_weight,
         None if softcap is None else checks.number("softcap", softcap, checks.POSITIVE),
     )
+
+
+def checked_ignore_index(ignore_index: Any) -> int:
+    ignore_index = checks.integer("ignore_index", ignore_index)
+    if not -(2**63) <= ignore_index < 2**63:
+        raise ValueError(f"ignore_index must fit in int64, got {ignore_index}")
+    return ignore_index
+
+
+def checked_shaping(logit_scale: Any, softcap: Any, temperature: Any) -> tuple[float, float | None]:
+    """The scale and softcap of `Rows`. Dividing capped logits by a temperature is the same as dividing both by it."""
+    temperature = checks.number("temperature", temperature, _FACTORS)
+    softcap = None if softcap is None else checks.number("softcap", softcap, checks.POSITIVE) / temperature
+    return checks.number("logit_scale", logit_scale, _FACTORS) / temperature, softcap
 
 
 def checked_chunk_size(chunk_size: Any) -> int | None:

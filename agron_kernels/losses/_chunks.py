@@ -11,13 +11,16 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
 from .._backends.extension import prefer_huge_pages
 from .._backends.protocol import real_dtype
 from .._core import dispatch, memory
-from . import _row_loss, _rows
+from . import _objectives, _row_loss, _rows, _vocabulary
 from ._criterion import Criterion
+from ._objectives import Upstream
 
 _BUDGET_BYTES = 512 << 20
 _FEWEST_ROWS = 1024  # with fewer, moving the weight gradient through memory takes longer than the products
@@ -78,14 +81,6 @@ def _class_blocks(width: int, multiple: int) -> list[slice]:
     return [slice(0, body), slice(body, width)] if 0 < body < width else [slice(0, width)]
 
 
-def _write_logits(layer: Layer, blocks: list[slice], logits: Tensor) -> None:
-    for block in blocks:
-        if layer.bias is None:
-            torch.mm(layer.hidden, layer.weight[block].T, out=logits[:, block])
-        else:
-            torch.addmm(layer.bias[block], layer.hidden, layer.weight[block].T, out=logits[:, block])
-
-
 def _hidden_gradient(grad_logits: Tensor, weight: Tensor, blocks: list[slice]) -> Tensor:
     """`grad_logits @ weight`. The small block comes first, so that the bulk of the sum is rounded only once."""
     grad = grad_logits[:, blocks[-1]] @ weight[blocks[-1]]
@@ -108,47 +103,71 @@ def _add_weight_gradient_(total: Tensor, grad_logits: Tensor, hidden: Tensor, is
 
 
 def _run_at_once(
-    layer: Layer, criterion: Criterion, upstream: Tensor, matters: Tensor, chunking: Chunking
+    layer: Layer, teacher: Layer | None, criterion: Criterion, upstream: Upstream, matters: Tensor, chunking: Chunking
 ) -> tuple[Tensor, Gradients]:
     """`run` without chunks or buffers, for a batch of upstream gradients: `vmap` cannot write that into a buffer."""
     hidden, weight, bias = (None if t is None else t.to(chunking.dtype) for t in layer)
     assert hidden is not None and weight is not None
     with torch.autocast(hidden.device.type, enabled=False):
-        logits, wide = torch.nn.functional.linear(hidden, weight, bias), real_dtype(chunking.dtype)
-        stats = criterion.stats(logits, chunking.backend)
-        grad = _row_loss.gradient(criterion.rows(logits), stats, upstream, criterion.terms, False, chunking.backend)
+        logits, wide = F.linear(hidden, weight, bias), real_dtype(chunking.dtype)
+        other = None if teacher is None else F.linear(*teacher)
+        stats = criterion.stats(logits, other, chunking.backend)
+        rows = criterion.rows(logits, other)
+        grad = _row_loss.gradient(rows, stats, upstream, criterion.terms, False, chunking.backend)
         inputs = torch.where((matters if criterion.keep is None else criterion.keep & matters)[:, None], hidden, 0)
-        return stats, Gradients(grad @ weight, grad.to(wide).t() @ inputs.to(wide), grad.to(wide).sum(0))
+        of_hidden = _vocabulary.total(grad @ weight, None if criterion.shard is None else criterion.shard.group)
+        return stats, Gradients(of_hidden, grad.to(wide).t() @ inputs.to(wide), grad.to(wide).sum(0))
 
 
-def run(layer: Layer, criterion: Criterion, upstream: Tensor | None, chunking: Chunking) -> tuple[Tensor, Gradients]:
+class _Logits:
+    """Makes a layer's logits for one chunk after the other, in the same buffer."""
+
+    def __init__(self, layer: Layer, dtype: torch.dtype, rows: int, is_aligned: bool) -> None:
+        self.weight, self._bias = layer.weight.to(dtype), None if layer.bias is None else layer.bias.to(dtype)
+        width, multiple = len(layer.weight), _PRODUCT_ALIGNMENT // dtype.itemsize if is_aligned else 1
+        self.blocks = _class_blocks(width, multiple)
+        self._buffer = prefer_huge_pages(self.weight.new_empty((rows, math.ceil(width / multiple) * multiple)))
+
+    def of(self, hidden: Tensor) -> Tensor:
+        logits = self._buffer[: len(hidden), : len(self.weight)]
+        for block in self.blocks:
+            if self._bias is None:
+                torch.mm(hidden, self.weight[block].T, out=logits[:, block])
+            else:
+                torch.addmm(self._bias[block], hidden, self.weight[block].T, out=logits[:, block])
+        return logits
+
+
+def run(
+    layer: Layer, teacher: Layer | None, criterion: Criterion, upstream: Upstream | None, chunking: Chunking
+) -> tuple[Tensor, Gradients]:
     """The statistics of all rows, and the gradients of the loss. An upstream gradient of None means 1.
 
     With an upstream gradient, the statistics may leave out the rows where it is 0.
     """
     if upstream is not None:  # a row whose upstream gradient is 0 adds nothing, whatever it holds
-        matters = (upstream != 0).expand(len(layer.hidden))
-        if memory.is_addressable(layer.hidden) and _rows.is_opaque(upstream):
-            return _run_at_once(layer, criterion, upstream, matters, chunking)
+        matters = _objectives.matters(upstream).expand(len(layer.hidden))
+        if memory.is_addressable(layer.hidden) and any(map(_rows.is_opaque, _objectives.parts_of(upstream))):
+            return _run_at_once(layer, teacher, criterion, upstream, matters, chunking)
         criterion = criterion._replace(keep=matters if criterion.keep is None else criterion.keep & matters)
     hidden, dtype, width, keep = layer.hidden, chunking.dtype, len(layer.weight), criterion.keep
-    like = hidden.new_empty(0, dtype=dtype)
+    like, request, shard = hidden.new_empty(0, dtype=dtype), criterion.objective.request(), criterion.shard
     backend = dispatch.choose(dispatch.requested(chunking.backend), like, "hidden")
     uses_gpu_kernels = not hidden.is_cpu or backend == "triton"
-    if (target := criterion.objective.request().target) is not None:
+    if shard is None and (target := getattr(request, "target", None)) is not None:
         _rows.check_targets(target, keep, width)
 
     # On the CPU, finding the rows that are kept needs no host sync, so there the products skip all others.
     kept = keep.nonzero()[:, 0] if keep is not None and type(hidden) is Tensor and not uses_gpu_kernels else None
     count = len(hidden) if kept is None else len(kept)
-    step = _rows_per_chunk(count, width * dtype.itemsize, chunking.chunk_size)
-    multiple = _PRODUCT_ALIGNMENT // dtype.itemsize if uses_gpu_kernels else 1
-    blocks = _class_blocks(width, multiple)
-    buffer = prefer_huge_pages(like.new_empty((step, math.ceil(width / multiple) * multiple)))
+    # Shards may differ in width, but must cut the same chunks.
+    row_bytes = _BUDGET_BYTES if shard else width * (dtype.itemsize + (teacher.weight.itemsize if teacher else 0))
+    step = _rows_per_chunk(count, row_bytes, chunking.chunk_size)
+    own = _Logits(layer, dtype, step, uses_gpu_kernels)
+    teachers = None if teacher is None else _Logits(teacher, teacher.weight.dtype, step, uses_gpu_kernels)
 
-    all_stats = like.new_zeros((criterion.stat_count(), len(hidden)), dtype=real_dtype(dtype))
+    all_stats = like.new_zeros((request.stat_count, len(hidden)), dtype=real_dtype(dtype))
     upstream = all_stats.new_ones(()) if upstream is None else upstream
-    weight, bias = layer.weight.to(dtype), None if layer.bias is None else layer.bias.to(dtype)
     needs_hidden, needs_weight, needs_bias = chunking.needs
     grads = Gradients(*map(prefer_huge_pages, empty_gradients(layer, chunking)))
     grads.bias.zero_()
@@ -163,19 +182,20 @@ def run(layer: Layer, criterion: Criterion, upstream: Tensor | None, chunking: C
             part, inputs = criterion.take(rows), hidden[rows].to(dtype)
             if kept is None and part.keep is not None:  # a NaN in an ignored row would reach the weight as 0 * NaN
                 inputs = torch.where(part.keep[:, None], inputs, 0)
-            logits = buffer[: len(inputs), :width]
-            _write_logits(Layer(inputs, weight, bias), blocks, logits)
-            all_stats[:, rows] = stats = part.stats(logits, backend)
+            logits, other = own.of(inputs), teachers.of(teacher.hidden[rows]) if teacher and teachers else None
+            all_stats[:, rows] = stats = part.stats(logits, other, chunking.backend)
             if not any(chunking.needs):
                 continue
-            terms = part.terms(stats, upstream[rows] if upstream.ndim else upstream)
-            grad = _rows.row_grad(part.rows(logits), stats, terms, backend, overwrite=True)
+            terms = part.terms(stats, _objectives.of_rows(upstream, rows))
+            grad = _row_loss.write_gradient(part.rows(logits, other), stats, terms, chunking.backend, overwrite=True)
             if needs_hidden:
-                grads.hidden[rows] = _hidden_gradient(grad, weight, blocks)
-            for block in blocks:
+                grads.hidden[rows] = _hidden_gradient(grad, own.weight, own.blocks)
+            for block in own.blocks:
                 if needs_weight:
                     _add_weight_gradient_(grads.weight[block], grad[:, block], inputs, is_first=begin == 0)
                 if needs_bias:
                     ones = inputs.new_ones((len(inputs), 1))
                     _add_weight_gradient_(grads.bias[block, None], grad[:, block], ones, is_first=False)
+    if shard is not None and needs_hidden:
+        dist.all_reduce(grads.hidden, group=shard.group)
     return all_stats, grads

@@ -1,4 +1,4 @@
-"""Losses on logits, whose classes are the last dimension."""
+"""Cross-entropy and z-loss on logits."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._backends.protocol import ReducedLoss, Rows, Scalar
+from .._backends.protocol import ReducedLoss, Rows, Scalar, real_dtype
 from .._core import checks, torch_compat
 from . import _arguments, _criterion, _reduced_loss, _rows, _vocabulary
+from ._arguments import Options
 from ._row_loss import RowLoss
 
 
@@ -21,24 +22,16 @@ def _may_overwrite() -> bool:
     return not torch.compiler.is_compiling() and not torch_compat.may_have_saved_tensor_hooks()
 
 
-def _local(logits: Tensor, vocab_group: Any) -> tuple[Tensor, Any]:
-    """This rank's checked logits, and the group over which the classes are split, if any."""
-    _arguments.check_logits("logits", logits)
-    logits, group = _vocabulary.unwrap(logits, vocab_group)
-    if group is None and logits.shape[-1] == 0:
-        raise ValueError("logits has no classes: its last dimension is 0")
-    return logits, group
-
-
 def _shaped(loss: Tensor, logits: Tensor) -> Tensor:
     return loss.view(logits.shape[:-1]) if loss.ndim else loss
 
 
-def logsumexp(logits: Tensor, *, vocab_group: Any = None, backend: str | None = None) -> Tensor:
-    """`log(sum(exp(logits)))` over the last dimension, in float32 (float64 for float64), from one read.
+def logsumexp(logits: Tensor, *, dim: int | None = None, vocab_group: Any = None, backend: str | None = None) -> Tensor:
+    """`log(sum(exp(logits)))` over the classes, in float32 (float64 for float64), from one read.
 
     Args:
         logits: [..., classes].
+        dim: The dimension of the classes. None means the last.
         vocab_group: A process group whose ranks each hold a consecutive slice of the classes. All of them get the
             result for whole rows. A DTensor that is sharded on its last dimension needs no group.
         backend: "triton", "native" or "reference". None chooses by device and dtype.
@@ -47,8 +40,8 @@ def logsumexp(logits: Tensor, *, vocab_group: Any = None, backend: str | None = 
         >>> ak.logsumexp(torch.zeros(2, 4))
         tensor([1.3863, 1.3863])
     """
-    logits, group = _local(logits, vocab_group)
-    loss, _ = RowLoss.apply(logits, _criterion.for_logsumexp(group), False, backend)
+    logits, group = _vocabulary.local_logits("logits", _arguments.classes_last("logits", logits, dim), vocab_group)
+    _, loss = RowLoss.apply(logits, None, _criterion.for_logsumexp(group), False, backend)
     return _shaped(loss, logits)
 
 
@@ -58,6 +51,7 @@ def z_loss(
     *,
     mask: Tensor | None = None,
     reduction: str = "mean",
+    dim: int | None = None,
     vocab_group: Any = None,
     backend: str | None = None,
 ) -> Tensor:
@@ -68,6 +62,7 @@ def z_loss(
         weight: A number or a 0-d tensor.
         mask: Boolean, [...]. Rows where it is false give exactly 0 loss and 0 gradient, whatever they hold.
         reduction: "mean", "sum" or "none". The mean of no row is 0.
+        dim: The dimension of the classes. None means the last.
         vocab_group: A process group whose ranks each hold a consecutive slice of the classes. All of them get the
             result for whole rows. A DTensor that is sharded on its last dimension needs no group.
         backend: "triton", "native" or "reference". None chooses by device and dtype.
@@ -77,22 +72,20 @@ def z_loss(
         tensor(0.1922)
     """
     checks.not_jit_traced()
-    plan = None
+    plan, logits = None, logits if dim is None else _arguments.classes_last("logits", logits, dim)
     if vocab_group is None and not torch.compiler.is_compiling():  # a compiler fuses the small ops of an objective
-        plan = _reduced_loss.find_plan(logits, mask, None, None, weight, backend, reduction)
+        plan = _reduced_loss.find_plan(logits, mask, None, None, weight, backend, reduction, dim)
         if plan.name:
             return _reduced_loss.apply(logits, (plan, mask, None))
-    logits, group = _local(logits, vocab_group)
+    logits, group = _vocabulary.local_logits("logits", logits, vocab_group)
     weight = checks.scalar("weight", weight, checks.NON_NEGATIVE)
     if mask is not None:
-        mask = _vocabulary.whole(mask)
-        _arguments.check_companion("mask", mask, logits.shape[:-1], logits.device, "one for each row")
-        if mask.dtype is not torch.bool:
-            raise TypeError(f"mask must be boolean, got {mask.dtype}; pass mask.bool()")
+        mask = _arguments.checked_mask(_vocabulary.whole(mask), logits.shape[:-1], logits.device)
+        _arguments.warn_if_dim_1_fits(logits, dim)
     reduction = _arguments.check_reduction(reduction)
     if plan and group is None and _reduced_loss.covers(logits, reduction, weight):
         return _reduced_loss.run(plan, Rows(logits, mask), ReducedLoss(reduction == "mean", weight), False, backend)
-    loss, _ = RowLoss.apply(logits, _criterion.for_z_loss(logits, weight, mask, reduction, group), False, backend)
+    _, loss = RowLoss.apply(logits, None, _criterion.for_z_loss(logits, weight, mask, reduction, group), False, backend)
     return _shaped(loss, logits)
 
 
@@ -108,16 +101,19 @@ def cross_entropy(
     softcap: float | None = None,
     return_z_loss: bool = False,
     inplace_backward: bool = False,
+    dim: int | None = None,
     vocab_group: Any = None,
     backend: str | None = None,
 ) -> Any:
     """`-log(softmax(logits)[target]) + z_weight * logsumexp(logits) ** 2` for each row.
 
-    The first term is `F.cross_entropy`, except that the classes are the last dimension.
+    The first term is `F.cross_entropy`, except that by default the classes are the last dimension. Pass `dim=1` for its
+    layout.
 
     Args:
         logits: [..., classes].
         target: Class indices, [...]. One that is out of range raises on the CPU, and makes its loss NaN on a GPU.
+            A floating-point tensor of the logits' shape holds class probabilities.
         weight: The weight of each class, [classes].
         ignore_index: Rows with this target give exactly 0 loss and 0 gradient, whatever they hold.
         reduction: "mean", "sum" or "none". The mean of no row is 0.
@@ -127,6 +123,7 @@ def cross_entropy(
         softcap: If given, each logit is first mapped to `softcap * tanh(logit / softcap)`. -inf stays -inf.
         return_z_loss: Return `(loss, z_term)`. The term is detached, and `loss` includes it.
         inplace_backward: Let backward write the gradient over `logits`, so that it allocates nothing of their size.
+        dim: The dimension of the classes. None means the last.
         vocab_group: As for `logsumexp`. `weight` is then this rank's slice, and targets index all classes.
         backend: "triton", "native" or "reference". None chooses by device and dtype.
 
@@ -136,25 +133,52 @@ def cross_entropy(
     """
     checks.not_jit_traced()
     inplace, plan = bool(inplace_backward) and _may_overwrite(), None
+    if dim is not None:
+        logits = _arguments.classes_last("logits", logits, dim)
     if weight is None and vocab_group is None and not torch.compiler.is_compiling():
         plan = _reduced_loss.find_plan(
             logits, None, target, ignore_index, z_weight, backend,
-            reduction, label_smoothing, softcap, return_z_loss, inplace,
+            reduction, label_smoothing, softcap, return_z_loss, inplace, dim,
         )  # fmt: skip
         if plan.name:
             return _reduced_loss.apply(logits, (plan, None, target))
-    local, group = _local(logits, vocab_group)
+    local, group = _vocabulary.local_logits("logits", logits, vocab_group)
     options = _arguments.checked_options(ignore_index, reduction, label_smoothing, z_weight, softcap)
-    target, weight = _vocabulary.whole(target), _vocabulary.own_weights(weight, logits, local, group)
-    _arguments.check_labels(target, weight, local.shape[:-1], local.shape[-1], local.device)
-    if plan and group is None and _reduced_loss.covers(local, reduction, options.z_weight):
-        if target.dtype is not torch.int64:
-            target = _rows.readable("target", target).long()
-        rows = Rows(local, target=target, softcap=options.softcap, ignore_index=options.ignore_index)
-        reduced = ReducedLoss(reduction == "mean", options.z_weight, options.label_smoothing, bool(return_z_loss))
-        return _reduced_loss.run(plan, rows, reduced, inplace, backend)
-    criterion = _criterion.for_cross_entropy(local, local.shape[-1], target, weight, options, group)
-    loss, stats = RowLoss.apply(local, criterion, inplace, backend)
+    weight, soft = _vocabulary.own_weights(weight, logits.shape[-1], local.shape[-1], group), None
+    if isinstance(target, Tensor) and target.is_floating_point():
+        _arguments.check_class_weight(weight, local.shape[-1], local.device)
+        soft, options = _soft_targets(target, logits, local, dim, options, vocab_group)
+        _arguments.warn_if_dim_1_fits(logits, dim, always=weight is None or logits.shape[1:2] == logits.shape[-1:])
+        criterion = _criterion.for_soft_targets(local, logits.shape[-1], weight, options, group)
+    else:
+        target = _vocabulary.whole(target)
+        _arguments.check_labels(target, weight, local.shape[:-1], local.shape[-1], local.device)
+        _arguments.warn_if_dim_1_fits(logits, dim)
+        if plan and group is None and _reduced_loss.covers(local, reduction, options.z_weight):
+            if target.dtype is not torch.int64:
+                target = _rows.readable("target", target).long()
+            rows = Rows(local, target=target, softcap=options.softcap, ignore_index=options.ignore_index)
+            reduced = ReducedLoss(reduction == "mean", options.z_weight, options.label_smoothing, bool(return_z_loss))
+            return _reduced_loss.run(plan, rows, reduced, inplace, backend)
+        criterion = _criterion.for_cross_entropy(local, local.shape[-1], target, weight, options, group)
+    stats, loss = RowLoss.apply(local, soft, criterion, inplace, backend)
     if return_z_loss:
         return _shaped(loss, local), _shaped(_criterion.z_term(criterion, stats), local)
     return _shaped(loss, local)
+
+
+def _soft_targets(
+    target: Tensor, logits: Tensor, local: Tensor, dim: int | None, options: Options, vocab_group: Any
+) -> tuple[Tensor, Options]:
+    """This rank's checked class probabilities, and the options that are left to apply."""
+    if target.ndim != logits.ndim:
+        raise TypeError(f"target must hold class indices, or probabilities in the logits' shape; got {target.dtype}")
+    if options.ignore_index >= 0:
+        raise ValueError("ignore_index needs class indices, but target holds probabilities")
+    target = _vocabulary.local_like("target", _arguments.classes_last("target", target, dim), logits, local)
+    if vocab_group is None or not (smoothing := options.label_smoothing):
+        return target, options
+    # The kernels need the number of all classes on the host, and reading it there would be a host sync.
+    wide = _rows.readable("target", target).to(real_dtype(local.dtype))
+    classes = _vocabulary.total(wide.new_full((), local.shape[-1]), vocab_group)
+    return (1 - smoothing) * wide + smoothing / classes, options._replace(label_smoothing=0.0)

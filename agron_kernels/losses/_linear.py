@@ -1,4 +1,4 @@
-"""Cross-entropy with the output layer fused in, so that the logits never exist all at once."""
+"""The chunk loop as an autograd function, and as one operator for torch.compile."""
 
 from __future__ import annotations
 
@@ -8,199 +8,168 @@ import torch
 from torch import Tensor
 
 from .._backends.protocol import Scalar, real_dtype
-from .._core import distributed, library
+from .._core import library, torch_compat
 from .._core.scalars import boxed
-from . import _arguments, _chunks, _criterion, _rows
+from . import _arguments, _chunks, _criterion, _objectives, _rows
 from ._arguments import Options
 from ._chunks import Chunking, Layer
+from ._criterion import Criterion
+from ._head import Head
+from ._objectives import Upstream
 
 
-class _Call(NamedTuple):
-    """The arguments of one pass over all chunks."""
+class Task(NamedTuple):
+    """The checked arguments of any linear form. They are flat, because an operator's schema has no named tuples."""
 
-    layer: Layer
-    target: Tensor
-    class_weight: Tensor | None
-    upstream: Tensor | None  # None means 1
-    options: Options
-    chunking: Chunking
+    kind: str  # "cross_entropy", "token_stats" or "distillation"
+    ignore_index: int = -100
+    reduction: str = "none"
+    share: float = 0.0  # the label smoothing, or distillation's beta
+    z_weight: Scalar | None = None
+    softcap: float | None = None
+    scale: float = 1.0
+    with_token_stats: bool = False
+    target: Any = None
+    class_weight: Tensor | None = None
+    token_weight: Tensor | None = None
+    mask: Tensor | None = None
+    teacher_hidden: Any = None
+    teacher_weight: Any = None
+    teacher_bias: Tensor | None = None
+
+    def criterion(self, layer: Layer, chunking: Chunking, group: Any) -> Criterion:
+        rows, width = layer.hidden.shape[0], layer.weight.shape[0]
+        if self.kind == "token_stats":
+            return _criterion.for_token_stats(width, self.target, self.ignore_index, self.scale, self.softcap, group)
+        if self.kind == "distillation":
+            return _criterion.for_distillation(rows, self.share, self.scale, self.mask, self.reduction, group)
+        like = layer.hidden.new_empty(0, dtype=chunking.dtype)
+        options = Options(self.ignore_index, self.reduction, self.share, self.z_weight, self.softcap)
+        criterion = _criterion.for_cross_entropy(
+            like, width, self.target, self.class_weight, options, group, self.scale, self.with_token_stats
+        )
+        if self.token_weight is None:
+            return criterion
+        weights = _rows.readable("token_weight", self.token_weight).detach().reshape(-1)
+        return criterion._replace(row_weight=weights.to(real_dtype(like.dtype)))
+
+    def stat_count(self) -> int:
+        if self.kind == "distillation":
+            return _objectives.Distillation(self.share, self.scale).request().stat_count
+        return 7 if self.kind == "token_stats" or self.with_token_stats else 5 if self.share else 4
 
 
-def _run(call: _Call) -> tuple[Tensor, ...]:
-    """The loss, its z term, and the three gradients."""
-    like, width = call.layer.hidden.new_empty(0, dtype=call.chunking.dtype), len(call.layer.weight)
-    criterion = _criterion.for_cross_entropy(like, width, call.target, call.class_weight, call.options)
-    stats, grads = _chunks.run(call.layer, criterion, call.upstream, call.chunking)
-    return criterion.loss(stats), _criterion.z_term(criterion, stats), *grads
-
-
-def _fake_run(call: _Call) -> tuple[Tensor, ...]:
-    hidden, dtype = call.layer.hidden, real_dtype(call.chunking.dtype)
-    shape = hidden.shape[:1] if call.options.reduction == "none" else ()
-    loss, z_term = hidden.new_empty(shape, dtype=dtype), hidden.new_empty(shape, dtype=dtype)
-    return loss, z_term, *_chunks.empty_gradients(call.layer, call.chunking)
-
-
-def _regroup(*arguments: Any) -> _Call:
-    """An operator's schema has no named tuples, so a `_Call` passes through it field by field."""
-    hidden, weight, bias, target, class_weight, upstream, *options, chunk_size, dtype, needs, backend = arguments
-    chunking = Chunking(chunk_size, dtype, needs, backend)
-    return _Call(Layer(hidden, weight, bias), target, class_weight, upstream, Options(*options), chunking)
-
-
-library.define(
-    "linear_loss(Tensor hidden, Tensor weight, Tensor? bias, Tensor target, Tensor? class_weight, Tensor? upstream, "
-    "int ignore_index, str reduction, float label_smoothing, Tensor? z_weight, float? softcap, SymInt? chunk_size, "
-    "ScalarType dtype, bool[] needs, str? backend) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-    lambda *arguments: _run(_regroup(*arguments)),
-    lambda *arguments: _fake_run(_regroup(*arguments)),
+_FIRST_TENSOR = Task._fields.index("target")
+_TASK = (
+    "str kind, int ignore_index, str reduction, float share, Tensor? z_weight, float? softcap, float scale, "
+    f"bool with_token_stats, {', '.join(f'Tensor? {name}' for name in Task._fields[_FIRST_TENSOR:])}"
 )
 
 
-def _run_or_trace(call: _Call) -> Any:
+def _run(layer: Layer, task: Task, upstream: Upstream | None, chunking: Chunking, group: Any) -> list[Tensor]:
+    """The three gradients, the statistics, the z term and the criterion's outputs. An upstream of None means 1."""
+    criterion = task.criterion(layer, chunking, group)
+    teacher = (
+        Layer(task.teacher_hidden, task.teacher_weight, task.teacher_bias) if task.kind == "distillation" else None
+    )
+    stats, grads = _chunks.run(layer, teacher, criterion, upstream, chunking)
+    z_term = _criterion.z_term(criterion, stats) if task.kind == "cross_entropy" else stats.new_empty(0)
+    return [*grads, stats, z_term, *criterion.outputs(stats)]
+
+
+def _fake_run(layer: Layer, task: Task, upstream: Any, chunking: Chunking, group: Any) -> list[Tensor]:
+    rows = layer.hidden.shape[0]
+    stats = layer.hidden.new_empty((task.stat_count(), rows), dtype=real_dtype(chunking.dtype))
+    shape = (rows,) if task.reduction == "none" else ()
+    shapes = [shape if task.kind == "cross_entropy" else (0,), *[shape] * (3 if task.kind == "token_stats" else 1)]
+    return [*_chunks.empty_gradients(layer, chunking), stats, *map(stats.new_empty, shapes)]
+
+
+def _regrouped(*arguments: Any) -> tuple[Layer, Task, Upstream | None, Chunking, Any]:
+    hidden, weight, bias, upstreams, *task, chunk_size, dtype, needs, backend, group_name = arguments
+    group = None if group_name is None else torch_compat.process_group_named(group_name)
+    upstream = _objectives.upstream_of(upstreams) if upstreams else None
+    return Layer(hidden, weight, bias), Task(*task), upstream, Chunking(chunk_size, dtype, needs, backend), group
+
+
+library.define(
+    f"linear_loss(Tensor hidden, Tensor weight, Tensor? bias, Tensor?[] upstreams, {_TASK}, "
+    "SymInt? chunk_size, ScalarType dtype, bool[] needs, str? backend, str? group) -> Tensor[]",
+    lambda *arguments: _run(*_regrouped(*arguments)),
+    lambda *arguments: _fake_run(*_regrouped(*arguments)),
+)
+
+
+def _run_or_trace(layer: Layer, task: Task, upstreams: Any, chunking: Chunking, group: Any) -> Any:
     if not torch.compiler.is_compiling():
-        return _run(call)
-    options = call.options
-    if options.z_weight is not None:
-        options = options._replace(z_weight=boxed(options.z_weight))
-    return library.ops.linear_loss(*call.layer, call.target, call.class_weight, call.upstream, *options, *call.chunking)
+        return _run(layer, task, _objectives.upstream_of(upstreams) if upstreams else None, chunking, group)
+    if task.z_weight is not None:
+        task = task._replace(z_weight=boxed(task.z_weight))
+    return library.ops.linear_loss(
+        *layer, list(upstreams), *task, *chunking, None if group is None else group.group_name
+    )
+
+
+def _is_early(task: Task, chunking: Chunking) -> bool:
+    """Whether forward makes the gradients, while each chunk's logits are at hand, so that backward only scales them.
+
+    That works for a sum over the rows, and for the gradient of `hidden` alone, whose rows can be scaled one by one. It
+    does not in float16, where a loss scale has to be applied before the gradient of the logits is rounded.
+    """
+    if chunking.dtype is torch.float16 or any(chunking.needs[1:]):
+        return chunking.dtype is not torch.float16 and task.reduction != "none"
+    # A compiled backward gets zeros for the statistics that were not used, so it could not use early gradients.
+    return not (task.kind == "token_stats" and torch.compiler.is_compiling())
 
 
 class _LinearLoss(torch.autograd.Function):
-    """Where backward would only scale the gradients, forward makes them while each chunk's logits are at hand.
-
-    Otherwise backward makes the logits again. That is needed if each row has its own upstream gradient, and in float16,
-    where a loss scale has to be applied before the gradient of the logits is rounded.
-    """
+    """Returns the statistics, the z term, and then the criterion's outputs."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        target: Tensor,
-        class_weight: Tensor | None,
-        options: Options,
-        chunking: Chunking,
-    ) -> Any:
-        layer = Layer(hidden, weight, bias)
-        ctx.options, ctx.chunking, ctx.dtypes = options, chunking, [None if t is None else t.dtype for t in layer]
-        ctx.is_early = options.reduction != "none" and chunking.dtype is not torch.float16
-        now = chunking if ctx.is_early else chunking._replace(needs=(False, False, False))
-        loss, z_term, *grads = _run_or_trace(_Call(layer, target, class_weight, None, options, now))
-        # A z weight is saved only so that autograd refuses a change to it before backward.
-        z_weight = options.z_weight if isinstance(options.z_weight, Tensor) else None
-        ctx.save_for_backward(*(grads if ctx.is_early else (*layer, target, class_weight, z_weight)))
-        ctx.mark_non_differentiable(z_term)
-        return loss, z_term
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, task: Task, chunking: Chunking, group: Any) -> Any:
+        layer, is_early = Layer(hidden, weight, bias), _is_early(task, chunking)
+        results = _run_or_trace(layer, task, (), chunking if is_early else chunking._replace(needs=(False,) * 3), group)
+        # What making the logits again would need. A z weight is there only so that autograd refuses a change to it.
+        z_weight = task.z_weight if isinstance(task.z_weight, Tensor) else None
+        inputs = () if is_early and task.kind != "token_stats" else (*layer, z_weight, *task[_FIRST_TENSOR:])
+        ctx.save_for_backward(*results[:3], *inputs)
+        ctx.settings, ctx.chunking, ctx.group, ctx.is_early = task[:_FIRST_TENSOR], chunking, group, is_early
+        ctx.dtypes = [None if t is None else t.dtype for t in layer]
+        ctx.mark_non_differentiable(*results[3:5])
+        ctx.set_materialize_grads(False)
+        return tuple(results[3:])
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor, _: Any) -> Any:
+    def backward(ctx: Any, _: Any, __: Any, *upstreams: Tensor | None) -> Any:
         if torch.is_grad_enabled():
-            raise RuntimeError("linear_cross_entropy has no second derivative; use cross_entropy for create_graph=True")
-        if ctx.is_early:
-            grads, factor = ctx.saved_tensors, upstream
-        else:
-            hidden, weight, bias, target, class_weight, _ = ctx.saved_tensors
-            call = _Call(Layer(hidden, weight, bias), target, class_weight, upstream, ctx.options, ctx.chunking)
-            (_, _, *grads), factor = _run_or_trace(call), None
+            raise RuntimeError("the linear forms have no second derivative; use the logits for create_graph=True")
+        if all(upstream is None for upstream in upstreams):
+            return (None,) * 6
+        saved, factor = ctx.saved_tensors, upstreams[0]
+        if not ctx.is_early or any(upstream is not None for upstream in upstreams[1:]):
+            layer, task = Layer(*saved[3:6]), Task(*ctx.settings, *saved[7:])
+            saved, factor = _run_or_trace(layer, task, upstreams, ctx.chunking, ctx.group), None
         rounded = [
             _rounded(grad, factor, dtype) if needed else None
-            for grad, dtype, needed in zip(grads, ctx.dtypes, ctx.chunking.needs, strict=True)
+            for grad, dtype, needed in zip(saved[:3], ctx.dtypes, ctx.chunking.needs, strict=True)
         ]
-        return *rounded, None, None, None, None
+        return *rounded, None, None, None
 
 
 def _rounded(grad: Tensor, factor: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """`grad * factor` in `dtype`, and 0 for a factor of 0 whatever `grad` holds."""
+    """`grad * factor` in `dtype`, and 0 for a factor of 0 whatever `grad` holds. `factor` is 0-d or [R]."""
     if factor is None:
         return grad.to(dtype)
+    factor = factor[:, None] if factor.ndim else factor
     if torch.compiler.is_compiling() or _rows.is_opaque(factor):
         return torch.where(factor == 0, 0, grad * factor).to(dtype)
     # One op scales and rounds, so that a GPU never holds a second float32 weight gradient.
-    scaled = torch.mul(grad, factor, out=torch.empty_like(grad, dtype=dtype))
-    return scaled if _rows.is_on_host(factor) and factor != 0 else scaled.masked_fill_(factor == 0, 0)
+    scaled = torch.mul(grad, _rows.readable("the upstream gradient", factor), out=torch.empty_like(grad, dtype=dtype))
+    return scaled if _rows.is_on_host(factor) and factor.all() else scaled.masked_fill_(factor == 0, 0)
 
 
-def _product_dtype(layer: dict[str, Tensor]) -> torch.dtype:
-    """The dtype in which `F.linear` would multiply."""
-    dtypes = [t.dtype for t in layer.values()]
-    device = layer["hidden"].device.type
-    if device != "meta" and torch.is_autocast_enabled(device) and torch.float64 not in dtypes:
-        return torch.get_autocast_dtype(device)
-    if any(dtype != dtypes[0] for dtype in dtypes):
-        found = ", ".join(f"{name} is {t.dtype}" for name, t in layer.items())
-        raise TypeError(f"outside autocast the layer needs one dtype, but {found}")
-    return dtypes[0]
-
-
-def _check_layer(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
-    """Returns the dtype of the products."""
-    layer = {"hidden": hidden, "linear_weight": weight} | ({} if bias is None else {"linear_bias": bias})
-    for name, t in layer.items():
-        _arguments.check_logits(name, t)
-        if distributed.is_dtensor(t):
-            raise TypeError(f"{name} is a DTensor; for a sharded output layer, pass its logits to cross_entropy")
-        _rows.readable(name, t)
-    width = max(1, len(weight))
-    _arguments.check_companion("linear_weight", weight, (width, hidden.shape[-1]), hidden.device, "classes, features")
-    if bias is not None:
-        _arguments.check_companion("linear_bias", bias, (width,), hidden.device, "one for each class")
-    return _product_dtype(layer)
-
-
-def linear_cross_entropy(
-    hidden: Tensor,
-    linear_weight: Tensor,
-    target: Tensor,
-    *,
-    linear_bias: Tensor | None = None,
-    weight: Tensor | None = None,
-    ignore_index: int = -100,
-    reduction: str = "mean",
-    label_smoothing: float = 0.0,
-    z_weight: Scalar = 0.0,
-    softcap: float | None = None,
-    return_z_loss: bool = False,
-    chunk_size: int | None = None,
-    backend: str | None = None,
-) -> Any:
-    """`cross_entropy(F.linear(hidden, linear_weight, linear_bias), target, ...)`, a chunk of rows at a time.
-
-    Only the gradients that are needed are made. There is no second derivative.
-
-    Args:
-        hidden: [..., features].
-        linear_weight: [classes, features]. Its gradient is summed in float32.
-        target: Class indices, [...]. One that is out of range raises on the CPU, and makes its loss NaN on a GPU.
-        linear_bias: [classes].
-        weight: The weight of each class, [classes].
-        ignore_index: Rows with this target give exactly 0 loss and 0 gradient, whatever they hold.
-        reduction: "mean", "sum" or "none". The mean of no row is 0.
-        label_smoothing: The share of the target's probability that is spread evenly over all classes.
-        z_weight: The weight of the z term, a number or a 0-d tensor. The term takes no class weight, and its mean
-            divides by the number of rows that are not ignored.
-        softcap: If given, each logit is first mapped to `softcap * tanh(logit / softcap)`. -inf stays -inf.
-        return_z_loss: Return `(loss, z_term)`. The term is detached, and `loss` includes it.
-        chunk_size: How many rows of logits exist at once. By default the chunks are equal, and have up to 512 MiB or
-            1024 rows, whichever is more.
-        backend: "triton", "native" or "reference". None chooses by device and dtype.
-
-    Example:
-        >>> head = nn.Linear(16, 100)
-        >>> hidden, target = torch.randn(4, 8, 16), torch.randint(100, (4, 8))
-        >>> ak.linear_cross_entropy(hidden, head.weight, target, linear_bias=head.bias).backward()
-        >>> head.weight.grad.shape
-        torch.Size([100, 16])
-    """
-    dtype = _check_layer(hidden, linear_weight, linear_bias)
-    options = _arguments.checked_options(ignore_index, reduction, label_smoothing, z_weight, softcap)
-    _arguments.check_labels(target, weight, hidden.shape[:-1], len(linear_weight), hidden.device)
-    layer = Layer(hidden.reshape(target.numel(), hidden.shape[-1]), linear_weight, linear_bias)
-    needs = tuple(t is not None and t.requires_grad and torch.is_grad_enabled() for t in layer)
-    chunking = Chunking(_arguments.checked_chunk_size(chunk_size), dtype, needs, backend)
-    loss, z_term = _LinearLoss.apply(*layer, target, weight, options, chunking)
-    if reduction == "none":
-        loss, z_term = loss.view(target.shape), z_term.view(target.shape)
-    return (loss, z_term) if return_z_loss else loss
+def run(head: Head, task: Task, chunk_size: Any, backend: str | None) -> Any:
+    """The statistics, the z term and the outputs of a task, over flattened rows."""
+    needs = tuple(t is not None and t.requires_grad and torch.is_grad_enabled() for t in head.layer)
+    chunking = Chunking(_arguments.checked_chunk_size(chunk_size), head.dtype, needs, backend)
+    return _LinearLoss.apply(*head.layer, task, chunking, head.group)

@@ -10,7 +10,7 @@ from .._backends.protocol import Scalar
 from .._core import checks, dispatch
 from . import _arguments
 from ._functions import cross_entropy, z_loss
-from ._linear import linear_cross_entropy
+from ._linear_functions import linear_cross_entropy
 
 
 class _Loss(nn.Module):
@@ -35,6 +35,7 @@ class ZLoss(_Loss):
     Args:
         weight: A number or a 0-d tensor.
         reduction: "mean", "sum" or "none". The mean of no row is 0.
+        dim: The dimension of the classes. None means the last.
         vocab_group: A process group whose ranks each hold a consecutive slice of the classes. All of them get the
             result for whole rows. A DTensor that is sharded on its last dimension needs no group.
         backend: "triton", "native" or "reference". None chooses by device and dtype.
@@ -45,12 +46,18 @@ class ZLoss(_Loss):
     """
 
     def __init__(
-        self, weight: Scalar = 1e-4, *, reduction: str = "mean", vocab_group: Any = None, backend: str | None = None
+        self,
+        weight: Scalar = 1e-4,
+        *,
+        reduction: str = "mean",
+        dim: int | None = None,
+        vocab_group: Any = None,
+        backend: str | None = None,
     ) -> None:
         super().__init__()
         weight = checks.scalar("weight", weight, checks.NON_NEGATIVE)
         reduction = _arguments.check_reduction(reduction)
-        self._keep(weight=weight, reduction=reduction, vocab_group=vocab_group, backend=backend)
+        self._keep(weight=weight, reduction=reduction, dim=dim, vocab_group=vocab_group, backend=backend)
 
     def forward(self, logits: Tensor, mask: Tensor | None = None) -> Tensor:
         """The loss of `logits` [..., classes], over the rows where the boolean `mask` [...] is true."""
@@ -83,6 +90,7 @@ class CrossEntropyLoss(_CrossEntropy):
         softcap: If given, each logit is first mapped to `softcap * tanh(logit / softcap)`. -inf stays -inf.
         return_z_loss: Return `(loss, z_term)`. The term is detached, and `loss` includes it.
         inplace_backward: Let backward write the gradient over `logits`, so that it allocates nothing of their size.
+        dim: The dimension of the classes. None means the last.
         vocab_group: A process group whose ranks each hold a consecutive slice of the classes. All of them get the
             result for whole rows. A DTensor that is sharded on its last dimension needs no group.
         backend: "triton", "native" or "reference". None chooses by device and dtype.
@@ -103,6 +111,7 @@ class CrossEntropyLoss(_CrossEntropy):
         softcap: float | None = None,
         return_z_loss: bool = False,
         inplace_backward: bool = False,
+        dim: int | None = None,
         vocab_group: Any = None,
         backend: str | None = None,
     ) -> None:
@@ -111,12 +120,13 @@ class CrossEntropyLoss(_CrossEntropy):
             _arguments.checked_options(ignore_index, reduction, label_smoothing, z_weight, softcap),
             return_z_loss=return_z_loss,
             inplace_backward=inplace_backward,
+            dim=dim,
             vocab_group=vocab_group,
             backend=backend,
         )
 
     def forward(self, logits: Tensor, target: Tensor) -> Any:
-        """The loss of `logits` [..., classes] for the class indices `target` [...]."""
+        """The loss of `logits` [..., classes] for class indices [...] or probabilities [..., classes]."""
         return cross_entropy(logits, target, self.weight, **self._settings())
 
 
@@ -136,6 +146,7 @@ class LinearCrossEntropyLoss(_CrossEntropy):
         return_z_loss: Return `(loss, z_term)`. The term is detached, and `loss` includes it.
         chunk_size: How many rows of logits exist at once. By default the chunks are equal, and have up to 512 MiB or
             1024 rows, whichever is more.
+        logit_scale, return_stats, vocab_group: As for `linear_cross_entropy`.
         backend: "triton", "native" or "reference". None chooses by device and dtype.
 
     Example:
@@ -154,15 +165,41 @@ class LinearCrossEntropyLoss(_CrossEntropy):
         softcap: float | None = None,
         return_z_loss: bool = False,
         chunk_size: int | None = None,
+        logit_scale: float = 1.0,
+        return_stats: bool = False,
+        vocab_group: Any = None,
         backend: str | None = None,
     ) -> None:
         options = _arguments.checked_options(ignore_index, reduction, label_smoothing, z_weight, softcap)
         chunk_size = _arguments.checked_chunk_size(chunk_size)
-        super().__init__(weight, options, return_z_loss=return_z_loss, chunk_size=chunk_size, backend=backend)
+        _arguments.checked_shaping(logit_scale, None, 1.0)
+        super().__init__(
+            weight,
+            options,
+            return_z_loss=return_z_loss,
+            chunk_size=chunk_size,
+            logit_scale=logit_scale,
+            return_stats=return_stats,
+            vocab_group=vocab_group,
+            backend=backend,
+        )
 
-    def forward(self, hidden: Tensor, linear_weight: Tensor, target: Tensor, linear_bias: Tensor | None = None) -> Any:
+    def forward(
+        self,
+        hidden: Tensor,
+        linear_weight: Tensor,
+        target: Tensor,
+        linear_bias: Tensor | None = None,
+        token_weight: Tensor | None = None,
+    ) -> Any:
         """The loss of `hidden` [..., features] under `linear_weight` [classes, features], for `target` [...]."""
         settings = self._settings()
         return linear_cross_entropy(
-            hidden, linear_weight, target, linear_bias=linear_bias, weight=self.weight, **settings
+            hidden,
+            linear_weight,
+            target,
+            linear_bias=linear_bias,
+            weight=self.weight,
+            token_weight=token_weight,
+            **settings,
         )

@@ -87,7 +87,7 @@ class _Function(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, call: tuple[LossPlan, Tensor | None, Tensor | None]) -> Any:
         plan, keep, target = call
-        name, rows = plan.name, _new_rows((logits, keep, target, None, plan.softcap, plan.ignore_index, plan.memo))
+        name, rows = plan.name, _new_rows((logits, keep, target, None, plan.softcap, plan.ignore_index, plan.memo, 1.0))
         if name is None:
             name, rows = _rows.prepare(rows, plan.backend, check_range=True)
             plan.name = None if name == "reference" else name  # a fallback is looked at again on each call
@@ -106,7 +106,7 @@ class _Function(torch.autograd.Function):
         if upstream is None:
             return None, None
         plan = ctx.plan
-        name, rows = plan.name, _new_rows((logits, keep, target, None, plan.softcap, plan.ignore_index, plan.memo))
+        name, rows = plan.name, _new_rows((logits, keep, target, None, plan.softcap, plan.ignore_index, plan.memo, 1.0))
         if torch.is_grad_enabled() or torch.compiler.is_compiling() or torch_compat.is_make_fx_tracing():
             return _recordable_gradient(rows, saved, upstream, plan.backend), None
         # Saved-tensor hooks may have changed the layout since forward, and a storage may have been freed.

@@ -37,6 +37,12 @@ def contiguous(t: Any) -> Any:
     return t if t is None or (t.is_contiguous() and not t.is_neg()) else t.resolve_neg().contiguous()
 
 
+def as_matrix(t: Tensor) -> Tensor:
+    """`t` in a layout that `Rows` allows: a view if there is one, and otherwise a copy."""
+    view = None if t.is_contiguous() or t.is_neg() else _with_two_row_strides(t)
+    return contiguous(t) if view is None else view
+
+
 def readable(name: str, t: Tensor) -> Tensor:
     """`t`, after a check of its storage. PyTorch's elementwise ops would read a freed one and crash."""
     if not torch.compiler.is_compiling():
@@ -60,15 +66,10 @@ def is_opaque(t: Tensor | None) -> bool:
         return True
 
 
-def _named_tensors(rows: Rows) -> list[tuple[str, Tensor]]:
+def named_tensors(rows: Rows) -> list[tuple[str, Tensor]]:
     """The tensors that are present, under the names that the user knows."""
     named = ("logits", rows.logits), ("mask", rows.keep), ("target", rows.target), ("weight", rows.class_weight)
     return [(name, t) for name, t in named if t is not None]
-
-
-def check_storages(rows: Rows) -> None:
-    for name, t in _named_tensors(rows):
-        readable(name, t)
 
 
 def prepare(rows: Rows, backend: str | None, check_range: bool) -> tuple[str, Rows]:
@@ -79,15 +80,14 @@ def prepare(rows: Rows, backend: str | None, check_range: bool) -> tuple[str, Ro
         ignore_index = rows.ignore_index if check_range else None
         if extension.module.rows_signature(logits, rows.keep, rows.target, ignore_index, rows.class_weight):
             return name, rows  # the extension has made all the checks below, several times faster
-    for argument, t in _named_tensors(rows):
+    for argument, t in named_tensors(rows):
         memory.check_storage(argument, t)
         if type(t) not in dispatch.PLAIN_TYPES:
             name = dispatch.choose(requested, t, argument)
     if check_range and rows.target is not None and is_on_host(rows.target) and logits.numel():
         check_targets(rows.target, reference.kept_rows(rows), logits.shape[-1])
-    view = None if logits.is_contiguous() or logits.is_neg() else _with_two_row_strides(logits)
     return name, rows._replace(
-        logits=contiguous(logits) if view is None else view,
+        logits=as_matrix(logits),
         keep=contiguous(rows.keep),
         target=contiguous(rows.target),
         class_weight=contiguous(rows.class_weight),
@@ -107,18 +107,18 @@ def check_targets(target: Tensor, keep: Tensor | None, classes: int | Tensor) ->
             raise ValueError(f"target holds {low if low < 0 else high}, which is no class in [0, {int(classes)})")
 
 
-def row_stats(rows: Rows, count: int, backend: str | None) -> Tensor:
+def row_stats(rows: Rows, count: int, with_nll_sum: bool, backend: str | None) -> Tensor:
     """The first `count` of `Stat`, as [count, R]."""
     if torch.compiler.is_compiling():
-        return library.ops.row_stats(*_operator_arguments(rows), count, backend)
-    return _run_row_stats(rows, count, backend)
+        return library.ops.row_stats(*_operator_arguments(rows), count, with_nll_sum, backend)
+    return _run_row_stats(rows, count, with_nll_sum, backend)
 
 
-def _run_row_stats(rows: Rows, count: int, backend: str | None) -> Tensor:
+def _run_row_stats(rows: Rows, count: int, with_nll_sum: bool, backend: str | None) -> Tensor:
     name, rows = prepare(rows, backend, check_range=True)
     logits = rows.logits
     if logits.numel():
-        return dispatch.implementation(name).row_stats(rows, count)
+        return dispatch.implementation(name).row_stats(rows, count, with_nll_sum)
     # There are no rows, or this is a shard without classes, whose sum of exponentials is 0.
     stats = logits.new_zeros((count, logits.shape[:-1].numel()), dtype=real_dtype(logits.dtype))
     stats[Stat.MAX] = torch.finfo(stats.dtype).min
@@ -159,30 +159,34 @@ def _run_row_grad(rows: Rows, stats: Tensor, terms: Terms, backend: str | None, 
 
 
 # An operator's schema has no named tuples, so `Rows` and `Terms` pass through it field by field.
-_ROWS = "Tensor logits, Tensor? keep, Tensor? target, Tensor? class_weight, float? softcap"
-_TERMS = "Tensor softmax, Tensor? onehot, Tensor? uniform"
+_ROWS = "Tensor logits, Tensor? keep, Tensor? target, Tensor? class_weight, float? softcap, float scale"
+_TERMS = "Tensor softmax, Tensor? onehot, Tensor? uniform, Tensor? entropy"
 
 
 def _operator_arguments(rows: Rows) -> tuple[Any, ...]:
-    return rows.logits, rows.keep, rows.target, rows.class_weight, rows.softcap
+    return rows.logits, rows.keep, rows.target, rows.class_weight, rows.softcap, rows.scale
 
 
 def _row_stats_operator(*arguments: Any) -> Tensor:
-    *rows, count, backend = arguments
-    return _run_row_stats(Rows(*rows), count, backend)
+    *rows, scale, count, with_nll_sum, backend = arguments
+    return _run_row_stats(Rows(*rows)._replace(scale=scale), count, with_nll_sum, backend)
 
 
 def _fake_row_stats(logits: Tensor, *arguments: Any) -> Tensor:
-    *_, count, _ = arguments
-    return logits.new_empty((count, logits.numel() // logits.shape[-1]), dtype=real_dtype(logits.dtype))
+    *_, count, _, _ = arguments
+    return logits.new_empty((count, logits.shape[:-1].numel()), dtype=real_dtype(logits.dtype))
 
 
 def _row_grad_operator(*arguments: Any) -> Tensor:
-    *rows, stats, softmax, onehot, uniform, backend = arguments
-    return _run_row_grad(Rows(*rows), stats, Terms(softmax, onehot, uniform), backend, overwrite=False)
+    *rows, scale, stats, softmax, onehot, uniform, entropy, backend = arguments
+    return _run_row_grad(
+        Rows(*rows)._replace(scale=scale), stats, Terms(softmax, onehot, uniform, entropy), backend, overwrite=False
+    )
 
 
-library.define(f"row_stats({_ROWS}, int count, str? backend) -> Tensor", _row_stats_operator, _fake_row_stats)
+library.define(
+    f"row_stats({_ROWS}, int count, bool with_nll_sum, str? backend) -> Tensor", _row_stats_operator, _fake_row_stats
+)
 library.define(
     f"row_grad({_ROWS}, Tensor stats, {_TERMS}, str? backend) -> Tensor",
     _row_grad_operator,

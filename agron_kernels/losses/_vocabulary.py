@@ -9,15 +9,39 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._backends.protocol import Rows, Stat, Terms
+from .._backends.protocol import Terms
 from .._core import distributed
+from ._arguments import check_companion, check_logits
 from ._rows import check_targets
 
 
-def unwrap(logits: Any, group: Any) -> tuple[Tensor, Any]:
-    """The local logits, and the group over which their classes are split (None for none)."""
+def check_group(group: Any) -> None:
     if group is not None and not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"vocab_group must be a process group that holds this rank, got {type(group).__name__}")
+
+
+def local_logits(name: str, logits: Any, group: Any) -> tuple[Tensor, Any]:
+    """This rank's checked logits, and the group over which their classes are split (None for none)."""
+    check_logits(name, logits)
+    check_group(group)
+    logits, group = _unwrap(logits, group)
+    if group is None and logits.shape[-1] == 0:
+        raise ValueError(f"{name} has no classes: that dimension is 0")
+    return logits, group
+
+
+def local_like(name: str, other: Any, logits: Any, local: Tensor) -> Tensor:
+    """This rank's checked part of a second matrix. Beside DTensor logits, a plain tensor holds all classes."""
+    check_logits(name, other)
+    if distributed.is_dtensor(logits):
+        check_companion(name, other, logits.shape, other.device, "that of the logits")
+        other = distributed.as_dtensor(other, logits).to_local()
+    other = whole(other)
+    check_companion(name, other, local.shape, local.device, "that of the logits, with the classes last")
+    return other
+
+
+def _unwrap(logits: Any, group: Any) -> tuple[Tensor, Any]:
     if not distributed.is_dtensor(logits):
         return logits, group
     if group is not None:
@@ -33,10 +57,10 @@ def whole(t: Any) -> Any:
     return t.full_tensor() if distributed.is_dtensor(t) else t
 
 
-def own_weights(weight: Any, logits: Tensor, local: Tensor, group: Any) -> Any:
-    """This rank's class weights. With DTensor logits, the user may also have given those of all classes."""
+def own_weights(weight: Any, classes: int, own_classes: int, group: Any) -> Any:
+    """This rank's class weights. Where a DTensor splits the classes, the user may also have given those of all."""
     weight = whole(weight)
-    if local is logits or group is None or not isinstance(weight, Tensor) or weight.shape != logits.shape[-1:]:
+    if classes == own_classes or group is None or not isinstance(weight, Tensor) or weight.shape != (classes,):
         return weight
     chunk = math.ceil(len(weight) / dist.get_world_size(group))
     return weight[dist.get_rank(group) * chunk :][:chunk]
@@ -62,34 +86,7 @@ class Shard(NamedTuple):
         """Only the shard that holds a row's target adds its one-hot term."""
         if terms.onehot is None or self.owned is None:
             return terms
-        return Terms(terms.softmax, terms.onehot * self.owned, terms.uniform)
-
-    def merge(self, stats: Tensor, rows: Rows) -> Tensor:
-        """The statistics of whole rows from the `stats` of each shard's `rows`, in one all-reduce."""
-        mass, weight = None, rows.class_weight  # the sum of this shard's class weights, which NLL_SUM needs
-        if len(stats) > Stat.NLL_SUM:
-            mass = stats.new_full((), rows.logits.shape[-1]) if weight is None else weight.sum()
-        extras = [extra.to(stats.dtype).expand(1, stats.shape[1]) for extra in (self.owned, mass) if extra is not None]
-        parts = distributed.gather(torch.cat([stats, *extras]), self.group).transpose(0, 1)
-        top = parts[Stat.MAX].amax(0)
-        log_sums = (parts[Stat.MAX] - top) + parts[Stat.LOG_SUM]
-        log_sum = log_sums.logsumexp(0)
-        merged = [top, log_sum, top + log_sum]
-
-        # A shard's NLLs come from a softmax over its own classes, and over all classes they are larger by `shift`.
-        # A shard whose logits are all -inf has no softmax, and the true NLL of each of its classes is inf.
-        shift, is_void = log_sum - log_sums, parts[Stat.LOG_SUM] == -math.inf
-        if self.owned is not None:
-            owners = parts[len(stats)] > 0
-            nll = torch.where(owners, torch.where(is_void, math.inf, parts[Stat.NLL] + shift), 0).sum(0)
-            # A target that no shard owns is out of range. As without shards, its loss and gradient become NaN.
-            outside = torch.where(owners.any(0), 0, math.nan)
-            merged = [top, log_sum + outside, top + log_sum, nll + outside]
-        if mass is not None:
-            masses = parts[-1]
-            sums = torch.where(is_void, math.inf, parts[Stat.NLL_SUM] + masses * shift)
-            merged.append(torch.where(masses == 0, 0, sums).sum(0))
-        return torch.stack(merged) if rows.keep is None else torch.where(rows.keep, torch.stack(merged), 0)
+        return terms._replace(onehot=terms.onehot * self.owned)
 
 
 def locate(target: Tensor, keep: Tensor | None, width: int, group: Any) -> Shard:

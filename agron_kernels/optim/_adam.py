@@ -28,7 +28,9 @@ def _refuse_coupled_decay(group: Group) -> None:
 
 
 _ADAM = Rule("adam", _SLOTS, (*_SETTINGS, Choice("decoupled_weight_decay")), _slots_for, shaping="amsgrad")
+_ADAM = _ADAM._replace(own_keys=("decoupled_weight_decay",))  # a state of our AdamW does not name it
 _ADAMW = _ADAM._replace(
+    own_keys=(),
     settings=(*_SETTINGS, Choice("decoupled_weight_decay", True, is_fixed=True)),
     switches={"decoupled_weight_decay": True},
     check_group=_refuse_coupled_decay,

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -38,8 +39,8 @@ def adjustment_for(norms: Norms, scale: Scalar, stabilisers: Stabilisers, noise:
 
 
 def _checked_verdict(is_spike: Any, device: torch.device) -> Tensor:
-    if isinstance(is_spike, bool):
-        return torch.full((), is_spike, device=device)
+    if isinstance(is_spike, bool | np.bool_):
+        return torch.full((), bool(is_spike), device=device)
     if not isinstance(is_spike, Tensor) or is_spike.dtype is not torch.bool or is_spike.numel() != 1:
         raise TypeError(f"skip must return one boolean, got {is_spike!r}")
     return is_spike.reshape(()).to(device)
@@ -59,7 +60,7 @@ def _factors(returned: Any, norms: Tensor) -> Tensor:
 def saved_guards(owner: Any) -> dict[str, Any]:
     """The states of `owner.skip` and `owner.clip`, for those that have one."""
     guards = {key: getattr(owner, name) for name, key in STATE_KEYS.items()}
-    return {key: guard.state_dict() for key, guard in guards.items() if hasattr(guard, "state_dict")}
+    return {key: copy.deepcopy(guard.state_dict()) for key, guard in guards.items() if hasattr(guard, "state_dict")}
 
 
 def plan_guard_loads(owner: Any, saved: Mapping[str, Any]) -> list[Callable[[], None]]:
@@ -67,6 +68,6 @@ def plan_guard_loads(owner: Any, saved: Mapping[str, Any]) -> list[Callable[[], 
     loads: list[Callable[[], None]] = []
     for name, key in STATE_KEYS.items():
         if key in saved and hasattr(guard := getattr(owner, name), "load_state_dict"):
-            copy.copy(guard).load_state_dict(saved[key])
+            copy.deepcopy(guard).load_state_dict(saved[key])
             loads.append(functools.partial(guard.load_state_dict, saved[key]))
     return loads

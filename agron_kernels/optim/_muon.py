@@ -23,6 +23,8 @@ def _slots_for(group: Group, p: Tensor, kept: Collection[str]) -> tuple[Slot, ..
 
 def _check_group(group: Group) -> None:
     Iteration.of(group)
+    if group.get("amsgrad"):
+        raise ValueError("Muon's AdamW has no amsgrad")
 
 
 _RULE = Rule(
@@ -40,6 +42,7 @@ _RULE = Rule(
     _slots_for,
     shaping="use_muon",
     preview=Orthogonalise,
+    switches={"amsgrad": False},
     check_group=_check_group,
     own_keys=("betas", "adam_eps", "use_muon"),
 )
@@ -65,7 +68,8 @@ class Muon(FusedOptimizer, rule=_RULE):
         ns_steps: how often it is applied.
         adjust_lr_fn: None or "original" for an adjustment of `sqrt(max(1, rows / columns))`, and "match_rms_adamw" for
             `0.2 * sqrt(max(rows, columns))`, which lets Muon and AdamW share a learning rate.
-        betas, adam_eps: `betas` and `eps` of the parameters that take AdamW.
+        betas, adam_eps: `betas` and `eps` of the parameters that take AdamW. In a group with
+            `"use_muon": False`, "eps" means `adam_eps`.
         maximize, max_norm, clip, skip, noise_std, ema, state_dtype, generator, backend: as for `AdamW`.
 
     Example:
@@ -89,5 +93,15 @@ class Muon(FusedOptimizer, rule=_RULE):
     ) -> None:  # fmt: skip
         defaults: dict[str, Any] = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "nesterov": nesterov}
         defaults |= {"ns_coefficients": ns_coefficients, "eps": eps, "ns_steps": ns_steps, "adjust_lr_fn": adjust_lr_fn}
-        defaults |= {"betas": betas, "adam_eps": adam_eps, "maximize": maximize}
+        defaults |= {"adam_betas": betas, "adam_eps": adam_eps, "maximize": maximize}
         super().__init__(params, defaults, max_norm, clip, skip, noise_std, ema, state_dtype, generator, backend)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add parameters with hyperparameters of their own, as in `torch.optim.Optimizer`."""
+        if isinstance(param_group, dict):
+            # With "betas" among the defaults, PyTorch's cyclic schedulers would cycle them in place of the momentum.
+            param_group.setdefault("betas", self.defaults["adam_betas"])
+            if not param_group.get("use_muon", True) and "eps" in param_group:
+                param_group.setdefault("adam_eps", param_group.pop("eps"))
+        super().add_param_group(param_group)
+        del param_group["adam_betas"]

@@ -24,6 +24,7 @@ class StepResult(_Fields):
         stepped: whether the optimizer changed the weights.
         overflow: whether gradients were dropped because they were not finite. A spike that is skipped is no overflow.
         grad_norms: the norm of each parameter's mean gradient, in the optimizer's order, or None inside a window.
+        aux: the second value of a `loss_fn` that returns `(loss, anything)`, as it was returned. Otherwise None.
 
     Example:
         >>> model = nn.Linear(3, 1)
@@ -34,15 +35,16 @@ class StepResult(_Fields):
     """
 
     grad_norms: Tensor | None = None
+    aux: Any = None
 
     def __new__(
         cls, loss: Tensor | None, grad_norm: Tensor | None, stepped: bool, overflow: bool,
-        *, grad_norms: Tensor | None = None,
+        *, grad_norms: Tensor | None = None, aux: Any = None,
     ) -> StepResult:  # fmt: skip
         result = super().__new__(cls, loss, grad_norm, stepped, overflow)
-        result.grad_norms = grad_norms
+        result.grad_norms, result.aux = grad_norms, aux
         return result
 
     def _replace(self, **changes: Any) -> StepResult:  # type: ignore[override]
-        values: dict[str, Any] = self._asdict() | {"grad_norms": self.grad_norms} | changes
+        values: dict[str, Any] = self._asdict() | {"grad_norms": self.grad_norms, "aux": self.aux} | changes
         return StepResult(**values)

@@ -45,7 +45,8 @@ class TrainStep(NoiseOwner):
         optimizer: any optimizer that needs no closure. One of this package reads the float32 sums directly.
             The options from `max_norm` to `ema` may each be set on such an optimizer or here, but not on both.
         loss_fn: called as `loss_fn(model, *args, **kwargs)`. By default the model itself is called. Either returns
-            the loss as a tensor, under the key "loss" or as the attribute `loss`.
+            the loss as a tensor, under the key "loss" or as the attribute `loss`. `loss_fn` may also return
+            `(loss, anything)`, whose second part becomes the result's `aux`.
         accumulate: the number of micro-batches in a window.
         max_norm: clip the 2-norm over all parameters to this.
         clip: an `AdaGC`, or any function from the tensors' norms after `max_norm` to one `factor`, or one for each.
@@ -215,10 +216,11 @@ class TrainStep(NoiseOwner):
         self, args: tuple[Any, ...], kwargs: dict[str, Any], weight: Scalar, stabilisers: Stabilisers
     ) -> StepResult:
         output = self.model(*args, **kwargs) if self._loss_fn is None else self._loss_fn(self.model, *args, **kwargs)
-        loss = _arguments.loss_in(output)
+        is_pair = self._loss_fn is not None and type(output) is tuple and len(output) == 2
+        loss, aux = _arguments.loss_in(output[0] if is_pair else output), output[1] if is_pair else None
         del output  # It may hold the logits, which must not stay alive through the backward pass.
         rest = self._step_unbuffered if self._window.steps == 1 and self._ddp is None else self._accumulate
-        return self._window.or_drop(rest, loss, weight, stabilisers)._replace(loss=loss.detach())
+        return self._window.or_drop(rest, loss, weight, stabilisers)._replace(loss=loss.detach(), aux=aux)
 
     def _step_unbuffered(self, loss: Tensor, weight: Scalar, stabilisers: Stabilisers) -> StepResult:
         """A window of one micro-batch needs no buffer, and the norm for the clip also shows an overflow."""
@@ -312,7 +314,10 @@ class TrainStep(NoiseOwner):
     # The current settings, which the user may change between calls
 
     def _stabilisers(self) -> Stabilisers:
-        return self._stepper.stabilisers(Stabilisers.of(self))
+        found = self._stepper.stabilisers(Stabilisers.of(self))
+        if found.is_guarded and found.max_norm is not None and "clip" in self._per_micro_batch:
+            raise ValueError('skip and clip need unclipped gradients, so "clip" cannot be in per_micro_batch')
+        return found
 
     def _noise_stream(self) -> NoiseStream | None:
         return noise_stream_of(self) or self._stepper.noise_stream()

@@ -37,6 +37,12 @@ AGRON_INLINE F32 exp(F32 x) {
   return e.mantissa * e.power;
 }
 
+// exp(x) - 1 - x for |x| < kCurveRange, by its series: relative error 4e-8.
+constexpr float kCurveRange = 0.5f;
+AGRON_INLINE F32 curve(F32 x) {
+  return x * x * polynomial(x, 1 / 2.f, 1 / 6.f, 1 / 24.f, 1 / 120.f, 1 / 720.f, 1 / 5040.f, 1 / 40320.f);
+}
+
 // log(x) = exponent * ln(2) + rest, kept apart so that a difference of logs loses nothing.
 struct Log {
   F32 exponent, rest;

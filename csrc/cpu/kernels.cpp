@@ -5,11 +5,14 @@
 #include "kernels.h"
 
 #include "list_kernels.h"
+#include "pair_kernels.h"
 #include "row_kernels.h"
 #include "step_kernel.h"
 
 namespace agron::cpu::AGRON_ISA {
 
-extern const Kernels table = {power_sum, scale_noise, blend, KernelsOf<Rules>::rules, softmax_sums, softmax_grad};
+extern const Kernels table = {
+    power_sum,       scale_noise,  blend,    KernelsOf<Rules>::rules, softmax_sums, softmax_grad, soft_target_sums,
+    divergence_sums, mixture_sums, pair_grad};
 
 }  // namespace agron::cpu::AGRON_ISA

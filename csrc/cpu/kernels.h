@@ -72,25 +72,63 @@ struct Segments {
   Dtype dtype;
   int64_t size;
   const float* class_weight;  // null for ones
-  float softcap;              // 0 for none
+  float scale, softcap;       // a softcap of 0 is none
   int count;
   char* logits[kMost];
   int64_t target[kMost];  // counted from the start of the range; -1 if it lies outside
 };
 
+// In a row whose exponentials add up to less than this, the top class would round the others away.
+constexpr float kConfident = 1.125f;
+
 struct SoftmaxSums {
-  float max;       // clamped to the finite range
-  float picked;    // the target's logit; NaN if the target lies outside the range
-  double exp_sum;  // of exp(x - max)
-  double gap_sum;  // of class_weight * (max - x)
-  double mass;     // of class_weight
+  float max;        // clamped to the finite range
+  float picked;     // the target's logit; NaN if the target lies outside the range
+  float earlier;    // the max of the classes before the target
+  double exp_sum;   // of exp(x - max)
+  double rest_sum;  // exp_sum - 1, with all its digits. It is right only if exp_sum is below kConfident
+  double gap_sum;   // of class_weight * (max - x)
+  double mass;      // of class_weight
+  double tilt_sum;  // of exp(x - max) * (max - x)
 };
 
-// The gradient is softmax * exp((x - max) - log_sum) + onehot * [is the target] + uniform * class_weight, times the
-// slope of the softcap.
+// Which of those are made, besides `max`, `picked` and `exp_sum`.
+struct Wanted {
+  bool rest, gaps, entropy;  // the last stands for `tilt_sum` and `earlier`
+};
+
+// The statistics and `Terms` of one row, as in protocol.py.
 struct SoftmaxGrad {
   float max, log_sum, softmax, onehot, uniform;
   char* out;
+  float entropy_term, entropy;
+};
+
+enum class Measure : int { SoftTarget, ForwardKL, ReverseKL, Mixture };
+
+// Some classes of one row of a `Pair` of protocol.py.
+struct PairBlock {
+  static constexpr int kMost = 2048;
+
+  Span logits, other;
+  int64_t size;
+  const float* class_weight;
+  Measure measure;
+  float share, spread, scale, softcap;
+};
+
+// The summary that _backends/triton/divergence.py defines.
+struct DivergenceSums {
+  float top, other_top;
+  double total, other_total, linear, curved;
+};
+
+struct MixtureSums {
+  float of_logits, of_other;
+};
+
+struct PairRow {
+  float top, log_sum, other_top, other_log_sum, log_ratio, softmax, factor;
 };
 
 struct Kernels {
@@ -98,8 +136,12 @@ struct Kernels {
   void (*scale_noise)(Span grad, int64_t size, const Adjust& adjust);
   void (*blend)(Span out, Span source, int64_t size, Blend mode, float weight, float prescale);
   const RuleKernels* rules;  // ends with one whose name is null
-  void (*softmax_sums)(const Segments& segments, bool with_gaps, SoftmaxSums* sums);
+  void (*softmax_sums)(const Segments& segments, Wanted wanted, SoftmaxSums* sums);
   void (*softmax_grad)(const Segments& segments, const SoftmaxGrad* terms);
+  SoftmaxSums (*soft_target_sums)(const PairBlock& block);
+  DivergenceSums (*divergence_sums)(const PairBlock& block);
+  MixtureSums (*mixture_sums)(const PairBlock& block, const PairRow& row);
+  void (*pair_grad)(const PairBlock& block, const PairRow& row, char* out);
 };
 
 // The kernels of the instruction set that is in use.

@@ -7,13 +7,17 @@
 
 namespace agron::cpu::AGRON_ISA {
 
-struct Capped {
+constexpr SoftmaxSums kNoLogits{-kLargest, __builtin_nanf(""), -kInfinity, 0, 0, 0, 0, 0};
+
+// Logits after their scale and softcap, and the slope of those two.
+struct Shaped {
   F32 value, slope;
 };
 
-AGRON_INLINE Capped cap(F32 x, float softcap) {
-  const F32 t = tanh(x / softcap);
-  return {x == -kInfinity ? x : softcap * t, fma(-t, t, splat(1))};
+AGRON_INLINE Shaped shaped(F32 x, float scale, float softcap) {
+  if (softcap == 0) return {x * scale, splat(scale)};
+  const F32 t = tanh(x * scale / softcap);
+  return {x == -kInfinity ? x : softcap * t, fma(-t, t, splat(1)) * scale};
 }
 
 // The largest element of a block, or `floor` if that is larger. NaNs are skipped here and make the sum NaN later.
@@ -36,6 +40,29 @@ AGRON_INLINE float sum_of_exps(const T* x, int64_t size, float top, Walk walk) {
   return sum_of_lanes((sum[0] + sum[1]) + (sum[2] + sum[3]));
 }
 
+// The same, and adds to the sum that the entropy needs.
+template <class T, class Walk>
+AGRON_INLINE float sum_of_exps_with_tilt(const T* x, int64_t size, SoftmaxSums& sums, Walk walk) {
+  F32 sum[2] = {}, tilt[2] = {};
+  for_each_vector(size, walk, [&, top = sums.max](int64_t i, auto extent, int k) AGRON_LAMBDA {
+    const F32 shifted = max(splat(-88), covered(extent, load(x + i, extent) - top, -kLargest)), e = exp(shifted);
+    sum[k % 2] += e, tilt[k % 2] = fma(-e, shifted, tilt[k % 2]);
+  });
+  sums.tilt_sum += sum_of_lanes(tilt[0] + tilt[1]);
+  return sum_of_lanes(sum[0] + sum[1]);
+}
+
+// The sum of exponentials without that of the top class, for a block in which no other comes close to it.
+template <class T>
+__attribute__((noinline)) float sum_of_rest(const T* x, int64_t size, float top) {
+  F32 sum{};
+  for_each_vector(size, in_order(), [&](int64_t i, auto extent, int) AGRON_LAMBDA {
+    const F32 shifted = covered(extent, load(x + i, extent) - top, -kLargest);
+    sum += min(exp(shifted), -shifted);
+  });
+  return sum_of_lanes(sum);
+}
+
 // The sum of exponentials of a block that holds +inf: NaN if the block also holds a NaN, and otherwise inf.
 template <class T>
 __attribute__((noinline)) float infinity_or_nan(const T* x, int64_t size) {
@@ -50,7 +77,7 @@ __attribute__((noinline)) void add_gaps(SoftmaxSums& sums, const T* x, int64_t s
   F32 gaps[kUnroll] = {}, mass[kUnroll] = {};
   for_each_vector(size, in_order(), [&](int64_t i, auto extent, int k) AGRON_LAMBDA {
     const F32 w = class_weight ? load(class_weight + i, extent) : covered(extent, splat(1), 0);
-    gaps[k] = fma(w, sums.max - load(x + i, extent), gaps[k]), mass[k] += w;
+    gaps[k] = fma(w, w != 0 ? sums.max - load(x + i, extent) : F32{}, gaps[k]), mass[k] += w;
   });
   sums.gap_sum += sum_of_lanes((gaps[0] + gaps[1]) + (gaps[2] + gaps[3]));
   sums.mass += sum_of_lanes((mass[0] + mass[1]) + (mass[2] + mass[3]));
@@ -59,7 +86,9 @@ __attribute__((noinline)) void add_gaps(SoftmaxSums& sums, const T* x, int64_t s
 // Converts the sums so far, which are relative to the old max, to a larger max.
 __attribute__((noinline)) inline void rebase(SoftmaxSums& sums, float top) {
   const double rise = static_cast<double>(top) - sums.max;
-  if (sums.exp_sum < kInfinity) sums.exp_sum *= __builtin_exp(-rise);
+  const double shrink = sums.exp_sum < kInfinity ? __builtin_exp(-rise) : 1;
+  sums.tilt_sum = (sums.tilt_sum + sums.exp_sum * rise) * shrink;
+  sums.rest_sum = sums.exp_sum *= shrink;
   sums.gap_sum += sums.mass * rise;
 }
 
@@ -67,108 +96,152 @@ __attribute__((noinline)) inline void rebase(SoftmaxSums& sums, float top) {
 // again from the L1 cache for their exponentials. During that, `walk_of(row)` prefetches what comes next.
 template <class T, class Walks>
 AGRON_INLINE void add_blocks(SoftmaxSums* sums, const T* const* x, int count, int64_t size, const float* class_weight,
-                             bool with_gaps, Walks walk_of) {
+                             Wanted wanted, Walks walk_of) {
   float tops[Segments::kMost];
   for (int row = 0; row < count; ++row) tops[row] = largest(x[row], size, sums[row].max);
   for (int row = 0; row < count; ++row) {
     SoftmaxSums& s = sums[row];
     const float top = tops[row] < kLargest ? tops[row] : kLargest;
+    const bool holds_top = s.exp_sum == 0 || top > s.max;
     if ((s.exp_sum != 0 || s.mass != 0) && top > s.max) rebase(s, top);
     s.max = top;
-    s.exp_sum += tops[row] == kInfinity ? infinity_or_nan(x[row], size) : sum_of_exps(x[row], size, top, walk_of(row));
-    if (with_gaps) add_gaps(s, x[row], size, class_weight);
+    const float sum = tops[row] == kInfinity ? infinity_or_nan(x[row], size)
+                      : wanted.entropy       ? sum_of_exps_with_tilt(x[row], size, s, walk_of(row))
+                                             : sum_of_exps(x[row], size, top, walk_of(row));
+    s.exp_sum += sum;
+    s.rest_sum += wanted.rest && holds_top && s.exp_sum < kConfident ? sum_of_rest(x[row], size, top) : sum;
+    if (wanted.gaps) add_gaps(s, x[row], size, class_weight);
   }
 }
 
 constexpr int64_t kBlock = 2048;  // elements
 
+// Notes the max of the classes before the target, if that lies `target` elements into the block that comes next.
 template <class T>
-void softmax_sums_typed(const T*, const Segments& segments, bool with_gaps, SoftmaxSums* sums) {
+__attribute__((noinline)) void note_earlier(SoftmaxSums& sums, const T* x, int64_t size, int64_t target) {
+  if (target >= 0 && target < size) sums.earlier = largest(x, target, sums.exp_sum == 0 ? -kInfinity : sums.max);
+}
+
+template <class T>
+void softmax_sums_typed(const T*, const Segments& segments, Wanted wanted, SoftmaxSums* sums) {
   const int count = segments.count;
-  const float softcap = segments.softcap;
+  const float scale = segments.scale, softcap = segments.softcap;
+  const bool is_shaped = scale != 1 || softcap != 0;
   const auto logits = [&](int row) { return reinterpret_cast<const T*>(segments.logits[row]); };
-  for (int row = 0; row < count; ++row) sums[row] = {-kLargest, __builtin_nanf(""), 0, 0, 0};
+  for (int row = 0; row < count; ++row) sums[row] = kNoLogits;
 
   for (int64_t begin = 0; begin < segments.size; begin += kBlock) {
     const int64_t size = segments.size - begin < kBlock ? segments.size - begin : kBlock;
     const float* class_weight = segments.class_weight ? segments.class_weight + begin : nullptr;
     const T* x[Segments::kMost];
     for (int row = 0; row < count; ++row) x[row] = logits(row) + begin;
-    const auto walk_of = [&](int row) AGRON_LAMBDA { return in_order(beyond(x[row], count * size * sizeof(T))); };
-    if (softcap == 0) {
-      add_blocks(sums, x, count, size, class_weight, with_gaps, walk_of);
+    if (!is_shaped) {
+      for (int row = 0; wanted.entropy && row < count; ++row) {
+        note_earlier(sums[row], x[row], size, segments.target[row] - begin);
+      }
+      const auto walk_of = [&](int row) AGRON_LAMBDA { return in_order(beyond(x[row], count * size * sizeof(T))); };
+      add_blocks(sums, x, count, size, class_weight, wanted, walk_of);
       continue;
     }
     for (int row = 0; row < count; ++row) {
-      float capped[kBlock];
-      for_each_vector(size, walk_of(row), [&](int64_t i, auto extent, int) AGRON_LAMBDA {
-        store(capped + i, Whole{}, cap(load(x[row] + i, extent), softcap).value);
+      float staged[kBlock];
+      for_each_vector(size, in_order(), [&](int64_t i, auto extent, int) AGRON_LAMBDA {
+        store(staged + i, Whole{}, shaped(load(x[row] + i, extent), scale, softcap).value);
       });
-      const float* block = capped;
-      add_blocks(sums + row, &block, 1, size, class_weight, with_gaps, [](int) { return in_order(); });
+      const float* block = staged;
+      if (wanted.entropy) note_earlier(sums[row], block, size, segments.target[row] - begin);
+      const auto walk = in_order(beyond(x[row], count * size * sizeof(T)));
+      add_blocks(sums + row, &block, 1, size, class_weight, wanted, [&](int) { return walk; });
     }
   }
 
   for (int row = 0; row < count; ++row) {
     if (segments.target[row] < 0) continue;
-    const F32 picked = load(logits(row) + segments.target[row], Part{1});
-    sums[row].picked = (softcap == 0 ? picked : cap(picked, softcap).value)[0];
+    sums[row].picked = shaped(load(logits(row) + segments.target[row], Part{1}), scale, softcap).value[0];
   }
 }
 
-inline void softmax_sums(const Segments& segments, bool with_gaps, SoftmaxSums* sums) {
-  typed({nullptr, segments.dtype}, [&](auto* x) { softmax_sums_typed(x, segments, with_gaps, sums); });
+inline void softmax_sums(const Segments& segments, Wanted wanted, SoftmaxSums* sums) {
+  typed({nullptr, segments.dtype}, [&](auto* x) { softmax_sums_typed(x, segments, wanted, sums); });
 }
 
 constexpr int kGradientPrefetch = 2048;  // bytes
 
-// The gradient of one segment. `scale` is the softmax term times exp(-log_sum). `write` handles all options and values,
-// and `write_plain` is a faster loop for finite logits without a softcap or class weights.
+// The gradient of one segment. `softmax` and `tilt` are the softmax and entropy terms times exp(-log_sum), and `centre`
+// is the entropy less log_sum. `write` handles all options and values, and the loops of `write_plain` are faster.
 template <class T>
 struct Gradient {
   const T* x;
   const float* class_weight;
-  float softcap, top, scale, uniform;
+  float scale, softcap, top, softmax, uniform, tilt, centre;
 
-  template <class Extent, class Onehot>
-  AGRON_INLINE F32 at(int64_t i, Extent extent, Onehot plus_onehot) const {
-    const F32 logit = load(x + i, extent);
-    const Capped capped = softcap != 0 ? cap(logit, softcap) : Capped{logit, splat(1)};
-    const F32 rest = plus_onehot(class_weight ? uniform * load(class_weight + i, extent) : splat(uniform));
-    return fma(splat(scale), exp(capped.value - top), rest) * capped.slope;
+  // `at_target` may replace the softmax term, given the logit.
+  template <class Extent, class AtTarget>
+  AGRON_INLINE F32 at(int64_t i, Extent extent, AtTarget at_target) const {
+    const Shaped logit = shaped(load(x + i, extent), scale, softcap);
+    const F32 shifted = max(splat(-88), logit.value - top), e = exp(shifted);
+    const F32 spread = class_weight ? uniform * load(class_weight + i, extent) : splat(uniform);
+    return (at_target(softmax * e, logit.value) + fma(-tilt * e, shifted + centre, spread)) * logit.slope;
   }
 
   __attribute__((noinline)) void write(T* out, int64_t size) const {
     fill(out, size, in_order(beyond(x, kGradientPrefetch)),
-         [*this](int64_t i, auto extent) AGRON_LAMBDA { return this->at(i, extent, [](F32 v) { return v; }); });
+         [*this](int64_t i, auto extent) AGRON_LAMBDA { return this->at(i, extent, [](F32 v, F32) { return v; }); });
   }
 
-  // The logits need not be searched: a NaN among them has made `scale` NaN, and +inf has made `top` the largest float.
+  // The logits need not be searched: a NaN among them has made `softmax` NaN, and +inf has made `top` the largest
+  // float.
   bool is_plain() const {
     return softcap == 0 && !class_weight && top < kLargest &&
-           __builtin_fabsf(scale) + __builtin_fabsf(uniform) < kInfinity;
+           __builtin_fabsf(softmax) + __builtin_fabsf(uniform) + __builtin_fabsf(tilt * centre) < kInfinity;
   }
 
   AGRON_INLINE void write_plain(T* out, int64_t size) const {
+    if (tilt != 0 || scale != 1) return write_tilted(out, size);
     map_numbers(x, out, size, in_order(beyond(x, kGradientPrefetch)),
-                [*this](F32 logit) AGRON_LAMBDA { return fma(splat(scale), exp(logit - top), splat(uniform)); });
+                [*this](F32 logit) AGRON_LAMBDA { return fma(splat(softmax), exp(logit - top), splat(uniform)); });
+  }
+
+  __attribute__((noinline)) void write_tilted(T* out, int64_t size) const {
+    const F32 slope = splat(-tilt * scale), base = splat((softmax - tilt * centre) * scale),
+              rest = splat(uniform * scale);
+    map_numbers(x, out, size, in_order(beyond(x, kGradientPrefetch)), [=, *this](F32 logit) AGRON_LAMBDA {
+      const F32 shifted = max(splat(-88), logit * scale - top);
+      return fma(fma(slope, shifted, base), exp(shifted), rest);
+    });
   }
 };
 
 template <class T>
 void softmax_grad_typed(const T*, const Segments& segments, const SoftmaxGrad* terms) {
-  float shares[Segments::kMost] = {};
+  float shares[Segments::kMost] = {}, deficits[Segments::kMost];  // exp(-log_sum), and that less 1 where it is near 1
   for (int row = 0; row < segments.count; ++row) shares[row] = -terms[row].log_sum;
-  for (int row = 0; row < segments.count; row += kLanes) store(shares + row, Whole{}, exp(load(shares + row, Whole{})));
+  for (int row = 0; row < segments.count; row += kLanes) {
+    const F32 log_share = load(shares + row, Whole{});
+    store(shares + row, Whole{}, exp(log_share)), store(deficits + row, Whole{}, log_share + curve(log_share));
+  }
 
   for (int row = 0; row < segments.count; ++row) {
     const auto* x = reinterpret_cast<const T*>(segments.logits[row]);
     const SoftmaxGrad& t = terms[row];
-    const Gradient<T> gradient{x, segments.class_weight, segments.softcap, t.max, t.softmax * shares[row], t.uniform};
+    const bool tilts = t.entropy_term != 0;
+    const Gradient<T> gradient{x,
+                               segments.class_weight,
+                               segments.scale,
+                               segments.softcap,
+                               t.max,
+                               t.softmax * shares[row],
+                               t.uniform,
+                               tilts ? t.entropy_term * shares[row] : 0,
+                               tilts ? t.entropy - t.log_sum : 0};
     T* out = reinterpret_cast<T*>(t.out);
+    const auto with_onehot = [&](F32 term, F32 logit) {
+      const float peak = (t.softmax + t.onehot) + t.softmax * deficits[row];
+      return t.log_sum < kCurveRange && logit[0] == t.max ? splat(peak) : term + t.onehot;
+    };
     // The target's gradient is made before the loop, which may overwrite its logit, and stored after it.
     const int64_t target = segments.target[row];
-    const F32 at_target = target < 0 ? F32{} : gradient.at(target, Part{1}, [&](F32 v) { return v + t.onehot; });
+    const F32 at_target = target < 0 ? F32{} : gradient.at(target, Part{1}, with_onehot);
     gradient.is_plain() ? gradient.write_plain(out, segments.size) : gradient.write(out, segments.size);
     if (target >= 0) store(out + target, Part{1}, at_target);
   }

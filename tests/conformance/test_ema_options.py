@@ -33,8 +33,11 @@ def test_train_step_moves_a_list(kind):
     model = nn.Linear(1, 1, bias=False)
     nn.init.zeros_(model.weight)
     emas = [ak.EMA(model, 0.5), ak.EMA(model, 0.75)]
-    ak.TrainStep(model, kind(model.parameters(), 1.0), ema=emas)(torch.ones(1))
+    step = ak.TrainStep(model, kind(model.parameters(), 1.0), ema=emas)
+    step(torch.ones(1))
     assert [ema.shadow["weight"].item() for ema in emas] == [-0.5, -0.25]
+    with pytest.warns(UserWarning, match="second time"):
+        emas[0].update()
 
 
 @pytest.mark.parametrize(("warmup", "expected"), [(None, [1, 2, 2.5, 3.25]), ("debias", [1, 2, 3, 11 / 3])])

@@ -174,6 +174,12 @@ def test_a_spike_under_train_step_is_no_overflow_and_survives_a_resume(kind):
     assert_all_same(second.model.weights, first.model.weights)
 
 
+def test_guards_are_refused_where_each_micro_batch_is_clipped():
+    model = Linear(torch.zeros(3))
+    with pytest.raises(ValueError, match="per_micro_batch"):
+        ak.TrainStep(model, ak.SGD(model.weights, skip=ak.SpikeSkip()), max_norm=1.0, per_micro_batch=["clip"])
+
+
 @pytest.mark.parametrize("spoilt", [{"norms": "[1, -1]"}, {"norms": "[NaN]"}, {"version": 9, "norms": "[]"}, 3])
 def test_a_spoilt_guard_state_changes_nothing(spoilt):
     params = holding(torch.ones(2))

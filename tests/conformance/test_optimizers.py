@@ -207,6 +207,20 @@ def test_muon_on_matrices_of_several_panels():
     check_steps("Muon", holding(torch.randn(400, 700), torch.randn(600, 200), torch.randn(400, 700)), None, 2)
 
 
+def test_a_cyclic_scheduler_moves_muons_momentum_and_a_group_sets_adams_eps():
+    optimizer = ak.Muon([{"params": holding(torch.ones(2, 2)), "use_muon": False, "eps": 0.5}])
+    torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 10, max_momentum=0.9)
+    assert [optimizer.param_groups[0][key] for key in ("momentum", "betas", "adam_eps")] == [0.9, (0.9, 0.95), 0.5]
+
+
+def test_adam_stays_decoupled_when_it_loads_our_adamw():
+    params = holding(torch.ones(1))
+    optimizer = ak.Adam(params, decoupled_weight_decay=True)
+    optimizer.load_state_dict(ak.AdamW(params, 0.1).state_dict())
+    step_with(optimizer, params, [0], size=0.0)
+    assert_close(params[0], [0.999])
+
+
 def test_a_group_without_muon_takes_adamw_exactly():
     params = holding(torch.randn(5, 6))
     twins = copy.deepcopy(params)

@@ -208,7 +208,7 @@ def test_bad_input_raises_on_all_ranks():
         ak.z_loss(sharded, vocab_group=dist.group.WORLD)
     with pytest.raises(TypeError, match="vocab_group"):
         ak.z_loss(logits, vocab_group=mesh())
-    with pytest.raises(TypeError, match="linear_weight is a DTensor"):
-        ak.linear_cross_entropy(logits, sharded, target)
+    with pytest.raises(ValueError, match="leave vocab_group unset"):
+        ak.linear_cross_entropy(logits, sharded, target, vocab_group=dist.group.WORLD)
     with pytest.raises(RuntimeError, match="create_graph"):
         torch.autograd.grad(*over_ranks(ak.z_loss, logits, WIDTHS[1]), create_graph=True)

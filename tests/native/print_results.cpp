@@ -94,14 +94,27 @@ int main() {
         print_steps(*rule, x, storage, adjust);
     }
 
+    const Buffer teacher(Dtype::Float32, 1.3001f);
+    for (Measure measure : {Measure::SoftTarget, Measure::ForwardKL, Measure::ReverseKL, Measure::Mixture}) {
+      const PairBlock block{x.span, teacher.span, kSize, nullptr, measure, 0.25f, 0.75f, 1, 0};
+      const PairRow row{3, 5.5f, 3, 5.5f, 0, 100, 30};
+      print(run.soft_target_sums(block).exp_sum), print(run.divergence_sums(block).curved);
+      print(run.mixture_sums(block, row).of_other);
+      const Buffer out(dtype, 0);
+      run.pair_grad(block, row, out.span.data);
+      out.print();
+    }
+
     for (float softcap : {0.0f, 2.0f}) {
       for (const float* class_weight : {weights.storage.data(), static_cast<const float*>(nullptr)}) {
-        const Segments row{dtype, kSize, class_weight, softcap, 1, {x.span.data}, {1033}};
+        const Segments row{dtype, kSize, class_weight, 1 + softcap / 4, softcap, 1, {x.span.data}, {1033}};
         SoftmaxSums sums;
-        run.softmax_sums(row, true, &sums);
+        run.softmax_sums(row, {true, true, true}, &sums);
         print(sums.max), print(sums.picked), print(sums.exp_sum), print(sums.gap_sum), print(sums.mass);
+        print(sums.tilt_sum), print(sums.earlier);
         const Buffer out(dtype, 0);
-        const SoftmaxGrad terms{sums.max, static_cast<float>(std::log(sums.exp_sum)), 100, -1, 0.01f, out.span.data};
+        const SoftmaxGrad terms{sums.max, static_cast<float>(std::log(sums.exp_sum)), 100, -1, 0.01f, out.span.data, 50,
+                                6};
         run.softmax_grad(row, &terms);
         out.print();
       }

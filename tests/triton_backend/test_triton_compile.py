@@ -35,6 +35,11 @@ def launch_every_kernel() -> None:
     wide = Rows(randn(1, 1, 5000, dtype=BF16))
     kernels.reduced_loss_grad(wide, kernels.reduced_loss(wide, ReducedLoss(True, one))[2], one, wide.logits)
 
+    for logits, beta in ((narrow.logits, 0.5), (wide.logits, 1.0)):
+        ak.distillation_loss(logits.requires_grad_(), logits.float(), beta=beta, backend="triton").backward()
+    ak.cross_entropy(wide.logits, wide.logits.detach(), dim=-1, backend="triton").backward()
+    ak.token_stats(wide.logits, tensor([[0]]), temperature=2.0, backend="triton").entropy.backward()
+
     column = [randn(8)]
     kernels.norm(batch(column), 2)
     kernels.scale_noise_(batch(column), Adjustment(noise=Noise(1.0, tensor(1), tensor(0))))

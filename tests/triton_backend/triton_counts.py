@@ -53,6 +53,24 @@ def _loss(width: int, cross_entropy: bool) -> Work:
     return lambda: torch.autograd.grad(loss(logits, backend="triton"), logits, upstream), logits.numel()
 
 
+def _on_two(loss: Callable) -> Work:
+    logits, other = torch.randn(2, ROWS // 4, 50257, dtype=torch.bfloat16).unbind()
+    logits, other, target = logits.clone().requires_grad_(), other.clone(), torch.randint(50257, (len(logits),))
+    return lambda: torch.autograd.grad(loss(logits, other, target), logits), logits.numel()
+
+
+def _tokens(logits, _, target):
+    return sum(ak.token_stats(logits, target, backend="triton")[:2]).sum()
+
+
+def _distillation(beta: float) -> Work:
+    return _on_two(lambda logits, teacher, _: ak.distillation_loss(logits, teacher, beta=beta, backend="triton"))
+
+
+def _soft_targets(logits, target, _):
+    return ak.cross_entropy(logits, target, backend="triton")
+
+
 def _model(dtype: torch.dtype = torch.float32) -> torch.nn.ParameterList:
     model = torch.nn.ParameterList(torch.randn(n, dtype=dtype) for n in SIZES)
     for p in model:
@@ -83,6 +101,10 @@ CASES = (
     Case("z-loss, bf16, 50,257 wide", partial(_loss, 50257, False), 6, 3, 20, 0),
     Case("cross-entropy + z-loss, bf16, 32,000 wide", partial(_loss, 32000, True), 6, 3, 22, 0),
     Case("cross-entropy + z-loss, bf16, 50,257 wide", partial(_loss, 50257, True), 6, 3, 22, 0),
+    Case("logprob + entropy, bf16", partial(_on_two, _tokens), 6, 3, 8 * 6, 17),
+    Case("distillation, bf16", partial(_distillation, 0.0), 10, 2, 8 * 10, 9),
+    Case("distillation at beta 0.5, bf16", partial(_distillation, 0.5), 14, 3, 8 * 14, 13),
+    Case("soft targets, bf16", partial(_on_two, _soft_targets), 10, 2, 8 * 10, 10),
     Case("clip, fp32", partial(_clip, 1.0), 12, 3, 20, 0),
     Case("clip with nothing to clip, fp32", partial(_clip, 1e9), 4, 3, 12, 0),
     Case("clip + noise, fp32", partial(_clip, 1.0, 1e-3), 12, 3, 60, 1),

@@ -22,51 +22,73 @@ def only_where(rows: Rows, condition: Tensor) -> Rows:
     return rows._replace(keep=condition.expand(math.prod(rows.logits.shape[:-1])) if keep is None else keep & condition)
 
 
-def _zero_left_out(rows: Rows, matrix: Tensor) -> Tensor:
+def zero_left_out(rows: Rows, matrix: Tensor) -> Tensor:
     keep = kept_rows(rows)
     return matrix if keep is None else torch.where(keep[:, None], matrix, 0)
 
 
-def _read(rows: Rows) -> tuple[Tensor, Tensor | float]:
-    """The logits after the softcap as [R, V], and the slope of the softcap."""
-    x = _zero_left_out(rows, rows.logits.reshape(-1, rows.logits.shape[-1]).to(real_dtype(rows.logits.dtype)))
+def read(rows: Rows) -> tuple[Tensor, Tensor | float]:
+    """The logits after the scale and the softcap as [R, V], and the slope of those two."""
+    x = zero_left_out(rows, rows.logits.reshape(-1, rows.logits.shape[-1]).to(real_dtype(rows.logits.dtype)))
+    x = x if rows.scale == 1 else x * rows.scale
     if rows.softcap is None:
-        return x, 1.0
+        return x, rows.scale
     tanh = torch.tanh(x / rows.softcap)
-    return torch.where(x == -math.inf, x, rows.softcap * tanh), 1 - tanh * tanh
+    return torch.where(x == -math.inf, x, rows.softcap * tanh), (1 - tanh * tanh) * rows.scale
+
+
+def from_top(x: Tensor, dtype: torch.dtype, scale: float = 1.0) -> tuple[Tensor, Tensor, Tensor]:
+    """The max within the range of `dtype`, the log-sum and the log-softmax. The top class is summed apart."""
+    top, first = x.detach().max(1, keepdim=True)
+    top = top.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max)
+    shifted = x - top if scale == 1 else (x - top) * scale
+    log_sum = (shifted.exp().scatter(1, first, 0.0).sum(1, keepdim=True) + shifted.gather(1, first).expm1()).log1p()
+    return top, log_sum, shifted - log_sum
 
 
 def _nan_if_outside(target: Tensor, width: int, matrix: Tensor) -> Tensor:
     return torch.where(((target >= 0) & (target < width)).reshape(-1, 1), matrix, math.nan)
 
 
-def row_stats(rows: Rows, count: int) -> Tensor:
-    x, _ = _read(rows)
-    limit, width = torch.finfo(x.dtype).max, x.shape[1]
-    top = x.detach().amax(1, keepdim=True).clamp(-limit, limit)
-    shifted = x - top
-    log_sum = shifted.exp().sum(1, keepdim=True).log()
+def _finite(log_p: Tensor) -> Tensor:
+    """For a product with the probability, which is 0 wherever this changes anything."""
+    return log_p.clamp(min=-1e4)
+
+
+def row_stats(rows: Rows, count: int, with_nll_sum: bool = True) -> Tensor:
+    x, _ = read(rows)
+    (top, log_sum, log_p), width = from_top(x, x.dtype), x.shape[1]
     stats = [top, log_sum, top + log_sum]
     if rows.target is not None and count > Stat.NLL:
-        picked = shifted.gather(1, rows.target.clamp(0, width - 1).reshape(-1, 1))
-        stats.append(_nan_if_outside(rows.target, width, log_sum - picked))
+        picked = log_p.gather(1, rows.target.clamp(0, width - 1).reshape(-1, 1))
+        stats.append(_nan_if_outside(rows.target, width, 0 - picked))
     if count > Stat.NLL_SUM:
-        nll = log_sum - shifted
-        stats.append((nll if rows.class_weight is None else nll * rows.class_weight).sum(1, keepdim=True))
-    return _zero_left_out(rows, torch.cat(stats, 1)).T.contiguous()
+        weight = rows.class_weight
+        nll = -log_p if weight is None else torch.where(weight == 0, 0, -log_p) * weight
+        stats.append(nll.sum(1, keepdim=True) if with_nll_sum else torch.zeros_like(top))
+    if rows.target is not None and count > Stat.ENTROPY:
+        stats.append(0 - (log_p.exp() * _finite(log_p)).sum(1, keepdim=True))
+        stats.append((x.argmax(1) == rows.target.reshape(-1))[:, None].to(x.dtype))
+    return zero_left_out(rows, torch.cat(stats, 1)).T.contiguous()
 
 
 def gradient(rows: Rows, stats: Tensor, terms: Terms) -> Tensor:
     """What `row_grad` stores, before it is rounded to the dtype of the logits."""
-    x, slope = _read(rows)
-    width = x.shape[1]
-    grad = terms.softmax.reshape(-1, 1) * ((x - stats[Stat.MAX, :, None]) - stats[Stat.LOG_SUM, :, None]).exp()
+    x, slope = read(rows)
+    width, softmax = x.shape[1], terms.softmax.reshape(-1, 1)
+    log_p = (x - stats[Stat.MAX, :, None]) - stats[Stat.LOG_SUM, :, None]
+    grad = softmax * (p := log_p.exp())
     if terms.onehot is not None and rows.target is not None:
-        hit = torch.arange(width, device=rows.target.device) == rows.target.reshape(-1, 1)
-        grad = _nan_if_outside(rows.target, width, torch.where(hit, grad + terms.onehot.reshape(-1, 1), grad))
+        target, onehot = rows.target.reshape(-1, 1), terms.onehot.reshape(-1, 1)
+        own = log_p.gather(1, target.clamp(0, width - 1))
+        at_target = torch.where(own > -0.5, (softmax + onehot) + softmax * own.expm1(), softmax * own.exp() + onehot)
+        hit = torch.arange(width, device=target.device) == target
+        grad = _nan_if_outside(rows.target, width, torch.where(hit, at_target, grad))
     if terms.uniform is not None:
         grad = grad + terms.uniform.reshape(-1, 1) * (1 if rows.class_weight is None else rows.class_weight)
-    return _zero_left_out(rows, grad * slope).view(rows.logits.shape)
+    if terms.entropy is not None:
+        grad = grad - terms.entropy.reshape(-1, 1) * p * (_finite(log_p) + stats[Stat.ENTROPY, :, None])
+    return zero_left_out(rows, grad * slope).view(rows.logits.shape)
 
 
 def row_grad(rows: Rows, stats: Tensor, terms: Terms, out: Tensor) -> None:

@@ -16,14 +16,14 @@ import triton
 import triton.language as tl
 
 from ..protocol import ReducedLoss, Rows
-from .elements import FLOAT32_MAX, address, only_if, scalar
+from .elements import address, scalar
 from .rows import Tiling, is_kept
 from .runtime import Kernel, Launch
 from .shapes import SHAPES
-from .summary import empty, merge_all, merge_pairs, store_stats
+from .summary import FIELDS, empty, merge_all, merge_pairs, store_stats
 
 _HEADER = tl.constexpr(2)
-_RECORD = tl.constexpr(6)  # a summary, the target's logit, and padding that keeps the partial sums aligned
+_RECORD = tl.constexpr(FIELDS.value + 1)  # a summary and the target's logit; even, which aligns the partial sums
 _SUMS = tl.constexpr(3)  # cross-entropy, the squared logsumexps and the number of rows that are kept
 
 
@@ -37,22 +37,24 @@ def clear_counter(scratch: tl.tensor) -> None:
 @triton.jit
 def store_segment(scratch: tl.tensor, number: tl.tensor, summary: tl.tuple, picked: tl.tensor) -> None:
     record = scratch + _HEADER + number * _RECORD
-    for field in tl.static_range(4):
+    for field in tl.static_range(FIELDS):
         tl.store(record + field, summary[field])
-    tl.store(record + 4, picked)
+    tl.store(record + FIELDS, picked)
 
 
 @triton.jit
-def _merge_segments(records: tl.tensor, segments: tl.tensor, THREADS: tl.constexpr) -> tl.tuple:
+def _merge_segments(
+    records: tl.tensor, segments: tl.tensor, COUNT: tl.constexpr, NLL_SUM: tl.constexpr, THREADS: tl.constexpr
+) -> tl.tuple:
     """The summary of the row whose records start here."""
     summaries = empty(THREADS)
     for start in range(0, segments, THREADS):
         i = start + tl.arange(0, THREADS)
-        record, exists = records + i * _RECORD, i < segments
-        top, total = tl.load(record, exists, -FLOAT32_MAX), tl.load(record + 1, exists, 0.0)
-        gap, mass = tl.load(record + 2, exists, 0.0), tl.load(record + 3, exists, 0.0)
-        summaries = merge_pairs(summaries, (top, total, gap, mass))
-    return merge_all(summaries)
+        found: tl.tuple = ()
+        for field in tl.static_range(FIELDS):
+            found += (tl.load(records + i * _RECORD + field, i < segments, empty(THREADS)[field]),)
+        summaries = merge_pairs(summaries, found, COUNT, NLL_SUM)
+    return merge_all(summaries, COUNT, NLL_SUM)
 
 
 @triton.jit
@@ -79,7 +81,7 @@ def _sum_of_programs(partials: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _store_loss(
-    sums: tl.tuple, loss: tl.tensor, z_term: tl.tensor, factors: tl.tensor, has_target: tl.tensor, mean: tl.tensor,
+    sums: tl.tuple, loss: tl.tensor, z_term: tl.tensor, factors: tl.tensor, HAS_TARGET: tl.constexpr, mean: tl.tensor,
     hit: tl.tensor, spread: tl.tensor, z_weight: tl.tensor,
 ) -> None:  # fmt: skip
     """Store the loss, its z term unless that pointer is null, and the factors in the order of `Factor`."""
@@ -92,7 +94,7 @@ def _store_loss(
     tl.store(loss, (cross_entropy * share + z).to(tl.float32))
     if address(z_term) != 0:
         tl.store(z_term, z.to(tl.float32))
-    tl.store(factors, tl.where(has_target, share, 0.0).to(tl.float32))
+    tl.store(factors, (share * (1.0 if HAS_TARGET else 0.0)).to(tl.float32))
     tl.store(factors + 1, z_factor.to(tl.float32))
     tl.store(factors + 2, (-hit * share).to(tl.float32))
     tl.store(factors + 3, (-spread * share).to(tl.float32))
@@ -102,9 +104,8 @@ def _store_loss(
 def finish_kernel(
     keep: tl.tensor, target: tl.tensor, stats: tl.tensor, scratch: tl.tensor,
     loss: tl.tensor, z_term: tl.tensor, z_weight: tl.tensor,
-    rows: tl.int64, segments: tl.int32, ignore_index: tl.int64, count: tl.int32,
-    mean: tl.int32, hit: tl.float32, spread: tl.float32,
-    NLL_SUM: tl.constexpr, TILE: tl.constexpr, THREADS: tl.constexpr,
+    rows: tl.int64, segments: tl.int32, ignore_index: tl.int64, mean: tl.int32, hit: tl.float32, spread: tl.float32,
+    COUNT: tl.constexpr, NLL_SUM: tl.constexpr, TILE: tl.constexpr, THREADS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes one row that was cut into segments, or TILE whole rows. With a null `loss` it only merges.
 
@@ -117,13 +118,13 @@ def finish_kernel(
         records = partials + program * segments * _RECORD
         partials += rows * segments * _RECORD
         is_row_kept = is_kept(keep, target, ignore_index, program, rows)
-        summary = _merge_segments(records, segments, THREADS)
-        stored = store_stats(summary, tl.load(records + 4), stats, count, rows, program, is_row_kept, NLL_SUM)
+        summary = _merge_segments(records, segments, COUNT, NLL_SUM, THREADS)
+        stored = store_stats(summary, tl.load(records + FIELDS), stats, rows, program, is_row_kept, COUNT, NLL_SUM)
         sums = _summands(stored[0], stored[1], stored[2], is_row_kept, wide_hit, wide_spread)
     else:
         row = program * TILE + tl.arange(0, TILE)
         logsumexp = tl.load(stats + 2 * rows + row, row < rows, 0.0)
-        nll = tl.load(stats + 3 * rows + row, only_if(count > 3, row < rows), 0.0)
+        nll = tl.load(stats + 3 * rows + row, row < rows, 0.0) if COUNT > 3 else tl.zeros_like(logsumexp)
         nll_sum = tl.load(stats + 4 * rows + row, row < rows, 0.0) if NLL_SUM else tl.zeros_like(nll)
         kept = is_kept(keep, target, ignore_index, row, rows)
         each = _summands(logsumexp, nll, nll_sum, kept, wide_hit, wide_spread)
@@ -140,16 +141,16 @@ def finish_kernel(
         if finished == tl.num_programs(0) - 1:
             tl.debug_barrier()
             totals = _sum_of_programs(wide_partials, 4 * THREADS)
-            _store_loss(totals, loss, z_term, stats + count * rows, count > 3, mean, wide_hit, wide_spread, z_weight)
+            _store_loss(totals, loss, z_term, stats + COUNT * rows, COUNT > 3, mean, wide_hit, wide_spread, z_weight)
 
 
-def plan_finish(rows: Rows, tiling: Tiling, count: int, loss: ReducedLoss) -> tuple[Launch, int]:
+def plan_finish(rows: Rows, tiling: Tiling, count: int, with_nll_sum: bool, loss: ReducedLoss) -> tuple[Launch, int]:
     """The launch, which takes the arguments up to `z_weight`, and the length of its scratch vector."""
     segments, tile, smoothing = tiling.grid[1], SHAPES.finish_tile, loss.label_smoothing
     programs, records = (tiling.rows, tiling.rows * segments) if segments > 1 else (math.ceil(tiling.rows / tile), 0)
     launch = Launch(
         finish_kernel, rows.logits.device, (programs, 1), SHAPES.finish_warps,
-        tiling.rows, segments, rows.ignore_index, count,
-        int(loss.mean), 1.0 - smoothing, smoothing / rows.logits.shape[-1], count == 5, tile,
+        tiling.rows, segments, rows.ignore_index,
+        int(loss.mean), 1.0 - smoothing, smoothing / rows.logits.shape[-1], count, with_nll_sum, tile,
     )  # fmt: skip
     return launch, _HEADER.value + records * _RECORD.value + programs * 2 * _SUMS.value

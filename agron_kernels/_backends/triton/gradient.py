@@ -11,11 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..protocol import FACTOR_COUNT, Rows, Terms
+from ..protocol import FACTOR_COUNT, Rows, Stat, Terms
 from .elements import INF, VECTOR_BYTES, address, load, only_if, store, vector_size
+from .functions import CURVE_RANGE, LOG2_E, curve
 from .rows import (
-    LOG2_E,
-    capped,
     class_weights,
     is_kept,
     narrow_pointers,
@@ -24,10 +23,14 @@ from .rows import (
     planned,
     row_offset,
     row_strides,
+    shaped,
+    shaping_arguments,
     tiling_for,
     wide_segment,
 )
 from .runtime import Kernel, Launch, null
+
+_ENTROPY = tl.constexpr(int(Stat.ENTROPY))
 
 
 @triton.jit
@@ -41,8 +44,9 @@ def _row_terms(
     row: tl.tensor, kept: tl.tensor, rows: tl.tensor, width: tl.tensor, target: tl.tensor,
     stats: tl.tensor, factors_at: tl.tensor, softmax: tl.tensor, softmax_stride: tl.tensor,
     onehot: tl.tensor, onehot_stride: tl.tensor, uniform: tl.tensor, uniform_stride: tl.tensor,
+    entropy: tl.tensor, entropy_stride: tl.tensor,
 ) -> tl.tuple:  # fmt: skip
-    """For each row: (max, log2 of the sum, softmax term, one-hot term, uniform term if any), and its target or -1.
+    """The `terms` of `_gradient` for each row, and its target or -1.
 
     For a reduced loss all three terms point at the upstream gradient, and its factors start at `stats[factors_at]`.
     Otherwise `factors_at` is 0. A row that is not kept gets zeros, which make its gradient 0.
@@ -54,41 +58,50 @@ def _row_terms(
     if is_reduced:
         z = tl.load(factors + 1)
         a = tl.where(kept, a * (tl.load(factors) + z * tl.where(z == 0, 0.0, top + log_sum)), 0.0)
-    b, hit = tl.zeros_like(a), tl.full(row.shape, -1, tl.int64)
+    b, peak, hit = tl.zeros_like(a), tl.zeros_like(a), tl.full(row.shape, -1, tl.int64)
     if address(target) != 0:
         hit = tl.load(target + row, kept, 0)
         a = tl.where((hit >= 0) & (hit < width), a, float("nan"))
         b = tl.load(onehot + row * onehot_stride, kept, 0.0) * tl.load(factors + 2, is_reduced, 1.0)
-    terms: tl.tuple = (top, log_sum * LOG2_E, a, b)
+        peak = (a + b) + a * (curve(-log_sum) - log_sum)  # both terms at a target that is the top class
+    smoothing: tl.tuple = ()
     if uniform is not None:
-        terms += (tl.load(uniform + row * uniform_stride, kept, 0.0) * tl.load(factors + 3, is_reduced, 1.0),)
-    return terms, hit
+        smoothing = (tl.load(uniform + row * uniform_stride, kept, 0.0) * tl.load(factors + 3, is_reduced, 1.0),)
+    tilt: tl.tuple = ()
+    if entropy is not None:
+        above_log_sum = tl.load(stats + _ENTROPY * rows + row, kept, 0.0) - log_sum
+        tilt = (tl.load(entropy + row * entropy_stride, kept, 0.0), above_log_sum)
+    peak_at = tl.where(log_sum < CURVE_RANGE, top, float("nan"))
+    return (top, log_sum * LOG2_E, a, b, peak_at, peak, smoothing, tilt), hit
 
 
 @triton.jit
 def _gradient(
     logits: tl.tensor, first: tl.tensor, i: tl.tensor, mask: tl.tensor, hit: tl.tensor, may_hit: tl.tensor,
-    terms: tl.tuple, weight: tl.tensor, softcap: tl.tensor,
+    terms: tl.tuple, weight: tl.tensor, scale: tl.tensor, softcap: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
     """The gradient of the columns `first + i`. Where the scalar `may_hit` is false, the target is not looked for."""
-    x, slope = capped(load(logits, mask, -INF), softcap)
-    top, log2_sum, softmax, onehot = terms[:4]
-    grad = softmax * tl.exp2(tl.fma(x - top, LOG2_E, -log2_sum))
+    x, slope = shaped(load(logits, mask, -INF), scale, softcap)
+    top, log2_sum, softmax, onehot, peak_at, peak, smoothing, tilt = terms
+    p = tl.exp2(tl.fma(x - top, LOG2_E, -log2_sum))
+    grad = softmax * p
     if may_hit:
-        grad = tl.where(i == hit - first, grad + onehot, grad)
-    if len(terms) > 4:
-        uniform = terms[4]
-        grad += uniform if weight is None else uniform * class_weights(weight + first, i, mask)
+        grad = tl.where(i == hit - first, tl.where(x == peak_at, peak, grad + onehot), grad)
+    if len(smoothing) > 0:
+        grad += smoothing[0] if weight is None else smoothing[0] * class_weights(weight + first, i, mask)
+    if len(tilt) > 0:
+        grad -= tilt[0] * p * (tl.maximum(x - top, -1e4) + tilt[1])
     return grad * slope
 
 
 @Kernel
 def narrow_grad_kernel(
     logits: tl.tensor, keep: tl.tensor, target: tl.tensor, weight: tl.tensor, stats: tl.tensor, out: tl.tensor,
-    softmax: tl.tensor, onehot: tl.tensor, uniform: tl.tensor,
-    softmax_stride: tl.int32, onehot_stride: tl.int32, uniform_stride: tl.int32, factors_at: tl.int64,
-    inner: tl.int64, outer_stride: tl.int64, inner_stride: tl.int64, rows: tl.int64, width: tl.int64,
-    out_outer_stride: tl.int64, out_inner_stride: tl.int64, ignore_index: tl.int64, softcap: tl.tensor,
+    softmax: tl.tensor, onehot: tl.tensor, uniform: tl.tensor, entropy: tl.tensor,
+    softmax_stride: tl.int32, onehot_stride: tl.int32, uniform_stride: tl.int32, entropy_stride: tl.int32,
+    factors_at: tl.int64, inner: tl.int64, outer_stride: tl.int64, inner_stride: tl.int64,
+    rows: tl.int64, width: tl.int64, out_outer_stride: tl.int64, out_inner_stride: tl.int64,
+    ignore_index: tl.int64, scale: tl.tensor, softcap: tl.tensor,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, VECTOR: tl.constexpr, THREADS: tl.constexpr,
 ) -> None:  # fmt: skip
     row, column, inside = narrow_tile(width, ROWS, COLUMNS, VECTOR, THREADS)
@@ -98,33 +111,36 @@ def narrow_grad_kernel(
     kept = only_if(_has_upstream(softmax, factors_at), is_kept(keep, target, ignore_index, row, rows))
     terms, hit = _row_terms(
         row, kept, rows, width, target, stats, factors_at,
-        softmax, softmax_stride, onehot, onehot_stride, uniform, uniform_stride,
+        softmax, softmax_stride, onehot, onehot_stride, uniform, uniform_stride, entropy, entropy_stride,
     )  # fmt: skip
-    grad = _gradient(logits, 0, column, kept & inside, hit.to(tl.int32), address(target) != 0, terms, weight, softcap)
+    grad = _gradient(
+        logits, 0, column, kept & inside, hit.to(tl.int32), address(target) != 0, terms, weight, scale, softcap
+    )
     store(out, grad, (row < rows) & inside)
 
 
 @triton.jit
 def _write_body(
     logits: tl.tensor, out: tl.tensor, head: tl.tensor, body: tl.tensor, kept: tl.tensor, hit: tl.tensor,
-    terms: tl.tuple, weight: tl.tensor, softcap: tl.tensor, TILE: tl.constexpr,
+    terms: tl.tuple, weight: tl.tensor, scale: tl.tensor, softcap: tl.tensor, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """`logits` and `out` point at the body, while `hit` and `weight` count from the start of the segment."""
     i = tl.arange(0, TILE)
     for start in range(0, body, TILE):
         first, mask = head + start, i < body - start
         may_hit = (hit >= first) & (hit < first + TILE)
-        grad = _gradient(logits + start + i, first, i, only_if(kept, mask), hit, may_hit, terms, weight, softcap)
+        grad = _gradient(logits + start + i, first, i, only_if(kept, mask), hit, may_hit, terms, weight, scale, softcap)
         store(out + start + i, grad, mask)
 
 
 @Kernel
 def wide_grad_kernel(
     logits: tl.tensor, keep: tl.tensor, target: tl.tensor, weight: tl.tensor, stats: tl.tensor, out: tl.tensor,
-    softmax: tl.tensor, onehot: tl.tensor, uniform: tl.tensor,
-    softmax_stride: tl.int32, onehot_stride: tl.int32, uniform_stride: tl.int32, factors_at: tl.int64,
-    inner: tl.int64, outer_stride: tl.int64, inner_stride: tl.int64, rows: tl.int64, width: tl.int64,
-    out_outer_stride: tl.int64, out_inner_stride: tl.int64, ignore_index: tl.int64, softcap: tl.tensor,
+    softmax: tl.tensor, onehot: tl.tensor, uniform: tl.tensor, entropy: tl.tensor,
+    softmax_stride: tl.int32, onehot_stride: tl.int32, uniform_stride: tl.int32, entropy_stride: tl.int32,
+    factors_at: tl.int64, inner: tl.int64, outer_stride: tl.int64, inner_stride: tl.int64,
+    rows: tl.int64, width: tl.int64, out_outer_stride: tl.int64, out_inner_stride: tl.int64,
+    ignore_index: tl.int64, scale: tl.tensor, softcap: tl.tensor,
     segment: tl.int64, LOADS: tl.constexpr, THREADS: tl.constexpr,
 ) -> None:  # fmt: skip
     TILE: tl.constexpr = LOADS * THREADS * vector_size(out.dtype)
@@ -136,20 +152,20 @@ def wide_grad_kernel(
     kept = only_if(_has_upstream(softmax, factors_at), is_kept(keep, target, ignore_index, row, rows))
     terms, hit = _row_terms(
         row, kept, rows, width, target, stats, factors_at,
-        softmax, softmax_stride, onehot, onehot_stride, uniform, uniform_stride,
+        softmax, softmax_stride, onehot, onehot_stride, uniform, uniform_stride, entropy, entropy_stride,
     )  # fmt: skip
     hit = tl.where((hit >= first) & (hit < first + length), hit - first, -1).to(tl.int32)
 
     head, body, edge = peel(out, length, THREADS)
     if body < length:
-        grad = _gradient(logits + edge, 0, edge, only_if(kept, edge < length), hit, True, terms, weight, softcap)
+        grad = _gradient(logits + edge, 0, edge, only_if(kept, edge < length), hit, True, terms, weight, scale, softcap)
         store(out + edge, grad, edge < length)
     out = tl.multiple_of(out + head, VECTOR_BYTES)
     if address(logits + head) % VECTOR_BYTES == 0:
         aligned = tl.multiple_of(logits + head, VECTOR_BYTES)
-        _write_body(aligned, out, head, body, kept, hit, terms, weight, softcap, TILE)
+        _write_body(aligned, out, head, body, kept, hit, terms, weight, scale, softcap, TILE)
     else:  # The logits are aligned differently from `out`, as `x[:, :-1]` is at an odd width. Only the stores are wide.
-        _write_body(logits + head, out, head, body, kept, hit, terms, weight, softcap, TILE // 2)
+        _write_body(logits + head, out, head, body, kept, hit, terms, weight, scale, softcap, TILE // 2)
 
 
 class _Pass:
@@ -159,7 +175,8 @@ class _Pass:
         device, tiling = out.device, tiling_for(rows.logits, out)
         self.write = Launch(
             wide_grad_kernel if tiling.is_wide else narrow_grad_kernel, device, tiling.grid, tiling.warps,
-            *term_strides, factors_at, *tiling.layout, *row_strides(out), rows.ignore_index, rows.softcap, *tiling.tile,
+            *term_strides, factors_at, *tiling.layout, *row_strides(out), rows.ignore_index,
+            *shaping_arguments(rows), *tiling.tile,
         )  # fmt: skip
         self.nulls = null(torch.bool, device), null(torch.int64, device)
         self.smooths = factors_at == 5 * tiling.rows  # only a loss with label smoothing saves all five statistics
@@ -178,9 +195,9 @@ def row_grad(rows: Rows, stats: Tensor, terms: Terms, out: Tensor) -> None:
 
 
 def _plan_loss(rows: Rows, saved: Tensor, out: Tensor) -> _Pass:
-    return _Pass(rows, out, (0, 0, 0), saved.numel() - FACTOR_COUNT)
+    return _Pass(rows, out, (0, 0, 0, 0), saved.numel() - FACTOR_COUNT)
 
 
 def reduced_loss_grad(rows: Rows, saved: Tensor, upstream: Tensor, out: Tensor) -> None:
     plan = planned(_plan_loss, rows, saved, out)
-    plan.run(rows, saved, out, upstream, upstream, upstream if plan.smooths else None)
+    plan.run(rows, saved, out, upstream, upstream, upstream if plan.smooths else None, None)

@@ -17,11 +17,10 @@ from torch import Tensor
 
 from ..protocol import Rows
 from .elements import INF, VECTOR_BYTES, address, vector_size
+from .functions import tanh
 from .shapes import SHAPES
 
 T = TypeVar("T")
-
-LOG2_E = tl.constexpr(math.log2(math.e))
 
 _NARROW_WIDTHS = (16, 64, 256, 1024)  # each is a kernel to compile, so there are few
 
@@ -59,8 +58,8 @@ class Tiling(NamedTuple):
     tile: tuple[int, ...]  # the kernel's last arguments: `segment` and LOADS, or ROWS, COLUMNS and VECTOR
 
 
-def tiling_for(logits: Tensor, out: Tensor) -> Tiling:
-    """For a kernel that reads `logits` and writes `out`. One that only reads passes the logits twice."""
+def tiling_for(logits: Tensor, *others: Tensor) -> Tiling:
+    """For a kernel that reads `logits`, and reads or writes other matrices of that size."""
     shape, strides, vector = logits.shape, row_strides(logits), VECTOR_BYTES.value // logits.itemsize
     rows, width = shape[:-1].numel(), shape[-1]
     layout = (shape[1] if len(shape) == 3 else rows, *strides, rows, width)
@@ -72,9 +71,10 @@ def tiling_for(logits: Tensor, out: Tensor) -> Tiling:
         grid = rows, math.ceil(width / segment)
         return Tiling(True, grid, SHAPES.wide_warps, rows, layout, (segment, SHAPES.wide_loads))
 
-    is_misaligned = (logits.data_ptr() | out.data_ptr()) % VECTOR_BYTES.value
-    if is_misaligned or math.gcd(width, *strides, *row_strides(out)) % vector:
-        vector = 1
+    for matrix in (logits, *others):
+        is_alike = matrix.itemsize == logits.itemsize and not matrix.data_ptr() % VECTOR_BYTES.value
+        if not is_alike or math.gcd(width, *row_strides(matrix)) % vector:
+            vector = 1
     threads, columns = 32 * SHAPES.narrow_warps, next(n for n in _NARROW_WIDTHS if n >= width)
     # Each thread needs at least one access, and works on one row only. Without vectors a row gets at least two threads,
     # since otherwise the compiler would spread the threads along the wrong axis of `narrow_tile`.
@@ -164,22 +164,18 @@ def class_weights(weight: tl.tensor, column: tl.tensor, mask: tl.tensor) -> tl.t
 
 
 @triton.jit
-def _tanh(y: tl.tensor) -> tl.tensor:
-    """tanh to a few ulp. The GPU's own has only 11 bits, and a softcap of 30 or 50 would multiply that error."""
-    # Near 0 the quotient below loses its digits to cancellation, so a polynomial is used where |y| < 0.625.
-    s = y * y
-    series = tl.fma(tl.fma(tl.fma(tl.fma(s, -0.005691936, 0.020626249), s, -0.053735305), s, 0.1333138), s, -0.3333328)
-    e = tl.exp2(tl.abs(y) * (-2 * LOG2_E))
-    far = (1 - e) / (1 + e)
-    return tl.where(s < 0.625 * 0.625, tl.fma(y * s, series, y), tl.where(y < 0, -far, far))
-
-
-@triton.jit
-def capped(x: tl.tensor, softcap: tl.tensor) -> tl.tuple:
-    """The logits after the softcap, if there is one, and its slope."""
+def shaped(x: tl.tensor, scale: tl.tensor, softcap: tl.tensor) -> tl.tuple:
+    """The logits after the scale and the softcap, of which either may be None, and the slope of both."""
     slope = 1.0
+    if scale is not None:
+        x, slope = x * scale, scale
     if softcap is not None:
-        tanh = _tanh(x * tl.div_rn(1.0, softcap))
-        x = tl.where(x == -INF, x, softcap * tanh)
-        slope = tl.fma(tanh, -tanh, 1.0)
+        t = tanh(x * tl.div_rn(1.0, softcap))
+        x = tl.where(x == -INF, x, softcap * t)
+        slope = tl.fma(t, -t, 1.0) * slope
     return x, slope
+
+
+def shaping_arguments(rows: Rows) -> tuple[float | None, float | None]:
+    """A kernel's `scale, softcap`."""
+    return None if rows.scale == 1 else rows.scale, rows.softcap

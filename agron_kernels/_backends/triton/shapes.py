@@ -19,6 +19,7 @@ class Shapes:
     wide_warps: int = 4
     wide_loads: int = 4  # how many 16-byte loads of a row each thread has in flight
     wide_programs: int = 512  # with fewer rows than this, rows are cut into segments to keep the GPU busy
+    pair_loads: int = 2  # the same for each of two matrices
     finish_warps: int = 1
     finish_tile: int = 512  # the rows whose losses one program adds up
 

@@ -12,11 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..protocol import FACTOR_COUNT, ReducedLoss, Rows
+from ..protocol import FACTOR_COUNT, ReducedLoss, Rows, Stat
 from .elements import INF, VECTOR_BYTES, address, by_middle, by_thread, load, only_if, vector_size
 from .finish import clear_counter, plan_finish, store_segment
 from .rows import (
-    capped,
     class_weights,
     is_kept,
     narrow_pointers,
@@ -24,6 +23,8 @@ from .rows import (
     peel,
     planned,
     row_offset,
+    shaped,
+    shaping_arguments,
     tiling_for,
     wide_segment,
 )
@@ -32,53 +33,57 @@ from .summary import absorb, empty, merge_all, store_stats
 
 
 @triton.jit
+def _target_of(target: tl.tensor, row: tl.tensor, kept: tl.tensor) -> tl.tensor:
+    return tl.load(target + row, only_if(address(target) != 0, kept), -1)
+
+
+@triton.jit
 def _target_logit(
-    logits: tl.tensor, width: tl.tensor, target: tl.tensor, row: tl.tensor, kept: tl.tensor, softcap: tl.tensor
+    logits: tl.tensor, width: tl.tensor, hit: tl.tensor, scale: tl.tensor, softcap: tl.tensor
 ) -> tl.tensor:
     """The target's logit, or NaN if there is no such class. `logits` points at the start of each row."""
-    picked = tl.full(row.shape, float("nan"), tl.float32)
-    if address(target) != 0:
-        column = tl.load(target + row, kept, -1)
-        inside = (column >= 0) & (column < width)
-        x, _ = capped(load(logits + column, inside), softcap)
-        picked = tl.where(inside, x, picked)
-    return picked
+    inside = (hit >= 0) & (hit < width)
+    return tl.where(inside, shaped(load(logits + hit, inside), scale, softcap)[0], float("nan"))
 
 
 @Kernel
 def narrow_stats_kernel(
     logits: tl.tensor, keep: tl.tensor, target: tl.tensor, weight: tl.tensor, stats: tl.tensor, scratch: tl.tensor,
     inner: tl.int64, outer_stride: tl.int64, inner_stride: tl.int64, rows: tl.int64, width: tl.int64,
-    ignore_index: tl.int64, softcap: tl.tensor, count: tl.int32, NLL_SUM: tl.constexpr,
+    ignore_index: tl.int64, scale: tl.tensor, softcap: tl.tensor, COUNT: tl.constexpr, NLL_SUM: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, VECTOR: tl.constexpr, THREADS: tl.constexpr,
 ) -> None:  # fmt: skip
     row, column, inside = narrow_tile(width, ROWS, COLUMNS, VECTOR, THREADS)
     offset = row_offset(row, inner, outer_stride, inner_stride)
     kept = is_kept(keep, target, ignore_index, row, rows)
-    mask = kept[None, :, None] & inside
-    x, _ = capped(load(narrow_pointers(logits, offset, column, VECTOR), mask, -INF), softcap)
-    w = class_weights(weight, column, mask)
-    summary = absorb(empty(ROWS), by_middle(x), by_middle(w), by_middle(mask), NLL_SUM)
-    picked = _target_logit(logits + offset, width, target, row, kept, softcap)
-    store_stats(summary, picked, stats, count, rows, row, kept, NLL_SUM)
+    mask, hit = kept[None, :, None] & inside, _target_of(target, row, kept)
+    x, _ = shaped(load(narrow_pointers(logits, offset, column, VECTOR), mask, -INF), scale, softcap)
+    w, x_earlier = class_weights(weight, column, mask), tl.where(column < hit.to(tl.int32)[None, :, None], x, -INF)
+    summary = absorb(empty(ROWS), by_middle(x), by_middle(w), by_middle(x_earlier), COUNT, NLL_SUM)
+    store_stats(
+        summary, _target_logit(logits + offset, width, hit, scale, softcap), stats, rows, row, kept, COUNT, NLL_SUM
+    )
     clear_counter(scratch)
 
 
 @triton.jit
 def _absorb_tile(
-    summary: tl.tuple, logits: tl.tensor, column: tl.tensor, mask: tl.tensor, weight: tl.tensor, softcap: tl.tensor,
-    NLL_SUM: tl.constexpr, VECTOR: tl.constexpr, THREADS: tl.constexpr,
+    summary: tl.tuple, logits: tl.tensor, first: tl.tensor, i: tl.tensor, mask: tl.tensor, hit: tl.tensor,
+    weight: tl.tensor, scale: tl.tensor, softcap: tl.tensor,
+    COUNT: tl.constexpr, NLL_SUM: tl.constexpr, VECTOR: tl.constexpr, THREADS: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    x, _ = capped(load(logits, mask, -INF), softcap)
-    w = by_thread(class_weights(weight, column, mask), VECTOR, THREADS)
-    return absorb(summary, by_thread(x, VECTOR, THREADS), w, by_thread(mask, VECTOR, THREADS), NLL_SUM)
+    """Absorb the columns `first + i`."""
+    x, _ = shaped(load(logits, mask, -INF), scale, softcap)
+    w = by_thread(class_weights(weight, first + i, mask), VECTOR, THREADS)
+    x_earlier = by_thread(tl.where(i < (hit - first).to(tl.int32), x, -INF), VECTOR, THREADS)
+    return absorb(summary, by_thread(x, VECTOR, THREADS), w, x_earlier, COUNT, NLL_SUM)
 
 
 @Kernel
 def wide_stats_kernel(
     logits: tl.tensor, keep: tl.tensor, target: tl.tensor, weight: tl.tensor, stats: tl.tensor, scratch: tl.tensor,
     inner: tl.int64, outer_stride: tl.int64, inner_stride: tl.int64, rows: tl.int64, width: tl.int64,
-    ignore_index: tl.int64, softcap: tl.tensor, count: tl.int32, NLL_SUM: tl.constexpr,
+    ignore_index: tl.int64, scale: tl.tensor, softcap: tl.tensor, COUNT: tl.constexpr, NLL_SUM: tl.constexpr,
     segment: tl.int64, LOADS: tl.constexpr, THREADS: tl.constexpr,
 ) -> None:  # fmt: skip
     VECTOR: tl.constexpr = vector_size(logits.dtype)
@@ -86,23 +91,49 @@ def wide_stats_kernel(
     row, first, length = wide_segment(width, segment)
     logits += row_offset(row, inner, outer_stride, inner_stride)
     kept = is_kept(keep, target, ignore_index, row, rows)
-    length = tl.where(kept, length, 0)
+    length, hit = tl.where(kept, length, 0), _target_of(target, row, kept)
     head, body, edge = peel(logits + first, length, THREADS)
 
     summary = empty(THREADS)
     aligned = tl.multiple_of(logits + (first + head), VECTOR_BYTES)
     for start in range(0, body, TILE):
         i = start + tl.arange(0, TILE)
-        column = first + head + i
-        summary = _absorb_tile(summary, aligned + i, column, i < body, weight, softcap, NLL_SUM, VECTOR, THREADS)
+        summary = _absorb_tile(
+            summary,
+            aligned + i,
+            first + head,
+            i,
+            i < body,
+            hit,
+            weight,
+            scale,
+            softcap,
+            COUNT,
+            NLL_SUM,
+            VECTOR,
+            THREADS,
+        )
     if body < length:
-        ends = first + edge
-        summary = _absorb_tile(summary, logits + ends, ends, edge < length, weight, softcap, NLL_SUM, 1, THREADS)
-    summary = merge_all(summary)
+        summary = _absorb_tile(
+            summary,
+            logits + first + edge,
+            first,
+            edge,
+            edge < length,
+            hit,
+            weight,
+            scale,
+            softcap,
+            COUNT,
+            NLL_SUM,
+            1,
+            THREADS,
+        )
+    summary = merge_all(summary, COUNT, NLL_SUM)
 
-    picked = _target_logit(logits, width, target, row, only_if(first == 0, kept), softcap)
+    picked = _target_logit(logits, width, tl.where(first == 0, hit, -1), scale, softcap)
     if tl.num_programs(1) == 1:
-        store_stats(summary, picked, stats, count, rows, row, kept, NLL_SUM)
+        store_stats(summary, picked, stats, rows, row, kept, COUNT, NLL_SUM)
     else:
         store_segment(scratch, row * tl.num_programs(1) + tl.program_id(1), summary, picked)
     clear_counter(scratch)
@@ -111,15 +142,17 @@ def wide_stats_kernel(
 class _Pass:
     """The launches that make `count` statistics and, unless it is None, a loss."""
 
-    def __init__(self, rows: Rows, count: int, loss: ReducedLoss | None) -> None:
-        device, tiling = rows.logits.device, tiling_for(rows.logits, rows.logits)
+    def __init__(self, rows: Rows, count: int, with_nll_sum: bool, loss: ReducedLoss | None) -> None:
+        device, tiling = rows.logits.device, tiling_for(rows.logits)
         self.read = Launch(
             wide_stats_kernel if tiling.is_wide else narrow_stats_kernel, device, tiling.grid, tiling.warps,
-            *tiling.layout, rows.ignore_index, rows.softcap, count, count == 5, *tiling.tile,
+            *tiling.layout, rows.ignore_index, *shaping_arguments(rows), count, with_nll_sum, *tiling.tile,
         )  # fmt: skip
         self.finish, self.scratch_size = None, 0
         if loss is not None or tiling.grid[1] > 1:
-            self.finish, self.scratch_size = plan_finish(rows, tiling, count, loss or ReducedLoss(mean=False))
+            self.finish, self.scratch_size = plan_finish(
+                rows, tiling, count, with_nll_sum, loss or ReducedLoss(mean=False)
+            )
         self.stats_size = count * tiling.rows + (0 if loss is None else FACTOR_COUNT)
         self.empty = functools.partial(torch.empty, dtype=torch.float32, device=device)
         self.nulls = null(torch.bool, device), null(torch.int64, device), null(torch.float32, device)
@@ -138,13 +171,14 @@ class _Pass:
         return value, z_term, stats
 
 
-def row_stats(rows: Rows, count: int) -> Tensor:
-    _, _, stats = _Pass(rows, count, None).run(rows, rows.class_weight if count == 5 else None, None)
+def row_stats(rows: Rows, count: int, with_nll_sum: bool = True) -> Tensor:
+    with_nll_sum = with_nll_sum and count > Stat.NLL_SUM
+    _, _, stats = _Pass(rows, count, with_nll_sum, None).run(rows, rows.class_weight if with_nll_sum else None, None)
     return stats.view(count, -1)
 
 
 def _plan_loss(rows: Rows, loss: ReducedLoss) -> _Pass:
-    return _Pass(rows, loss.stat_count(rows), loss)
+    return _Pass(rows, count := loss.stat_count(rows), count > Stat.NLL_SUM, loss)
 
 
 def reduced_loss(rows: Rows, loss: ReducedLoss) -> tuple[Tensor, Tensor | None, Tensor]:

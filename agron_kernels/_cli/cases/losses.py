@@ -32,7 +32,7 @@ def _far_below(normal: Tensor) -> Tensor:
     return torch.where(normal > 2.5, 0.0, 3 * normal - 95)
 
 
-class _Loss(Work):
+class Loss(Work):
     leaves: dict[str, Tensor]
 
     def __init__(self, shapes: Sequence[Shape], dtype: torch.dtype, device: torch.device, far_below: bool = False):
@@ -88,7 +88,7 @@ def _z_term(lse: Tensor) -> Tensor:
     return Z_WEIGHT * lse.square().mean()
 
 
-class LogSumExp(_Loss):
+class LogSumExp(Loss):
     def ours(self, backend: str | None) -> Run:
         return self.differentiate(functools.partial(ak.logsumexp, backend=backend))
 
@@ -96,7 +96,7 @@ class LogSumExp(_Loss):
         return leaves[0].logsumexp(-1)
 
 
-class ZLoss(_Loss):
+class ZLoss(Loss):
     def ours(self, backend: str | None) -> Run:
         return self.differentiate(functools.partial(ak.z_loss, weight=Z_WEIGHT, backend=backend))
 
@@ -104,7 +104,7 @@ class ZLoss(_Loss):
         return _z_term(leaves[0].logsumexp(-1))
 
 
-class CrossEntropy(_Loss):
+class CrossEntropy(Loss):
     """Cross-entropy plus z-loss."""
 
     def __init__(self, shapes: Sequence[Shape], dtype: torch.dtype, device: torch.device, far_below: bool = False):
@@ -135,7 +135,7 @@ class CrossEntropy(_Loss):
         return self.differentiate(lambda logits: loss(logits, self.target))
 
 
-class BareCrossEntropy(_Loss):
+class BareCrossEntropy(Loss):
     """Cross-entropy without z-loss, so that the baseline is a single call into PyTorch's C++."""
 
     def __init__(self, shapes: Sequence[Shape], dtype: torch.dtype, device: torch.device):
@@ -169,7 +169,7 @@ class CrossEntropyWithOptions(CrossEntropy):
         return self.written_as(self.formula)
 
 
-class LinearCrossEntropy(_Loss):
+class LinearCrossEntropy(Loss):
     """This has no z-loss, because `F.linear_cross_entropy` has none. The shapes are those of hidden and weight."""
 
     def __init__(

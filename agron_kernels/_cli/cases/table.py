@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from ...optim._orthogonal import product_dtype
-from . import hooks, lists, losses, rules, step
+from . import hooks, lists, losses, post_training, rules, step
 from .work import Shape, Work
 
 DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
@@ -95,6 +95,15 @@ _CROSS_ENTROPY = Op("cross_entropy", "cross-entropy + z", losses.CrossEntropy)
 _BARE_CROSS_ENTROPY = Op("cross_entropy", "cross-entropy", losses.BareCrossEntropy)
 _ALL_OPTIONS = Op("cross_entropy", "cross-entropy, options", losses.CrossEntropyWithOptions)
 _LINEAR = Op("linear_cross_entropy", "linear + cross-entropy", losses.LinearCrossEntropy)
+_TOKENS = Op("token_stats", "logprob + entropy", post_training.TokenStats)
+_DISTILLATION = Op("distillation", "distillation", post_training.Distillation)
+_OTHER_BETAS = [_DISTILLATION.but(f"distillation, beta {beta:g}", beta=beta) for beta in (0.5, 1.0)]
+_SOFT_TARGETS = Op("soft_targets", "soft targets", post_training.SoftTargets)
+_LINEAR_TOKENS = Op("linear_token_stats", "linear + logprob", post_training.LinearTokenStats)
+_FROZEN_HEAD = _LINEAR_TOKENS.but("frozen linear + logprob", frozen=True)
+_LINEAR_WITH_STATS = _LINEAR_TOKENS.but("linear + cross-entropy + stats", as_cross_entropy=True)
+_LINEAR_DISTILLATION = Op("linear_distillation", "linear + distillation", post_training.LinearDistillation)
+_LINEAR_FORMS = (_LINEAR, _LINEAR_TOKENS, _FROZEN_HEAD, _LINEAR_WITH_STATS, _LINEAR_DISTILLATION)
 _NORM = Op("grad_norm", "norm", lists.GradNorm)
 _NORMS = Op("grad_norms", "norm of each tensor", lists.GradNorms)
 _CLIP = Op("clip", "clip", lists.Clip)
@@ -128,7 +137,8 @@ CHECKS = [
     Case(op, size, dtype)
     for op, size in [
         *((op, size) for op in (_LOGSUMEXP, _Z_LOSS, _CROSS_ENTROPY, _ALL_OPTIONS) for size in (_WIDE, _NARROW)),
-        (_LINEAR.but(_LINEAR.label, chunk_size=8), _layer(19, 24, 517)),
+        *((op, size) for op in (_TOKENS, _DISTILLATION, *_OTHER_BETAS, _SOFT_TARGETS) for size in (_WIDE, _NARROW)),
+        *((op.but(op.label, chunk_size=8), _layer(19, 24, 517)) for op in _LINEAR_FORMS),
         *((op, _RAGGED) for op in _LIST_OPS),
         *((op, _BLOCKS) for op in (_GUARDED_STEP, _BF16_STATE, _INT8_STATE, _ADAM, _SGD, _LION, _LAMB, _MUON)),
     ]
@@ -198,6 +208,16 @@ def _against_peers(sizes: _Sizes) -> list[Row]:
         (_NOISY_STEP, _FP32, 4.0, 4.0),
     ):
         main += [(Case(op, sizes.model, dtype), on_model), (Case(op, sizes.adapters, dtype), on_adapters)]
+    (tokens, features), (classes, _) = sizes.head.shapes
+    half_head, dtype = _layer(tokens // 2, features, classes), sizes.logits_dtypes[0]
+    post = [
+        (Case(op, sizes.vocabulary, dtype), target)
+        for op, target in ((_TOKENS, 3.5), (_DISTILLATION, 2.5), (_SOFT_TARGETS, 2.5))
+    ]
+    post += [
+        (Case(op, half_head, sizes.head_dtype), target)
+        for op, target in ((_FROZEN_HEAD, 3.0), (_LINEAR_TOKENS, 1.7), (_LINEAR_WITH_STATS, 2.3))
+    ]
     uncompiled = [
         (Case(_BF16_STATE, sizes.model, _BF16), 1.7),
         (Case(_INT8_STATE, sizes.model, _BF16), 1.0),
@@ -213,6 +233,7 @@ def _against_peers(sizes: _Sizes) -> list[Row]:
     hooked += [Case(_STEP_HOOKS, sizes.model), Case(_STEP_HOOKS, sizes.adapters)]
     return [
         *(Row("Speed", Kind.SPEED, case, target) for case, target in main),
+        *(Row("Post-training", Kind.SPEED, case, target) for case, target in post),
         *(Row("Optimizers", Kind.SPEED, case, target, uncompiled_target=True) for case, target in uncompiled),
         *(Row("Small inputs", Kind.SPEED, case, 1.0) for case in small),
         *(Row("Algorithm hooks", Kind.SPEED, case, None) for case in hooked),
@@ -221,7 +242,7 @@ def _against_peers(sizes: _Sizes) -> list[Row]:
 
 def _against_ourselves(sizes: _Sizes) -> list[Row]:
     logits, tensors = _logits(sizes.rows, 50257), _alike(10, sizes.elements)
-    scaled = [(_CROSS_ENTROPY, _logits(10 * sizes.rows, 50257), logits)]
+    scaled = [(op, _logits(10 * sizes.rows, 50257), logits) for op in (_CROSS_ENTROPY, _TOKENS, _DISTILLATION)]
     for op in (_NOISY_CLIP, _EMA, _STEP):
         scaled += [(op, _alike(10, 10 * sizes.elements), tensors), (op, _alike(100, sizes.elements), tensors)]
     awkward = [(op, op.but(f"{op.label}, far below max", far_below=True), logits) for op in (_Z_LOSS, _CROSS_ENTROPY)]
@@ -240,7 +261,7 @@ def _against_ourselves(sizes: _Sizes) -> list[Row]:
 
 
 def _peak_memory(sizes: _Sizes) -> Row:
-    return Row("Peak memory", Kind.MEMORY, Case(_LINEAR, sizes.long_head, sizes.head_dtype), 0.25)
+    return Row("Peak memory", Kind.MEMORY, Case(_LINEAR, sizes.long_head, sizes.head_dtype), 0.1)
 
 
 def rows(quick: bool) -> list[Row]:
