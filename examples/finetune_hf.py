@@ -2,7 +2,7 @@
 
 Prints each variant's step time and peak memory. Each runs in a process of its own, so that the peak is its own.
 
-    python examples/finetune_hf.py [--steps 5] [--tokens 512] [--batch-size 1] [--model NAME]
+    python examples/finetune_hf.py [--steps 5] [--tokens 512] [--batch-size 1] [--dtype float32] [--model NAME]
 """
 
 import argparse
@@ -18,14 +18,16 @@ from pydoc_data.topics import topics
 import torch
 import transformers
 
-from agron_kernels.integrations.transformers import FusedTrainer, patch_loss
+from agron_kernels.integrations.transformers import FusedTrainer
 
-# Whether the head is fused, and FusedTrainer's options. The first three compute the same thing.
+# FusedTrainer's options. All but the last compute the same thing, up to the rounding of the optimizer's state.
+FUSED = {"fuse_linear": True, "fused_optimizer": True}
 VARIANTS = {
-    "stock Trainer": (False, None),
-    "FusedTrainer": (False, {}),
-    "+ fuse_linear": (True, {}),
-    "+ z-loss, noise, EMA": (True, {"z_weight": 1e-4, "noise_std": 1e-6, "ema_decay": 0.99}),
+    "stock Trainer": None,
+    "FusedTrainer": FUSED,
+    "with bfloat16 state": FUSED | {"state_dtype": "bfloat16"},
+    "with int8 state": FUSED | {"state_dtype": "int8"},
+    "z-loss, noise, EMA": FUSED | {"z_weight": 1e-4, "noise_std": 1e-6, "ema_decay": 0.99},
 }
 
 
@@ -59,11 +61,9 @@ def finetune(variant: str, options: argparse.Namespace) -> str:
     transformers.logging.disable_progress_bar()
     tokens = transformers.AutoTokenizer.from_pretrained(options.model)("\n\n".join(topics.values()))["input_ids"]
     dataset = [{"input_ids": row, "labels": row} for row in torch.tensor(tokens).split(options.tokens)[:-1]]
-    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=options.dtype)
 
-    fuse_linear, extras = VARIANTS[variant]
-    if fuse_linear:
-        patch_loss(model, fuse_linear=True)
+    extras = VARIANTS[variant]
     trainer_class, timer = transformers.Trainer if extras is None else FusedTrainer, StepTimer()
     with tempfile.TemporaryDirectory() as directory:
         arguments = transformers.TrainingArguments(
@@ -90,9 +90,10 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--tokens", type=int, default=512, help="the length of a sequence")
     parser.add_argument("--batch-size", type=int, default=1)
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="of the weights")
     options = parser.parse_args()
 
-    print(f"{options.model}, float32, {options.steps} steps of {options.batch_size} x {options.tokens} tokens")
+    print(f"{options.model}, {options.dtype}, {options.steps} steps of {options.batch_size} x {options.tokens} tokens")
     print(f"{'':<22}{'step, s':>10}{'peak, MiB':>12}{'first loss':>12}{'last loss':>12}", flush=True)
     for variant in VARIANTS:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:

@@ -3,15 +3,13 @@
 python examples/lightning_module.py
 """
 
-import contextlib
-from typing import Any
-
 import lightning as L
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import agron_kernels as ak
+from agron_kernels.integrations.lightning import EMACallback
 
 
 class Classifier(L.LightningModule):
@@ -19,18 +17,14 @@ class Classifier(L.LightningModule):
         super().__init__()
         self.save_hyperparameters()
         self.net = nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Linear(64, 4))
-        self.ema = ak.EMA(self.net, ema_decay)
-        self.validating = contextlib.ExitStack()
+        self.averaging = EMACallback(ema_decay)
+
+    def configure_callbacks(self) -> L.Callback:
+        return self.averaging
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        # The net has only now been moved to its device, so the average is made again there.
-        earlier, self.ema = self.ema, ak.EMA(self.net, self.hparams.ema_decay)
-        if earlier.num_updates:
-            self.ema.load_state_dict(earlier.state_dict())
         # The optimizer clips, adds the noise and updates the average in one pass, so gradient_clip_val stays unset.
-        return ak.AdamW(
-            self.parameters(), lr=1e-2, max_norm=self.hparams.max_norm, noise_std=self.hparams.noise_std, ema=self.ema
-        )
+        return ak.AdamW(self.parameters(), lr=1e-2, max_norm=self.hparams.max_norm, noise_std=self.hparams.noise_std)
 
     def training_step(self, batch: list[Tensor]) -> Tensor:
         inputs, target = batch
@@ -39,19 +33,6 @@ class Classifier(L.LightningModule):
     def validation_step(self, batch: list[Tensor]) -> None:
         inputs, target = batch
         self.log("val_loss", ak.cross_entropy(self.net(inputs), target), sync_dist=True)
-
-    def on_validation_epoch_start(self) -> None:
-        self.validating.enter_context(self.ema.swapped())
-
-    def on_validation_epoch_end(self) -> None:
-        # on_validation_end would be too late: ModelCheckpoint saves before it, and would store the averages as weights.
-        self.validating.close()
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["ema"] = self.ema.state_dict()  # the noise stream is part of the optimizer's state
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.ema.load_state_dict(checkpoint["ema"])
 
 
 def loader(samples: int, seed: int) -> DataLoader:

@@ -39,7 +39,8 @@ def signatures(module):
 
 
 def public_modules():
-    return [ak, ak.algorithms, agron, pytest.importorskip("agron_kernels.integrations.transformers")]
+    hosts = [pytest.importorskip(f"agron_kernels.integrations.{name}") for name in ("transformers", "trl", "lightning")]
+    return [ak, ak.algorithms, agron, *hosts]
 
 
 def test_public_signatures():

@@ -98,9 +98,9 @@ def test_wrappers_keep_their_module_under_the_known_names():
 @pytest.mark.parametrize("kind", ["forward_pre", "forward", "full_backward_pre", "full_backward"])
 def test_module_hooks_are_seen(kind):
     module = nn.ReLU()
-    assert not torch_compat.has_hooks(module)
+    assert not torch_compat.hook_count(module)
     getattr(module, f"register_{kind}_hook")(print)
-    assert torch_compat.has_hooks(module)
+    assert torch_compat.hook_count(module)
     assert (print in torch_compat.forward_pre_hooks(module)) == (kind == "forward_pre")
     assert (print in torch_compat.forward_hooks(module)) == (kind == "forward")
 
@@ -213,3 +213,14 @@ def test_quick_apply_skips_the_python_layer_except_under_a_transform(monkeypatch
         torch.func.vmap(lambda y: y * apply(x))(torch.ones(2))
     monkeypatch.setattr(Double, "apply", None)
     assert torch.autograd.grad(apply(x), x) == (2,)
+
+
+def test_a_process_group_is_found_by_its_name(one_rank):
+    assert torch_compat.process_group_named(dist.group.WORLD.group_name) is dist.group.WORLD
+
+
+def test_a_call_override_skips_the_hooks():
+    module = nn.Identity()
+    module.register_forward_pre_hook(lambda *_: pytest.fail("a hook ran"))
+    vars(module)[torch_compat.CALL_OVERRIDE] = abs
+    assert module(-3) == 3

@@ -113,9 +113,13 @@ def forward_hooks(module: nn.Module) -> Collection[Any]:
     return module._forward_hooks.values()
 
 
-def has_hooks(module: nn.Module) -> bool:
-    """Whether a forward or backward hook is registered on this very module."""
-    return any((module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks))
+CALL_OVERRIDE = "_compiled_call_impl"  # a module that has this attribute calls it in place of its hooks and `forward`
+
+
+def hook_count(module: nn.Module) -> int:
+    """How many forward and backward hooks are registered on this very module."""
+    tables = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    return sum(map(len, tables))
 
 
 # Optimizers

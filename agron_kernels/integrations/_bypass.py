@@ -43,7 +43,8 @@ def warn_if_options_are_lost(loss: Any) -> None:
         checks.warn_once(
             f"the model is being trained on another loss than its own, so its {' and its '.join(lost)} "
             f"{'is' if len(lost) == 1 else 'are'} not applied. TRL's trainers compute their own loss, and so does "
-            "Trainer under label_smoothing_factor or compute_loss_func. Train on model(..., labels=...).loss instead"
+            "Trainer under label_smoothing_factor or compute_loss_func. Train on model(..., labels=...).loss instead, "
+            "or, for TRL's SFT, call agron_kernels.integrations.trl.patch()"
         )
 
 

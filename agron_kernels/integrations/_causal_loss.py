@@ -12,10 +12,10 @@ from transformers import PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from .._core import checks, dispatch, modules, torch_compat
-from ..linear_loss import linear_cross_entropy
 from ..losses import cross_entropy
 from . import _bypass
-from ._deferred_logits import DeferredLogits, DeferringForward, fusable_head
+from ._deferred_logits import DeferredLogits, DeferringForward
+from ._head import fusable_head
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -34,6 +34,7 @@ class CausalLoss:
     fuse_linear: bool = False
     backend: str | None = None
     usage: _bypass.Usage = dataclasses.field(default_factory=_bypass.Usage, repr=False)
+    z_totals: Tensor | None = None  # if given, the sum of the z terms and the number of their tokens are added to it
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"usage": _bypass.Usage()} | state)  # pickles of the first release have none
@@ -52,24 +53,33 @@ class CausalLoss:
             # Shifting the labels instead of slicing the logits saves a copy of the logits' gradient.
             shift_labels = nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
         target = shift_labels.reshape(logits.shape[:-1]).to(logits.device)
-        options: dict[str, Any] = {
-            "ignore_index": ignore_index,
-            "reduction": "mean" if num_items_in_batch is None else "sum",
-            "label_smoothing": self.label_smoothing,
-            "z_weight": self.z_weight if self.model.training else 0.0,  # eval_loss stays a log-perplexity
-            "backend": self.backend,
-        }
+        reduction, logs_z = "mean" if num_items_in_batch is None else "sum", self.z_totals is not None
+        options = self.options() | {"ignore_index": ignore_index, "reduction": reduction, "return_z_loss": logs_z}
         if isinstance(logits, DeferredLogits):
-            hidden, bias, softcap = logits.as_linear()
-            loss = linear_cross_entropy(hidden, logits.weight, target, linear_bias=bias, softcap=softcap, **options)
+            loss = logits.cross_entropy(target, **options)
         else:
             loss = cross_entropy(logits, target, dim=-1, **options)
-        self.usage.count_backward_passes(loss)
+        if logs_z:
+            (loss, z_term), tokens = loss, (target != ignore_index).sum()
+            self.record(loss, z_term * tokens if reduction == "mean" else z_term, tokens)
+        else:
+            self.usage.count_backward_passes(loss)
         if num_items_in_batch is None:
             return loss
         # This counts the targets of all accumulated micro-batches. If there are none, the loss is 0.
         count = num_items_in_batch.to(loss.device) if isinstance(num_items_in_batch, Tensor) else num_items_in_batch
         return loss / (count + (count == 0))
+
+    def options(self) -> dict[str, Any]:
+        """Those of `cross_entropy`. Only training has a z term, so that `eval_loss` stays a log-perplexity."""
+        z_weight = self.z_weight if self.model.training else 0.0
+        return {"label_smoothing": self.label_smoothing, "z_weight": z_weight, "backend": self.backend}
+
+    def record(self, loss: Tensor, z_sum: Tensor, tokens: Tensor | int) -> None:
+        """Note that `loss` was computed with these options."""
+        self.usage.count_backward_passes(loss)
+        if self.z_totals is not None and self.model.training:
+            self.z_totals.add_(torch.stack([z_sum, torch.zeros_like(z_sum) + tokens]).to(self.z_totals.device))
 
 
 def language_model(model: Any) -> Any:
@@ -104,16 +114,16 @@ def patch_loss(
 
         loss = mean(cross_entropy(logits, next_token) + z_weight * logsumexp(logits) ** 2)
 
-    A later call replaces the options. If the model is then trained on some other loss, as TRL's trainers do, the z-loss
-    and the smoothing cannot be applied, and a warning says so.
+    A later call replaces the options. If the model is then trained on some other loss, the z-loss and the smoothing
+    cannot be applied, and a warning says so. TRL's SFT applies them after `trl.patch()`.
 
     Args:
         model: a Transformers model. It may be compiled, or wrapped by DDP, FSDP2, accelerate or peft.
         z_weight: the factor of the z-loss, which is added in training mode only.
         label_smoothing: the share of each target that is spread over all classes, in [0, 1].
         fuse_linear: in training mode and with labels, compute the head inside the loss, a chunk at a time, and return
-            `logits=None`. The head must be a plain `nn.Linear`, and the model may only scale and softcap its output.
-            Anything else raises ValueError.
+            `logits=None`. The head must be a plain `nn.Linear`, which may be in peft's `modules_to_save` or under
+            FSDP2. The model may only scale and softcap its output. Anything else raises ValueError.
         backend: "triton", "native" or "reference". None chooses for each tensor.
 
     Example:
@@ -135,16 +145,21 @@ def patch_loss(
     if reason := why_unpatchable(inner):
         raise TypeError(f"patch_loss cannot replace this model's loss: {reason}")
     if fuse_linear:
-        fusable_head(inner)
-        # An earlier call may have installed a DeferringForward, which accelerate may have wrapped since.
-        if not isinstance(inspect.unwrap(inner.forward, stop=_is_deferring), DeferringForward):
-            inner.forward = DeferringForward(inner)
+        defer_logits(inner)
     if z_weight or label_smoothing:
         _bypass.watch(inner)
         if _warn_if_bypassed not in torch_compat.forward_pre_hooks(model):
             model.register_forward_pre_hook(_warn_if_bypassed, with_kwargs=True)
     inner.loss_function = CausalLoss(inner, z_weight, label_smoothing, bool(fuse_linear), backend)
     return model
+
+
+def defer_logits(model: Any) -> None:
+    """Make the model withhold its logits whenever its `loss_function` has `fuse_linear` set."""
+    fusable_head(model)
+    # An earlier call may have installed a DeferringForward, which accelerate may have wrapped since.
+    if not isinstance(inspect.unwrap(model.forward, stop=_is_deferring), DeferringForward):
+        model.forward = DeferringForward(model)
 
 
 def _is_deferring(forward: Any) -> bool:

@@ -21,8 +21,10 @@ from ..clip._noise import NoiseStream
 from ..ema import EMA
 from ..ema._ema import driven_by, plan_load
 from ..optim._frame import FusedOptimizer
-from . import _bypass, _trainer_state
-from ._causal_loss import CausalLoss, language_model, why_unpatchable
+from ..optim._stabilisers import Guard
+from . import _bypass, _trainer_optimizer, _trainer_state
+from ._causal_loss import CausalLoss, defer_logits, language_model, why_unpatchable
+from ._trainer_logs import Tally
 
 _PRIVATE_HOOKS = ("_clip_grad_norm", "_get_grad_norm")
 
@@ -32,8 +34,8 @@ class FusedTrainer(Trainer):
 
         g = g * min(1, max_grad_norm / (norm + 1e-6)) + noise_std * N(0, 1)
 
-    A step whose gradient is not finite changes neither the weights nor the EMA. It runs on one device or under DDP.
-    If its optimizer is one of this package with an `ema`, those averages are saved and resumed with each checkpoint.
+    A step whose gradient is not finite changes neither the weights nor the EMA. It runs on one device, under DDP and
+    under FSDP2. If its optimizer is one of this package with an `ema`, those averages are saved and resumed too.
 
     Args:
         *args: the positional arguments of `Trainer`.
@@ -41,6 +43,10 @@ class FusedTrainer(Trainer):
         noise_std: the standard deviation of the noise that is added after the clip, also at `max_grad_norm=0`.
         ema_decay: keep a moving average of the trained parameters, which `evaluate` and `predict` then use.
         backend: "triton", "native" or "reference". None chooses for each tensor.
+        fuse_linear: as in `patch_loss`, compute the head inside the loss, so that training never holds all logits.
+        fused_optimizer: make the optimizer that `args` describes from this package, with the clip, the noise and the
+            average inside its step. `optim` may be "adamw_torch", "adamw_torch_fused", "sgd" or "lion_32bit".
+        state_dtype, skip, clip: as for `agron_kernels.AdamW`. They need `fused_optimizer`.
         **kwargs: the keyword arguments of `Trainer`.
 
     Attributes:
@@ -63,6 +69,10 @@ class FusedTrainer(Trainer):
     """
 
     model: nn.Module
+    # Pickles of earlier releases do not have these.
+    _fuse_linear = False
+    _step_options: dict[str, Any] | None = None  # None without `fused_optimizer`
+    _tally: Tally | None = None  # while training
 
     def __init__(
         self,
@@ -71,6 +81,11 @@ class FusedTrainer(Trainer):
         noise_std: float = 0.0,
         ema_decay: float | None = None,
         backend: str | None = None,
+        fuse_linear: bool = False,
+        fused_optimizer: bool = False,
+        state_dtype: str = "float32",
+        skip: Guard | None = None,
+        clip: Guard | None = None,
         **kwargs: Any,
     ) -> None:
         if missing := [name for name in _PRIVATE_HOOKS if not hasattr(Trainer, name)]:
@@ -82,7 +97,11 @@ class FusedTrainer(Trainer):
         self.z_weight = checks.number("z_weight", z_weight, checks.NON_NEGATIVE)
         self.noise_std = checks.number("noise_std", noise_std, checks.NON_NEGATIVE)
         self._ema_decay = None if ema_decay is None else checks.number("ema_decay", ema_decay, checks.UNIT)
-        self._backend = backend
+        self._backend, self._fuse_linear = backend, bool(fuse_linear)
+        if fused_optimizer:
+            self._step_options = {"state_dtype": state_dtype, "skip": skip, "clip": clip, "backend": backend}
+        elif state_dtype != "float32" or skip is not None or clip is not None:
+            raise ValueError("state_dtype, skip and clip are part of the fused step; set fused_optimizer=True")
         self.ema: EMA | None = None
         self._noise: NoiseStream | None = None
         self._hooks: list[RemovableHandle] = []
@@ -90,6 +109,11 @@ class FusedTrainer(Trainer):
         self._finite: bool | None = None  # whether this step's gradient is finite; None until it is clipped
         super().__init__(*args, **kwargs)
         self._refuse_sharding()
+        if fused_optimizer:
+            if self.optimizer is not None or self.optimizer_cls_and_kwargs is not None:
+                raise ValueError("fused_optimizer=True makes the optimizer itself, but one was given; leave out either")
+            optimizer_class, options = self._optimizer_recipe()
+            optimizer_class([nn.Parameter(torch.zeros(1))], **options)  # refuses bad settings now
         if self._fused_loss() is not None:
             self.label_smoother = None  # it would withhold the labels from the model, and compute its own loss
         # This callback comes first, so that all others find the EMA up to date.
@@ -98,14 +122,19 @@ class FusedTrainer(Trainer):
 
     def _refuse_sharding(self) -> None:
         kind = self.accelerator.distributed_type.value
-        if distributed.any_dtensor(self.model.parameters()):
+        plugin: Any = getattr(self.accelerator.state, "fsdp_plugin", None)
+        if kind == "FSDP" and getattr(plugin, "fsdp_version", 1) == 2:
+            is_offloaded = type(plugin.cpu_offload).__name__ == "CPUOffloadPolicy"
+            is_mixed = getattr(self.accelerator.parallelism_config, "non_data_parallel_size", 1) > 1
+            kind = "CPU offload" if is_offloaded else "tensor or context parallelism" if is_mixed else "NO"
+        elif distributed.any_dtensor(self.model.parameters()):
             kind = "a model of DTensors"
         elif transformers.utils.is_sagemaker_mp_enabled():
             kind = "SageMaker's model parallelism"
         if kind != "NO" and not kind.startswith("MULTI_"):
             raise ValueError(
-                f"FusedTrainer runs on one device or under DDP, not with {kind}, where Trainer leaves the gradients "
-                "and checkpoints to that library; use patch_loss with the stock Trainer"
+                f"FusedTrainer runs on one device, under DDP or under FSDP version 2, not with {kind}, where Trainer "
+                "leaves the gradients and checkpoints to that library; use patch_loss with the stock Trainer"
             )
 
     # The loss
@@ -115,19 +144,23 @@ class FusedTrainer(Trainer):
         model = language_model(self.model)
         reason = "compute_loss_func replaces the model's loss" if self.compute_loss_func else why_unpatchable(model)
         if reason is not None:
-            if self.z_weight:
-                raise ValueError(f"z_weight cannot be applied: {reason}")
+            if self.z_weight or self._fuse_linear:
+                raise ValueError(f"{'z_weight' if self.z_weight else 'fuse_linear'} cannot be applied: {reason}")
             return None
         loss = model.loss_function
         if not isinstance(loss, CausalLoss):
             loss = CausalLoss(model, backend=self._backend)
+        if self._fuse_linear:
+            defer_logits(model)
+            loss = dataclasses.replace(loss, fuse_linear=True)
         if loss.fuse_linear and self.args.n_gpu > 1:
             raise ValueError("fuse_linear=True does not run under DataParallel; launch one process a GPU with torchrun")
         options: dict[str, Any] = {"z_weight": self.z_weight, "label_smoothing": self.args.label_smoothing_factor}
         for name, value in options.items():
             if value and getattr(loss, name) not in (0, value):
                 raise ValueError(f"{name} is {getattr(loss, name)} from patch_loss but {value} here; set only one")
-        return dataclasses.replace(loss, **{name: value for name, value in options.items() if value})
+        loss = dataclasses.replace(loss, **{name: value for name, value in options.items() if value})
+        return dataclasses.replace(loss, z_totals=self._tally.z_totals) if loss.z_weight and self._tally else loss
 
     @contextlib.contextmanager
     def _loss_in_place(self) -> Iterator[None]:
@@ -151,7 +184,31 @@ class FusedTrainer(Trainer):
 
     # The optimizer step
 
+    def _optimizer_recipe(self) -> tuple[Any, dict[str, Any]]:
+        optimizer_class, options = _trainer_optimizer.class_and_options(self.args)
+        return optimizer_class, options | self._stabilisers() | (self._step_options or {})
+
+    def _stabilisers(self) -> dict[str, Any]:
+        return {
+            "max_norm": self.args.max_grad_norm if self.args.max_grad_norm > 0 else None,
+            "noise_std": self.noise_std,
+        }
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        """Make the optimizer as Trainer does or, with `fused_optimizer`, this package's with the same groups."""
+        if self._step_options is not None:
+            self.optimizer_cls_and_kwargs = self._optimizer_recipe()
+        return super().create_optimizer(*args, **kwargs)
+
+    def _bare_optimizer(self) -> Any:
+        optimizer: Any = self.optimizer
+        while hasattr(optimizer, "optimizer"):  # accelerate wraps it
+            optimizer = optimizer.optimizer
+        return optimizer
+
     def _clip_grad_norm(self, model: nn.Module) -> Tensor:
+        if self._step_options is not None and self._tally is not None:
+            return self._tally.grad_norm
         self.accelerator.unscale_gradients()
         max_norm = self.args.max_grad_norm if self.args.max_grad_norm > 0 else math.inf
         norm = clip_grad_norm_(
@@ -159,6 +216,8 @@ class FusedTrainer(Trainer):
         )
         self._finite = math.isfinite(norm)
         if not self._finite:
+            if self._tally is not None:
+                self._tally.skipped += 1
             if not self._optimizer_will_skip():
                 model.zero_grad()  # optimizers skip parameters that have no gradient
             if self.accelerator.scaler is None:  # under a loss scaler, overflows are routine
@@ -180,14 +239,30 @@ class FusedTrainer(Trainer):
         return self._clip_grad_norm(model) if grad_norm is None else grad_norm
 
     def _before_optimizer_step(self) -> None:
-        if self._finite is None and self.noise_std:
+        if self._step_options is not None:
+            vars(self._bare_optimizer()).update(self._stabilisers())  # a callback may have changed them
+        elif self._finite is None and self.noise_std:
             raise RuntimeError("no noise was added, as FusedTrainer._clip_grad_norm was not called; is it overridden?")
 
     def _after_optimizer_step(self) -> None:
+        if self._step_options is not None and self._tally is not None:
+            optimizer = self._bare_optimizer()
+            self._tally.grad_norm.copy_(optimizer.grad_norm)
+            self._tally.skipped += optimizer.skipped
+            return
         # Accelerate does not notice when a fused optimizer skips a step, so the norm is consulted too.
         if self.ema is not None and self._finite is not False and not self.accelerator.optimizer_step_was_skipped:
             self.ema.update()
         self._finite = None
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        """Log as Trainer does. Beside the training loss go "z_loss" and "skipped_steps", both since the last log."""
+        if "loss" in logs and (tally := self._tally) is not None:
+            if (loss := self._fused_loss()) is not None and loss.z_weight:
+                logs["z_loss"] = tally.take_z_loss(self.accelerator)
+            if (skipped := tally.take_skipped()) or self._step_options is not None:
+                logs["skipped_steps"] = skipped
+        super().log(logs, *args, **kwargs)
 
     # The EMA and checkpoints
 
@@ -207,29 +282,33 @@ class FusedTrainer(Trainer):
         if checkpoint is True:
             checkpoint = get_last_checkpoint(self.args.output_dir)
         saved = _trainer_state.load(checkpoint) if checkpoint else None
-        if saved is not None and self.model_init is None:  # refuse a bad average before Trainer loads the weights
+        # Refuse a bad average before Trainer loads the weights. A model that is yet to be sharded has no room for one.
+        if saved is not None and self.model_init is None and not self.is_fsdp_enabled:
             self._plan_loads(saved, self._new_ema())
         try:
             self._resumed = saved
             return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
-            self._resumed = None
+            self._resumed = self._tally = None
             while self._hooks:
                 self._hooks.pop().remove()
 
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         """Save the live weights and, beside them, the EMA and the noise stream. Checkpoints are saved by this too."""
         directory = output_dir or str(self.args.output_dir)
-        if self.args.should_save and (self.ema or self.noise_std):
-            _trainer_state.save(directory, self._noise, self.ema)
-        if self.args.should_save and (emas := self._optimizer_emas()):
-            _trainer_state.save_optimizer_emas(directory, emas)
+        if self.ema or self.noise_std:
+            _trainer_state.save(directory, self._noise, self.ema, self.args.should_save)
+        if emas := self._optimizer_emas():
+            _trainer_state.save_optimizer_emas(directory, emas, self.args.should_save)
         super().save_model(output_dir, *args, **kwargs)
 
     def _begin(self) -> None:
         """Set up the noise stream and the EMA, now that the model is on its device and has its checkpoint loaded."""
-        saved, self._finite = self._resumed, None
-        if saved is not None and saved["noise"] is not None:
+        saved, self._finite, self._tally = self._resumed, None, Tally(self.args.device)
+        if self._step_options is not None:  # the stream is then part of the optimizer's state
+            if not isinstance(self._bare_optimizer(), FusedOptimizer):
+                raise ValueError("fused_optimizer=True is not applied: create_optimizer has made another optimizer")
+        elif saved is not None and saved["noise"] is not None:
             self._noise = NoiseStream.from_state(saved["noise"])
         elif saved is not None or self._noise is None:
             fresh = NoiseStream(torch.Generator().manual_seed(self.args.seed))
@@ -238,11 +317,15 @@ class FusedTrainer(Trainer):
         if saved is not None:
             self._load_averages(saved, ema)
         self.ema = ema
+        if self._step_options is not None:
+            self._bare_optimizer().ema = ema
         if (loss := self._fused_loss()) is not None and (loss.z_weight or loss.label_smoothing):
             self._hooks += _bypass.watch(loss.model)  # a subclass may compute a loss of its own
 
     def _end(self) -> None:
         """If Trainer has loaded the best checkpoint, load its EMA too, since that is what was evaluated."""
+        if self._step_options is not None and self._tally is not None and (skipped := self._tally.take_skipped()):
+            checks.warn(f"skipped {skipped} of the steps since the last log, for a non-finite gradient or a spike")
         if self.args.load_best_model_at_end and self.state.best_model_checkpoint is not None:
             self._load_averages(_trainer_state.load(self.state.best_model_checkpoint), self.ema)
 
@@ -252,10 +335,8 @@ class FusedTrainer(Trainer):
         return EMA(self.model, self._ema_decay, trainable_only=True, backend=self._backend)
 
     def _optimizer_emas(self) -> tuple[EMA, ...]:
-        """The averages that a fused optimizer updates in its step."""
-        optimizer: Any = self.optimizer
-        while hasattr(optimizer, "optimizer"):  # accelerate wraps it
-            optimizer = optimizer.optimizer
+        """The averages that the user's own fused optimizer updates in its step."""
+        optimizer = self._bare_optimizer() if self._step_options is None else None
         has_emas = isinstance(optimizer, FusedOptimizer) or isinstance(getattr(optimizer, "ema", None), EMA)
         return driven_by(optimizer) if has_emas else ()
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .._core import checks
+from .._core import checks, distributed
 from ..clip._noise import NoiseStream
 from ..ema import EMA
 
@@ -22,14 +22,27 @@ class TrainedEMA(EMA):
     """Pickled trainers of earlier releases name this class."""
 
 
-def save(directory: str, noise: NoiseStream | None, ema: EMA | None) -> None:
-    state = {"version": _VERSION, "noise": noise and noise.state_dict(), "ema": ema and ema.state_dict()}
-    _write(state, os.path.join(directory, FILE_NAME))
+def save(directory: str, noise: NoiseStream | None, ema: EMA | None, writes: bool) -> None:
+    """All ranks call this, since a sharded average has to be gathered. Only one of them `writes`."""
+    state = {"version": _VERSION, "noise": noise and noise.state_dict(), "ema": ema and _whole_state(ema, writes)}
+    if writes:
+        _write(state, os.path.join(directory, FILE_NAME))
 
 
-def save_optimizer_emas(directory: str, emas: Sequence[EMA]) -> None:
-    states = [ema.state_dict() for ema in emas]
-    _write(states[0] if len(states) == 1 else states, os.path.join(directory, OPTIMIZER_EMA_FILE_NAME))
+def save_optimizer_emas(directory: str, emas: Sequence[EMA], writes: bool) -> None:
+    states = [_whole_state(ema, writes) for ema in emas]
+    if writes:
+        _write(states[0] if len(states) == 1 else states, os.path.join(directory, OPTIMIZER_EMA_FILE_NAME))
+
+
+def _whole_state(ema: EMA, keeps: bool) -> dict[str, Any]:
+    """The state without shards, so that it loads on any number of ranks. A device holds one whole tensor at a time."""
+    state = ema.state_dict()
+    for name, average in state["shadow"].items():
+        if distributed.is_dtensor(average):
+            whole = average.full_tensor()
+            state["shadow"][name] = whole.cpu() if keeps else None
+    return state
 
 
 def load(directory: str) -> Mapping[str, Any]:
@@ -57,6 +70,6 @@ def _read(path: str, if_missing: Any) -> Any:
     if not os.path.isfile(path):
         return if_missing
     try:
-        return torch.load(path, map_location="cpu", weights_only=True)
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)  # ranks share one copy
     except Exception as error:  # a damaged file can make torch.load raise nearly anything
         raise ValueError(f"cannot read {path} ({type(error).__name__}: {error})") from error

@@ -7,7 +7,7 @@ first a chunk's logits and then their gradient.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -26,6 +26,10 @@ _BUDGET_BYTES = 512 << 20
 _FEWEST_ROWS = 1024  # with fewer, moving the weight gradient through memory takes longer than the products
 _WIDENED_ELEMENTS = 1 << 22
 _PRODUCT_ALIGNMENT = 16  # bytes
+
+
+Watch = Callable[[slice | Tensor, Tensor], None]
+"""Is shown some rows and their logits, before the gradient takes their place. It must not write to them."""
 
 
 class Layer(NamedTuple):
@@ -139,8 +143,9 @@ class _Logits:
 
 
 def run(
-    layer: Layer, teacher: Layer | None, criterion: Criterion, upstream: Upstream | None, chunking: Chunking
-) -> tuple[Tensor, Gradients]:
+    layer: Layer, teacher: Layer | None, criterion: Criterion, upstream: Upstream | None, chunking: Chunking,
+    watch: Watch | None = None,
+) -> tuple[Tensor, Gradients]:  # fmt: skip
     """The statistics of all rows, and the gradients of the loss. An upstream gradient of None means 1.
 
     With an upstream gradient, the statistics may leave out the rows where it is 0.
@@ -184,6 +189,8 @@ def run(
                 inputs = torch.where(part.keep[:, None], inputs, 0)
             logits, other = own.of(inputs), teachers.of(teacher.hidden[rows]) if teacher and teachers else None
             all_stats[:, rows] = stats = part.stats(logits, other, chunking.backend)
+            if watch is not None:
+                watch(rows, logits)
             if not any(chunking.needs):
                 continue
             terms = part.terms(stats, _objectives.of_rows(upstream, rows))

@@ -12,7 +12,7 @@ from .._core import library, torch_compat
 from .._core.scalars import boxed
 from . import _arguments, _chunks, _criterion, _objectives, _rows
 from ._arguments import Options
-from ._chunks import Chunking, Layer
+from ._chunks import Chunking, Layer, Watch
 from ._criterion import Criterion
 from ._head import Head
 from ._objectives import Upstream
@@ -66,13 +66,15 @@ _TASK = (
 )
 
 
-def _run(layer: Layer, task: Task, upstream: Upstream | None, chunking: Chunking, group: Any) -> list[Tensor]:
+def _run(
+    layer: Layer, task: Task, upstream: Upstream | None, chunking: Chunking, group: Any, watch: Watch | None = None
+) -> list[Tensor]:
     """The three gradients, the statistics, the z term and the criterion's outputs. An upstream of None means 1."""
     criterion = task.criterion(layer, chunking, group)
     teacher = (
         Layer(task.teacher_hidden, task.teacher_weight, task.teacher_bias) if task.kind == "distillation" else None
     )
-    stats, grads = _chunks.run(layer, teacher, criterion, upstream, chunking)
+    stats, grads = _chunks.run(layer, teacher, criterion, upstream, chunking, watch)
     z_term = _criterion.z_term(criterion, stats) if task.kind == "cross_entropy" else stats.new_empty(0)
     return [*grads, stats, z_term, *criterion.outputs(stats)]
 
@@ -100,9 +102,11 @@ library.define(
 )
 
 
-def _run_or_trace(layer: Layer, task: Task, upstreams: Any, chunking: Chunking, group: Any) -> Any:
+def _run_or_trace(
+    layer: Layer, task: Task, upstreams: Any, chunking: Chunking, group: Any, watch: Watch | None = None
+) -> Any:
     if not torch.compiler.is_compiling():
-        return _run(layer, task, _objectives.upstream_of(upstreams) if upstreams else None, chunking, group)
+        return _run(layer, task, _objectives.upstream_of(upstreams) if upstreams else None, chunking, group, watch)
     if task.z_weight is not None:
         task = task._replace(z_weight=boxed(task.z_weight))
     return library.ops.linear_loss(
@@ -126,9 +130,12 @@ class _LinearLoss(torch.autograd.Function):
     """Returns the statistics, the z term, and then the criterion's outputs."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, task: Task, chunking: Chunking, group: Any) -> Any:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, task: Task, chunking: Chunking, group: Any, watch: Any
+    ) -> Any:
         layer, is_early = Layer(hidden, weight, bias), _is_early(task, chunking)
-        results = _run_or_trace(layer, task, (), chunking if is_early else chunking._replace(needs=(False,) * 3), group)
+        now = chunking if is_early else chunking._replace(needs=(False,) * 3)
+        results = _run_or_trace(layer, task, (), now, group, watch)
         # What making the logits again would need. A z weight is there only so that autograd refuses a change to it.
         z_weight = task.z_weight if isinstance(task.z_weight, Tensor) else None
         inputs = () if is_early and task.kind != "token_stats" else (*layer, z_weight, *task[_FIRST_TENSOR:])
@@ -144,7 +151,7 @@ class _LinearLoss(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise RuntimeError("the linear forms have no second derivative; use the logits for create_graph=True")
         if all(upstream is None for upstream in upstreams):
-            return (None,) * 6
+            return (None,) * 7
         saved, factor = ctx.saved_tensors, upstreams[0]
         if not ctx.is_early or any(upstream is not None for upstream in upstreams[1:]):
             layer, task = Layer(*saved[3:6]), Task(*ctx.settings, *saved[7:])
@@ -153,7 +160,7 @@ class _LinearLoss(torch.autograd.Function):
             _rounded(grad, factor, dtype) if needed else None
             for grad, dtype, needed in zip(saved[:3], ctx.dtypes, ctx.chunking.needs, strict=True)
         ]
-        return *rounded, None, None, None
+        return *rounded, None, None, None, None
 
 
 def _rounded(grad: Tensor, factor: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -168,8 +175,8 @@ def _rounded(grad: Tensor, factor: Tensor | None, dtype: torch.dtype) -> Tensor:
     return scaled if _rows.is_on_host(factor) and factor.all() else scaled.masked_fill_(factor == 0, 0)
 
 
-def run(head: Head, task: Task, chunk_size: Any, backend: str | None) -> Any:
-    """The statistics, the z term and the outputs of a task, over flattened rows."""
+def run(head: Head, task: Task, chunk_size: Any, backend: str | None, watch: Watch | None = None) -> Any:
+    """The statistics, the z term and the outputs of a task, over flattened rows. Only eager code may `watch`."""
     needs = tuple(t is not None and t.requires_grad and torch.is_grad_enabled() for t in head.layer)
     chunking = Chunking(_arguments.checked_chunk_size(chunk_size), head.dtype, needs, backend)
-    return _LinearLoss.apply(*head.layer, task, chunking, head.group)
+    return _LinearLoss.apply(*head.layer, task, chunking, head.group, watch)

@@ -47,3 +47,18 @@ def test_the_documented_way_holds_the_scheduler_on_a_skipped_step(scaled):
             scheduler.step()
         optimizer.zero_grad()
     assert scheduler.get_last_lr() == [0.25] and model.weight.isfinite().all()
+
+
+def test_the_documented_way_to_read_the_norm_change_the_limit_and_save_the_average(tmp_path):
+    accelerator, model = accelerate.Accelerator(cpu=True), torch.nn.Linear(2, 1, bias=False)
+    sgd = ak.SGD(model.parameters(), lr=1.0, max_norm=1.0)
+    model, optimizer = accelerator.prepare(model, sgd)
+    sgd.ema, sgd.max_norm, start = ak.EMA(model, 0.5), 2.5, model.weight.detach().clone()
+    accelerator.register_for_checkpointing(sgd.ema)
+    accelerator.backward(model(torch.tensor([3.0, 4.0])).sum())
+    optimizer.step()
+    accelerator.save_state(tmp_path)
+    optimizer.step()
+    accelerator.load_state(tmp_path)
+    assert sgd.grad_norm == 5 and sgd.ema.num_updates == 1
+    torch.testing.assert_close(start - sgd.ema.shadow["weight"], torch.tensor([[0.75, 1.0]]))

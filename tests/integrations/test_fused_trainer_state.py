@@ -96,10 +96,10 @@ def test_a_failed_save_keeps_the_earlier_file(tmp_path, monkeypatch):
             raise OSError("no space left")
 
     ema = ak.EMA(nn.Linear(2, 1))
-    _trainer_state.save(str(tmp_path), None, ema)
+    _trainer_state.save(str(tmp_path), None, ema, True)
     monkeypatch.setattr(torch, "save", half_written)
     with pytest.raises(OSError, match="no space"):
-        _trainer_state.save(str(tmp_path), None, None)
+        _trainer_state.save(str(tmp_path), None, None, True)
     assert frozen(_trainer_state.load(str(tmp_path))["ema"]) == frozen(ema.state_dict())
     assert [path.name for path in tmp_path.iterdir()] == [_trainer_state.FILE_NAME]
 

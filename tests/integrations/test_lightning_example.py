@@ -69,7 +69,7 @@ def test_a_checkpoint_made_after_validation_resumes_exactly(tmp_path):
     trainer(max_epochs=2, callbacks=saving).fit(whole, TRAIN, VALIDATION)
     trainer(max_epochs=2).fit(resumed, TRAIN, VALIDATION, ckpt_path=tmp_path / "epoch=0.ckpt", weights_only=True)
     assert_same_weights(resumed, whole, atol=0)
-    torch.testing.assert_close(resumed.ema.state_dict(), whole.ema.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(resumed.averaging.state_dict(), whole.averaging.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])

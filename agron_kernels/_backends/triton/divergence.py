@@ -20,7 +20,7 @@ import triton
 import triton.language as tl
 
 from .elements import FLOAT32_MAX
-from .functions import CURVE_RANGE, curve, exp, log1p
+from .functions import CURVE_RANGE, LOG2_E, curve, exp, log1p
 
 
 @triton.jit
@@ -48,7 +48,8 @@ def absorb_classes(summary: tl.tuple, x: tl.tensor, y: tl.tensor, scale: tl.tens
     top = tl.minimum(tl.maximum(summary[0], tl.max(x, 1)), FLOAT32_MAX)
     other_top = tl.minimum(tl.maximum(summary[1], tl.max(y, 1)), FLOAT32_MAX)
     total, other_total, linear, curved = _raised(summary, top, other_top, scale)
-    p, q = exp((x - top[:, None]) * scale), exp((y - other_top[:, None]) * scale)
+    rate = scale * LOG2_E
+    p, q = tl.exp2((x - top[:, None]) * rate), tl.exp2((y - other_top[:, None]) * rate)
     gap = ((x - y) - (top - other_top)[:, None]) * scale
     first_order = tl.where(q > 0, q * gap, 0.0)
     curved += tl.sum(tl.where(tl.abs(gap) < CURVE_RANGE, q * curve(gap), p - q - first_order), 1)
@@ -78,7 +79,8 @@ def divergence_of(summary: tl.tuple) -> tl.tuple:
 def compared(x: tl.tensor, y: tl.tensor, row: tl.tuple, scale: tl.tensor) -> tl.tuple:
     """p, q and log(p / q), given the statistics of their row."""
     top, log_sum, other_top, other_log_sum, log_ratio = row
-    p, q = exp(tl.fma(x - top, scale, -log_sum)), exp(tl.fma(y - other_top, scale, -other_log_sum))
+    p = tl.exp2(tl.fma(x - top, scale * LOG2_E, log_sum * -LOG2_E))
+    q = tl.exp2(tl.fma(y - other_top, scale * LOG2_E, other_log_sum * -LOG2_E))
     return p, q, ((x - y) - (top - other_top)) * scale - log_ratio
 
 

@@ -18,9 +18,8 @@ def exp(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def curve(x: tl.tensor) -> tl.tensor:
-    """exp(x) - 1 - x for |x| < CURVE_RANGE, by its series."""
-    high = tl.fma(tl.fma(tl.fma(x, 1 / 40320, 1 / 5040), x, 1 / 720), x, 1 / 120)
-    return x * x * tl.fma(tl.fma(tl.fma(high, x, 1 / 24), x, 1 / 6), x, 0.5)
+    """exp(x) - 1 - x for |x| < CURVE_RANGE, by a fitted polynomial that is right to 1e-6 of the result."""
+    return x * x * tl.fma(tl.fma(tl.fma(tl.fma(x, 0.0013976, 0.00839556), x, 0.04166599), x, 0.16666277), x, 0.5)
 
 
 @triton.jit

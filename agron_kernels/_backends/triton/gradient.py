@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..protocol import FACTOR_COUNT, Rows, Stat, Terms
 from .elements import INF, VECTOR_BYTES, address, load, only_if, store, vector_size
-from .functions import CURVE_RANGE, LOG2_E, curve
+from .functions import CURVE_RANGE, LOG2_E, curve, exp
 from .rows import (
     class_weights,
     is_kept,
@@ -30,7 +30,7 @@ from .rows import (
 )
 from .runtime import Kernel, Launch, null
 
-_ENTROPY = tl.constexpr(int(Stat.ENTROPY))
+_NLL, _ENTROPY = tl.constexpr(int(Stat.NLL)), tl.constexpr(int(Stat.ENTROPY))
 
 
 @triton.jit
@@ -58,12 +58,14 @@ def _row_terms(
     if is_reduced:
         z = tl.load(factors + 1)
         a = tl.where(kept, a * (tl.load(factors) + z * tl.where(z == 0, 0.0, top + log_sum)), 0.0)
-    b, peak, hit = tl.zeros_like(a), tl.zeros_like(a), tl.full(row.shape, -1, tl.int64)
+    at_target, hit = tl.zeros_like(a), tl.full(row.shape, -1, tl.int64)
     if address(target) != 0:
         hit = tl.load(target + row, kept, 0)
         a = tl.where((hit >= 0) & (hit < width), a, float("nan"))
         b = tl.load(onehot + row * onehot_stride, kept, 0.0) * tl.load(factors + 2, is_reduced, 1.0)
-        peak = (a + b) + a * (curve(-log_sum) - log_sum)  # both terms at a target that is the top class
+        nll = tl.load(stats + _NLL * rows + row, kept, 0.0)
+        # `a * p + b`. Where p is nearly 1, a and b cancel first, so that the rest keeps its digits.
+        at_target = tl.where(nll < CURVE_RANGE, (a + b) + a * (curve(-nll) - nll), a * exp(-nll) + b)
     smoothing: tl.tuple = ()
     if uniform is not None:
         smoothing = (tl.load(uniform + row * uniform_stride, kept, 0.0) * tl.load(factors + 3, is_reduced, 1.0),)
@@ -71,8 +73,7 @@ def _row_terms(
     if entropy is not None:
         above_log_sum = tl.load(stats + _ENTROPY * rows + row, kept, 0.0) - log_sum
         tilt = (tl.load(entropy + row * entropy_stride, kept, 0.0), above_log_sum)
-    peak_at = tl.where(log_sum < CURVE_RANGE, top, float("nan"))
-    return (top, log_sum * LOG2_E, a, b, peak_at, peak, smoothing, tilt), hit
+    return (top, log_sum * LOG2_E, a, at_target, smoothing, tilt), hit
 
 
 @triton.jit
@@ -82,11 +83,11 @@ def _gradient(
 ) -> tl.tensor:  # fmt: skip
     """The gradient of the columns `first + i`. Where the scalar `may_hit` is false, the target is not looked for."""
     x, slope = shaped(load(logits, mask, -INF), scale, softcap)
-    top, log2_sum, softmax, onehot, peak_at, peak, smoothing, tilt = terms
+    top, log2_sum, softmax, at_target, smoothing, tilt = terms
     p = tl.exp2(tl.fma(x - top, LOG2_E, -log2_sum))
     grad = softmax * p
     if may_hit:
-        grad = tl.where(i == hit - first, tl.where(x == peak_at, peak, grad + onehot), grad)
+        grad = tl.where(i == hit - first, at_target, grad)
     if len(smoothing) > 0:
         grad += smoothing[0] if weight is None else smoothing[0] * class_weights(weight + first, i, mask)
     if len(tilt) > 0:

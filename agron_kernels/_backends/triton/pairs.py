@@ -100,7 +100,7 @@ def _write_gradient(
             direction = tl.where(p > 0, p * log_ratio, 0.0)
         else:
             direction = -p * mixture(log_ratio, settings[1], settings[2])[0]
-        grad = (softmax * p + factor * direction) * settings[3]
+        grad = (softmax * settings[3]) * p + (factor * settings[3]) * direction
     store(pointers[2], grad, mask)
     return carried
 

@@ -1,0 +1,115 @@
+"""FusedTrainer's fused optimizer, fused head and logs."""
+
+import math
+
+import pytest
+import torch
+from algorithms.algorithm_support import assert_same_weights, flat, joined
+from test_fused_trainer import Trainer, Watch, logged, make, trained, weights  # noqa: F401
+from transformers_support import samples, tiny, transformers
+
+import agron_kernels as ak
+
+# ruff: noqa: F811
+ADAMW = {"optim": "adamw_torch", "adam_beta1": 0.5, "adam_beta2": 0.7, "adam_epsilon": 1e-2, "weight_decay": 0.3}
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        ADAMW | {"max_grad_norm": 0.3, "lr_scheduler_type": "linear"},
+        ADAMW | {"optim": "adamw_torch_fused", "max_grad_norm": 0},
+        {"optim": "sgd", "optim_args": "momentum=0.9,nesterov=true", "weight_decay": 0.1},
+    ],
+    ids=lambda args: args["optim"],
+)
+def test_it_follows_the_stock_trainer_and_averages_in_the_step(make, args):
+    stock = trained(make(Trainer, args=args, callbacks=[watch := Watch()]))
+    ours = trained(make(args=args, fused_optimizer=True, fuse_linear=True, ema_decay=0.5))
+    assert isinstance(ours.optimizer.optimizer, ak.AdamW | ak.SGD) and ours.optimizer.optimizer.ema is ours.ema
+    assert_same_weights(ours.model, stock.model, atol=1e-5)
+    torch.testing.assert_close(ours.ema.shadow, watch.average(range(3)))
+    for key in ("loss", "grad_norm", "learning_rate"):
+        assert logged(ours, key) == pytest.approx(logged(stock, key), rel=1e-4)
+    assert logged(ours, "skipped_steps") == [0, 0, 0]
+
+
+def test_lion_takes_the_betas(make):
+    optimizer = make(args=ADAMW | {"optim": "lion_32bit"}, fused_optimizer=True).create_optimizer()
+    assert isinstance(optimizer, ak.Lion)
+    assert [(g["betas"], g["weight_decay"]) for g in optimizer.param_groups] == [((0.5, 0.7), 0.3), ((0.5, 0.7), 0)]
+
+
+def test_the_noise_has_its_size(make):
+    moved = [trained(make(args={"max_steps": 1}, fused_optimizer=True, noise_std=std)).model for std in (0, 0.5)]
+    assert (flat(moved[0].parameters()) - flat(moved[1].parameters())).std().item() == pytest.approx(0.05, rel=0.06)
+
+
+def test_everything_resumes_exactly(make, tmp_path):
+    def run(*checkpoint):
+        options = {"state_dtype": "bfloat16", "skip": ak.SpikeSkip(), "clip": ak.AdaGC(), "noise_std": 0.01}
+        args = ADAMW | {"save_strategy": "steps", "save_steps": 2}
+        trainer = trained(make(args=args, fused_optimizer=True, ema_decay=0.5, **options), *checkpoint)
+        return weights(trainer.model), trainer.ema.state_dict(), trainer.optimizer.optimizer.clip.state_dict()
+
+    whole, resumed = run(), run(str(tmp_path / "checkpoint-2"))
+    torch.testing.assert_close(resumed[:2], whole[:2], rtol=0, atol=0)
+    assert resumed[2] == whole[2]
+
+
+class Poison(transformers.TrainerCallback):
+    def on_substep_end(self, args, state, control, model, **_):
+        if state.global_step == 1:
+            model.lm_head.weight.grad[0, 0] = math.inf
+
+
+@pytest.mark.filterwarnings("ignore:skipped step")
+@pytest.mark.parametrize(("fused", "expected"), [(True, [0, 1, 0]), (False, [1])])
+def test_skipped_steps_are_logged(make, fused, expected):
+    trainer = trained(make(fused_optimizer=fused, ema_decay=0.5, callbacks=[Poison(), watch := Watch()]))
+    assert logged(trainer, "skipped_steps") == expected and trainer.ema.num_updates == 2
+    torch.testing.assert_close(watch.weights[0], watch.weights[1], rtol=0, atol=0)
+
+
+def test_a_skip_that_no_log_reports_warns(make):
+    with pytest.warns(match="skipped 1 of the steps"):
+        make(args={"logging_strategy": "no"}, fused_optimizer=True, callbacks=[Poison()]).train()
+
+
+@pytest.mark.parametrize("fuse_linear", [False, True])
+def test_the_z_term_is_logged(make, fuse_linear):
+    trainer = trained(make(args={"max_steps": 1}, z_weight=0.1, fuse_linear=fuse_linear))
+    batch = joined([{key: row[None] for key, row in sample.items()} for sample in samples(4)])
+    outputs = tiny()(**batch)
+    z_term = 0.1 * outputs.logits[:, :-1].double().logsumexp(-1)[batch["labels"][:, 1:] != -100].square().mean()
+    assert logged(trainer, "z_loss") == pytest.approx([z_term.item()], rel=1e-5)
+    assert logged(trainer, "loss") == pytest.approx([(outputs.loss + z_term).item()], rel=1e-5)
+
+
+def test_fuse_linear_takes_a_head_that_peft_saves(make, monkeypatch):
+    peft = pytest.importorskip("peft")
+
+    def model():
+        lora = peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=["lm_head"], task_type="CAUSAL_LM")
+        return peft.get_peft_model(tiny("phi"), lora)
+
+    stock = trained(make(Trainer, model()))
+    monkeypatch.setattr("agron_kernels.integrations._causal_loss.cross_entropy", None)
+    assert_same_weights(trained(make(model=model(), fuse_linear=True)).model, stock.model, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"state_dtype": "int8"}, "set fused_optimizer=True"),
+        ({"skip": ak.SpikeSkip()}, "set fused_optimizer=True"),
+        ({"fused_optimizer": True, "state_dtype": "int4"}, "state_dtype"),
+        ({"fused_optimizer": True, "args": {"optim": "adafactor"}}, "no optimizer for optim='adafactor'"),
+        ({"fused_optimizer": True, "args": ADAMW | {"optim_args": "amsgrad=true"}}, "takes no optim_args"),
+        ({"fused_optimizer": True, "optimizer_cls_and_kwargs": (torch.optim.SGD, {})}, "but one was given"),
+        ({"fuse_linear": True, "compute_loss_func": print}, "fuse_linear cannot be applied"),
+    ],
+)
+def test_what_cannot_be_applied_is_refused(make, options, message):
+    with pytest.raises(ValueError, match=message):
+        make(**options)
