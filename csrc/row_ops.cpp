@@ -1,5 +1,6 @@
 #include "row_ops.h"
 
+#include <numeric>
 #include <vector>
 
 #include "matrix.h"
@@ -21,7 +22,7 @@ struct Rows : Matrix {
   const float* class_weight;
   float scale, softcap;  // a softcap of 0 is none
   int64_t ignore_index, segments;
-  bool keeps_none = false;
+  const Coefficient* upstream = nullptr;  // if set, a row where it is 0 is left out, even if it holds NaN
 
   explicit Rows(py::handle fields)
       : Matrix(TensorView(fields.attr("logits"))),
@@ -33,7 +34,12 @@ struct Rows : Matrix {
         ignore_index(fields.attr("ignore_index").cast<int64_t>()),
         segments((width + kTaskElements - 1) / kTaskElements) {}
 
-  bool is_kept(int64_t row) const { return !keeps_none && (keep ? keep[row] : !target || target[row] != ignore_index); }
+  bool is_kept(int64_t row) const {
+    return (!upstream || (*upstream)[row] != 0) && (keep ? keep[row] : !target || target[row] != ignore_index);
+  }
+  float target_weight(int64_t row) const {
+    return class_weight && target && !target_is_outside(row) ? class_weight[target[row]] : 1;
+  }
   bool target_is_outside(int64_t row) const { return target && (target[row] < 0 || target[row] >= width); }
 
   // Visits every segment, in parallel and without the GIL. `index` is the number of a segment within its row. The rows
@@ -210,41 +216,51 @@ void row_grad(py::handle rows, py::handle stats, py::handle terms, py::handle ou
   write_gradient(x, Stats(stats, x.rows, terms.attr("entropy").is_none() ? kLogSum : kEntropy), terms_of, out, threads);
 }
 
-std::pair<float, float> reduced_loss(py::handle rows, py::handle loss, py::handle saved, int threads) {
+std::pair<float, float> reduced_loss(py::handle rows, py::handle loss, py::handle saved, py::handle each, int threads) {
   const bool mean = loss.attr("mean").cast<bool>();
   const auto z_weight = optional_number<double>(loss.attr("z_weight"));
   const double smoothing = loss.attr("label_smoothing").cast<double>();
   const Rows x(rows);
   const bool smooths = x.target && smoothing != 0;
   const Stats stats(saved, x.rows, smooths ? kNllSum : x.target ? kNll : kLogSumExp, kFactorCount);
+  float* of_row = each.is_none() ? nullptr : vector_of<float>(TensorView(each), Dtype::Float32, x.rows);
   write_stats(x, stats, smooths, threads);
 
   const double hit = x.target ? 1 - smoothing : 0, spread = smooths ? smoothing / x.width : 0;
-  double cross_entropy = 0, squares = 0;
+  double cross_entropy = 0, squares = 0, weights = 0;
   int64_t kept = 0;
   for (int64_t row = 0; row < x.rows; ++row) {
-    const double logsumexp = stats(kLogSumExp, row);
-    cross_entropy += (x.target ? hit * stats(kNll, row) : 0) + (smooths ? spread * stats(kNllSum, row) : 0);
-    squares += logsumexp * logsumexp;
-    kept += x.is_kept(row);
+    const double logsumexp = stats(kLogSumExp, row), weight = x.is_kept(row) ? x.target_weight(row) : 0;
+    const double own = (x.target ? hit * weight * stats(kNll, row) : 0) + (smooths ? spread * stats(kNllSum, row) : 0);
+    cross_entropy += own, squares += logsumexp * logsumexp, weights += weight, kept += x.is_kept(row);
+    if (of_row) of_row[row] = own + (z_weight ? *z_weight * logsumexp * logsumexp : 0);
   }
-  const double share = mean ? 1.0 / std::max<int64_t>(kept, 1) : 1;  // the mean of no row is 0
+  // The mean of no row is 0, and so is a weighted mean whose weights add up to 0.
+  const double z_share = mean ? 1.0 / std::max<int64_t>(kept, 1) : 1;
+  const double share = !mean || !x.class_weight ? z_share : weights == 0 ? 0 : 1 / weights;
   float* factors = stats.extras();
-  factors[kSoftmaxFactor] = x.target ? share : 0, factors[kZFactor] = 2 * z_weight.value_or(0) * share;
+  factors[kSoftmaxFactor] = x.target ? share : 0, factors[kZFactor] = 2 * z_weight.value_or(0) * z_share;
   factors[kOnehotFactor] = -hit * share, factors[kUniformFactor] = -spread * share;
-  const double z_term = z_weight ? *z_weight * squares * share : 0;
+  if (x.class_weight) {
+    factors[kSoftmaxFactor] =
+        smooths ? spread * share * std::accumulate(x.class_weight, x.class_weight + x.width, 0.0) : 0;
+  }
+  const double z_term = z_weight ? *z_weight * squares * z_share : 0;
   return {cross_entropy * share + z_term, z_term};
 }
 
 void reduced_loss_grad(py::handle rows, py::handle saved, py::handle upstream, py::handle out, int threads) {
   Rows x(rows);
   const Stats stats(saved, x.rows, kLogSumExp, kFactorCount);
-  const float g = *vector_of<float>(TensorView(upstream), Dtype::Float32, 1);
-  x.keeps_none = g == 0;  // the gradient is then 0 even where a row holds NaN
+  require(!upstream.is_none(), "expected an upstream gradient");
+  const Coefficient of_row(upstream, x.rows);
+  x.upstream = &of_row;
   const float* factors = stats.extras();
   const auto terms_of = [&](int64_t row) {
-    const float z = factors[kZFactor] == 0 ? 0 : factors[kZFactor] * stats(kLogSumExp, row);
-    return Terms{g * (factors[kSoftmaxFactor] + z), g * factors[kOnehotFactor], g * factors[kUniformFactor], 0};
+    const float g = of_row[row], z = factors[kZFactor] == 0 ? 0 : factors[kZFactor] * stats(kLogSumExp, row);
+    const float onehot = factors[kOnehotFactor] * x.target_weight(row);
+    const float softmax = factors[kSoftmaxFactor] - (x.class_weight ? onehot : 0);
+    return Terms{g * (softmax + z), g * onehot, g * factors[kUniformFactor], 0};
   };
   write_gradient(x, stats, terms_of, out, threads);
 }

@@ -23,8 +23,8 @@ py::object rows_signature(py::handle logits, py::handle keep, py::handle target,
 void row_stats(py::handle rows, py::handle stats, int threads, bool with_nll_sum);
 void row_grad(py::handle rows, py::handle stats, py::handle terms, py::handle out, int threads);
 
-// Fills `saved`, and returns the loss and its z term.
-std::pair<float, float> reduced_loss(py::handle rows, py::handle loss, py::handle saved, int threads);
+// Fills `saved` and, unless that is None, `each` with the loss of each row. Returns the loss and its z term.
+std::pair<float, float> reduced_loss(py::handle rows, py::handle loss, py::handle saved, py::handle each, int threads);
 void reduced_loss_grad(py::handle rows, py::handle saved, py::handle upstream, py::handle out, int threads);
 
 }  // namespace agron

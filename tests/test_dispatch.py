@@ -29,7 +29,7 @@ def _fresh_choice():
 def use_every_primitive(backend):
     model = torch.nn.Linear(3, 4)
     accumulator = ak.GradAccumulator(model.parameters(), 1, backend=backend)
-    accumulator.backward(ak.z_loss(model(torch.ones(2, 3)), reduction="none", backend=backend).sum())
+    accumulator.backward(ak.logsumexp(model(torch.ones(2, 3)), backend=backend).sum())
     accumulator.flush()
     ak.z_loss(model(torch.ones(2, 3)), backend=backend).backward()
     ak.clip_grad_norm_(model.parameters(), 1.0, backend=backend)

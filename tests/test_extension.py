@@ -88,16 +88,16 @@ def test_the_buffer_refuses(make):
 
 @bad_tensors
 def test_the_row_kernels_refuse(make):
-    def row_grad(logits, keep, target, class_weight, stats, softmax, onehot, uniform, out):
-        C.row_grad(Rows(logits, keep, target, class_weight), stats, Terms(softmax, onehot, uniform), out, 2)
+    def row_grad(logits, keep, target, class_weight, stats, softmax, onehot, uniform, entropy, out):
+        C.row_grad(Rows(logits, keep, target, class_weight), stats, Terms(softmax, onehot, uniform, entropy), out, 2)
 
     rows = {"logits": torch.ones(1, 3, 4), "keep": torch.ones(3).bool(), "target": torch.ones(3).long()}
     rows["class_weight"] = torch.ones(4)
     good = rows | {name: torch.ones(3) for name in Terms._fields}
-    good |= {"stats": torch.ones(3, 3), "out": torch.ones(1, 3, 4)}
+    good |= {"stats": torch.ones(7, 3), "out": torch.ones(1, 3, 4)}
     row_grad(**good)
     for name, argument in good.items():
-        if not (name == "stats" and make is BAD["smaller"]):  # two statistics suffice
+        if not (name == "stats" and make is BAD["smaller"]):  # the last statistic is not needed
             with pytest.raises(C.Irregular):
                 row_grad(**good | {name: make(argument.shape)})
     with pytest.raises(C.Irregular):
@@ -108,7 +108,7 @@ def test_the_row_kernels_refuse(make):
 @pytest.mark.parametrize("masked", [False, True])
 def test_the_reduced_loss_refuses(flaw, masked):
     def forward(saved, **rows):
-        C.reduced_loss(Rows(**rows), ReducedLoss(mean=True, z_weight=0.1), saved, 2)
+        C.reduced_loss(Rows(**rows), ReducedLoss(mean=True, z_weight=0.1), saved, None, 2)
 
     def backward(saved, upstream, out, **rows):
         C.reduced_loss_grad(Rows(**rows), saved, upstream, out, 2)

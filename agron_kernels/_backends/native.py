@@ -58,7 +58,10 @@ def pair_grad(pair: Pair, stats: Tensor, softmax: Tensor, factor: Tensor, out: T
 def reduced_loss(rows: Rows, loss: ReducedLoss) -> tuple[Tensor, Tensor | None, Tensor]:
     size = loss.stat_count(rows) * (rows.logits.numel() // rows.logits.shape[-1]) + FACTOR_COUNT
     saved = torch.empty(size, dtype=torch.float32, device=_CPU)
-    value, z_term = extension.module.reduced_loss(rows, loss, saved, _threads())
+    each = torch.empty(rows.logits.shape[:-1], dtype=torch.float32, device=_CPU) if loss.each else None
+    value, z_term = extension.module.reduced_loss(rows, loss, saved, each, _threads())
+    if each is not None:
+        return each, None, saved
     z_term = torch.scalar_tensor(z_term, dtype=torch.float32, device=_CPU) if loss.wants_z_term else None
     return torch.scalar_tensor(value, dtype=torch.float32, device=_CPU), z_term, saved
 

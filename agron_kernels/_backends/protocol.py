@@ -130,12 +130,16 @@ class ReducedLoss(NamedTuple):
         (1 - label_smoothing) * NLL + label_smoothing / V * NLL_SUM + z_weight * LOGSUMEXP ** 2
 
     Without a target there is only the last term. The mean of no row is 0.
+
+    Only on the CPU may it have `each`, or rows with class weights. Those also multiply NLL by the target's weight, and
+    the mean of the first two terms then divides by the sum of these weights.
     """
 
     mean: bool
     z_weight: Scalar | None = None
     label_smoothing: float = 0.0
     wants_z_term: bool = False
+    each: bool = False  # the result is the loss of each row, shaped as the rows are, without a z term beside it
 
     def stat_count(self, rows: Rows) -> int:
         """How many of `Stat` this loss needs."""
@@ -143,7 +147,10 @@ class ReducedLoss(NamedTuple):
 
 
 class Factor(enum.IntEnum):
-    """The numbers that turn the upstream gradient g of a `ReducedLoss` into the `Terms` of each row."""
+    """The numbers that turn the upstream gradient g of a `ReducedLoss` into the `Terms` of each row.
+
+    With class weights, onehot is also multiplied by the target's weight, and then subtracted from softmax.
+    """
 
     SOFTMAX = 0  # softmax = g * (SOFTMAX + Z * logsumexp); where Z is 0, the logsumexp is not used
     Z = 1
@@ -305,8 +312,8 @@ class Backend(Protocol):
     def row_grad(self, rows: Rows, stats: Tensor, terms: Terms, out: Tensor) -> None:
         """Write the gradient that `terms` describes, times the slope of scale and softcap, to `out`.
 
-        The softmax is `exp((x - max) - log_sum)`, from the contiguous `stats`. `out` has the shape and dtype of the
-        logits and a layout that `Rows` allows. It may be the logits themselves.
+        The softmax is `exp((x - max) - log_sum)`, from the contiguous `stats`, which have NLL if there is a target.
+        `out` has the shape and dtype of the logits and a layout that `Rows` allows. It may be the logits themselves.
         """
 
     def pair_stats(self, pair: Pair) -> Tensor:
@@ -319,7 +326,7 @@ class Backend(Protocol):
         """Write `softmax * p + factor * direction`, times the slope of scale and softcap, as `row_grad` would."""
 
     def reduced_loss(self, rows: Rows, loss: ReducedLoss) -> tuple[Tensor, Tensor | None, Tensor]:
-        """`row_stats` and the whole loss in one call, for rows without class weights. The sums are float64.
+        """`row_stats` and the whole loss in one call. The sums are float64.
 
         Returns the 0-d loss, its 0-d z term if that is wanted, and a vector to save for `reduced_loss_grad`. The vector
         holds the flattened statistics, followed by one number for each `Factor`.
@@ -329,9 +336,9 @@ class Backend(Protocol):
         """
 
     def reduced_loss_grad(self, rows: Rows, saved: Tensor, upstream: Tensor, out: Tensor) -> None:
-        """`row_grad` for that loss, given its 0-d upstream gradient in the dtype of `saved`.
+        """`row_grad` for that loss, given its contiguous upstream gradient in the dtype of `saved`.
 
-        If that is 0, no row is read and the gradient is 0.
+        Where that is 0, no row is read and the gradient is 0.
         """
 
     def norm(

@@ -54,7 +54,8 @@ class CausalLoss:
             shift_labels = nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
         target = shift_labels.reshape(logits.shape[:-1]).to(logits.device)
         reduction, logs_z = "mean" if num_items_in_batch is None else "sum", self.z_totals is not None
-        options = self.options() | {"ignore_index": ignore_index, "reduction": reduction, "return_z_loss": logs_z}
+        options = self.options()
+        options.update(ignore_index=ignore_index, reduction=reduction, return_z_loss=logs_z)
         if isinstance(logits, DeferredLogits):
             loss = logits.cross_entropy(target, **options)
         else:

@@ -74,17 +74,19 @@ def z_loss(
     checks.not_jit_traced()
     plan, logits = None, logits if dim is None else _arguments.classes_last("logits", logits, dim)
     if vocab_group is None and not torch.compiler.is_compiling():  # a compiler fuses the small ops of an objective
-        plan = _reduced_loss.find_plan(logits, mask, None, None, weight, backend, reduction, dim)
+        plan = _reduced_loss.find_plan(logits, mask, None, None, None, weight, backend, reduction, dim)
         if plan.name:
-            return _reduced_loss.apply(logits, (plan, mask, None))
+            return _reduced_loss.apply(logits, (plan, mask, None, None))
     logits, group = _vocabulary.local_logits("logits", logits, vocab_group)
     weight = checks.scalar("weight", weight, checks.NON_NEGATIVE)
     if mask is not None:
         mask = _arguments.checked_mask(_vocabulary.whole(mask), logits.shape[:-1], logits.device)
         _arguments.warn_if_dim_1_fits(logits, dim)
     reduction = _arguments.check_reduction(reduction)
-    if plan and group is None and _reduced_loss.covers(logits, reduction, weight):
-        return _reduced_loss.run(plan, Rows(logits, mask), ReducedLoss(reduction == "mean", weight), False, backend)
+    if plan and group is None:
+        rows, reduced = Rows(logits, mask), ReducedLoss(reduction == "mean", weight, each=reduction == "none")
+        if _reduced_loss.covers(plan, rows, reduced, backend):
+            return _reduced_loss.run(plan, rows, reduced, False, backend)
     _, loss = RowLoss.apply(logits, None, _criterion.for_z_loss(logits, weight, mask, reduction, group), False, backend)
     return _shaped(loss, logits)
 
@@ -135,13 +137,13 @@ def cross_entropy(
     inplace, plan = bool(inplace_backward) and _may_overwrite(), None
     if dim is not None:
         logits = _arguments.classes_last("logits", logits, dim)
-    if weight is None and vocab_group is None and not torch.compiler.is_compiling():
+    if vocab_group is None and not torch.compiler.is_compiling():
         plan = _reduced_loss.find_plan(
-            logits, None, target, ignore_index, z_weight, backend,
+            logits, None, target, weight, ignore_index, z_weight, backend,
             reduction, label_smoothing, softcap, return_z_loss, inplace, dim,
         )  # fmt: skip
         if plan.name:
-            return _reduced_loss.apply(logits, (plan, None, target))
+            return _reduced_loss.apply(logits, (plan, None, target, weight))
     local, group = _vocabulary.local_logits("logits", logits, vocab_group)
     options = _arguments.checked_options(ignore_index, reduction, label_smoothing, z_weight, softcap)
     weight, soft = _vocabulary.own_weights(weight, logits.shape[-1], local.shape[-1], group), None
@@ -154,12 +156,14 @@ def cross_entropy(
         target = _vocabulary.whole(target)
         _arguments.check_labels(target, weight, local.shape[:-1], local.shape[-1], local.device)
         _arguments.warn_if_dim_1_fits(logits, dim)
-        if plan and group is None and _reduced_loss.covers(local, reduction, options.z_weight):
+        if plan and group is None:
             if target.dtype is not torch.int64:
                 target = _rows.readable("target", target).long()
-            rows = Rows(local, target=target, softcap=options.softcap, ignore_index=options.ignore_index)
-            reduced = ReducedLoss(reduction == "mean", options.z_weight, options.label_smoothing, bool(return_z_loss))
-            return _reduced_loss.run(plan, rows, reduced, inplace, backend)
+            rows = Rows(local, None, target, weight, options.softcap, options.ignore_index)
+            settings = options.z_weight, options.label_smoothing, bool(return_z_loss)
+            reduced = ReducedLoss(reduction == "mean", *settings, each=reduction == "none")
+            if _reduced_loss.covers(plan, rows, reduced, backend):
+                return _reduced_loss.run(plan, rows, reduced, inplace, backend)
         criterion = _criterion.for_cross_entropy(local, local.shape[-1], target, weight, options, group)
     stats, loss = RowLoss.apply(local, soft, criterion, inplace, backend)
     if return_z_loss:

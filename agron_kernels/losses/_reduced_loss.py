@@ -48,7 +48,7 @@ def _kept_plan(signature: Hashable, *settings: Hashable) -> LossPlan:
 
 
 def find_plan(
-    logits: Any, mask: Any, target: Any, ignore_index: Any, z_weight: Any, backend: Any, *rest: Any
+    logits: Any, mask: Any, target: Any, weight: Any, ignore_index: Any, z_weight: Any, backend: Any, *rest: Any
 ) -> LossPlan:
     """The plan of earlier calls like this one, or a blank plan. `rest` are all the other settings.
 
@@ -57,18 +57,24 @@ def find_plan(
     module = extension.module
     if module is None or type(z_weight) is not float or torch_compat.is_make_fx_tracing():
         return LossPlan()
-    if not (signature := module.rows_signature(logits, mask, target, ignore_index)):
+    if not (signature := module.rows_signature(logits, mask, target, ignore_index, weight)):
         return LossPlan()
+    if weight is not None:
+        rest += weight.shape, weight.requires_grad
     try:
         return _kept_plan(signature, ignore_index, z_weight, backend or dispatch.requested(backend), *rest)
     except TypeError:  # an unhashable setting, which the checks will refuse
         return LossPlan()
 
 
-def covers(logits: Tensor, reduction: str, z_weight: Any) -> bool:
-    """Whether a loss without class weights or a sharded vocabulary can take this path."""
-    is_plain = not isinstance(z_weight, Tensor) or type(z_weight) in dispatch.PLAIN_TYPES
-    return reduction != "none" and is_plain and logits.numel() > 0
+def covers(plan: LossPlan, rows: Rows, loss: ReducedLoss, backend: str | None) -> bool:
+    """Whether a loss without a sharded vocabulary can take this path."""
+    if loss.each or rows.class_weight is not None:
+        # The signature vouches that the weights are float32, and that nothing will be reshaped.
+        is_native = plan.signature and dispatch.choose(dispatch.requested(backend), rows.logits, "logits") == "native"
+        return bool(is_native) and not (loss.each and loss.wants_z_term)
+    is_plain = not isinstance(loss.z_weight, Tensor) or type(loss.z_weight) in dispatch.PLAIN_TYPES
+    return is_plain and rows.logits.numel() > 0
 
 
 def run(plan: LossPlan, rows: Rows, loss: ReducedLoss, inplace: bool, backend: str | None) -> Any:
@@ -78,21 +84,24 @@ def run(plan: LossPlan, rows: Rows, loss: ReducedLoss, inplace: bool, backend: s
         loss = loss._replace(z_weight=place(loss.z_weight.resolve_neg(), rows.logits.device))
     plan.loss, plan.softcap, plan.ignore_index = loss, rows.softcap, rows.ignore_index
     plan.inplace, plan.backend = inplace, backend
-    return _Function.apply(rows.logits, (plan, rows.keep, rows.target))
+    return _Function.apply(rows.logits, (plan, rows.keep, rows.target, rows.class_weight))
 
 
 class _Function(torch.autograd.Function):
     """Returns the loss or, if its z term is wanted, both. Each argument costs host time, so most come in a tuple."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, call: tuple[LossPlan, Tensor | None, Tensor | None]) -> Any:
-        plan, keep, target = call
-        name, rows = plan.name, _new_rows((logits, keep, target, None, plan.softcap, plan.ignore_index, plan.memo, 1.0))
+    def forward(ctx: Any, logits: Tensor, call: tuple[LossPlan, Any, Any, Any]) -> Any:
+        plan, keep, target, weight = call
+        name, rows = (
+            plan.name,
+            _new_rows((logits, keep, target, weight, plan.softcap, plan.ignore_index, plan.memo, 1.0)),
+        )
         if name is None:
             name, rows = _rows.prepare(rows, plan.backend, check_range=True)
             plan.name = None if name == "reference" else name  # a fallback is looked at again on each call
         value, z_term, saved = dispatch.implementation(name).reduced_loss(rows, plan.loss)
-        ctx.save_for_backward(logits, rows.keep, rows.target, saved)
+        ctx.save_for_backward(logits, rows.keep, rows.target, weight, saved)
         ctx.plan = plan
         ctx.set_materialize_grads(False)
         if z_term is None:
@@ -102,19 +111,27 @@ class _Function(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor | None, *_: Any) -> Any:
-        logits, keep, target, saved = ctx.saved_tensors
+        logits, keep, target, weight, saved = ctx.saved_tensors
         if upstream is None:
             return None, None
         plan = ctx.plan
-        name, rows = plan.name, _new_rows((logits, keep, target, None, plan.softcap, plan.ignore_index, plan.memo, 1.0))
+        name, rows = (
+            plan.name,
+            _new_rows((logits, keep, target, weight, plan.softcap, plan.ignore_index, plan.memo, 1.0)),
+        )
         if torch.is_grad_enabled() or torch.compiler.is_compiling() or torch_compat.is_make_fx_tracing():
             return _recordable_gradient(rows, saved, upstream, plan.backend), None
         # Saved-tensor hooks may have changed the layout since forward, and a storage may have been freed.
         module = extension.module if name and plan.signature else None
-        if module is None or module.rows_signature(logits, keep, target, None, saved, upstream) != plan.signature:
+        if (
+            module is None
+            or module.rows_signature(logits, keep, target, None, weight, saved, upstream) != plan.signature
+        ):
             if _rows.is_opaque(upstream):
                 return _recordable_gradient(rows, saved, upstream, plan.backend), None
             memory.check_storage("the upstream gradient", upstream)
+            if weight is not None:
+                rows = rows._replace(class_weight=_rows.readable("weight", weight).to(upstream.dtype))
             name, rows = _rows.prepare(rows._replace(memo=None), plan.backend, check_range=False)
             saved, upstream = _rows.contiguous(saved.to(upstream.dtype)), _rows.contiguous(upstream)
         grad, out = _rows.gradient_memory(logits, rows.logits, plan.inplace)
@@ -123,11 +140,12 @@ class _Function(torch.autograd.Function):
 
 
 apply = torch_compat.quick_apply(_Function)
-"""`apply(logits, (plan, mask, target))` runs a plan that has been filled in."""
+"""`apply(logits, (plan, mask, target, class_weight))` runs a plan that has been filled in."""
 
 
 def _recordable_gradient(rows: Rows, saved: Tensor, upstream: Tensor, backend: str | None) -> Tensor:
     """The gradient by way of its terms, from ops that autograd, `vmap` or a tracer can follow."""
     stats = saved[:-FACTOR_COUNT].view(-1, rows.logits.numel() // rows.logits.shape[-1])
     terms_of = functools.partial(reference.reduced_loss_terms, rows, saved)
+    upstream = upstream.reshape(-1) if upstream.ndim > 1 else upstream
     return _row_loss.gradient(rows, stats, upstream, terms_of, inplace=False, backend=backend)

@@ -95,6 +95,13 @@ def row_grad(rows: Rows, stats: Tensor, terms: Terms, out: Tensor) -> None:
     out.copy_(gradient(rows, stats, terms))
 
 
+def _target_weights(rows: Rows) -> Tensor:
+    """Those of rows that are left out are 0."""
+    assert rows.target is not None and rows.class_weight is not None
+    weights, keep = rows.class_weight[rows.target.reshape(-1).clamp(0, len(rows.class_weight) - 1)], kept_rows(rows)
+    return weights if keep is None else torch.where(keep, weights, 0)
+
+
 def reduced_loss(rows: Rows, loss: ReducedLoss) -> tuple[Tensor, Tensor | None, Tensor]:
     stats, keep = row_stats(rows, loss.stat_count(rows)), kept_rows(rows)
     wide = stats.to(widest_dtype(stats.device))
@@ -102,29 +109,39 @@ def reduced_loss(rows: Rows, loss: ReducedLoss) -> tuple[Tensor, Tensor | None, 
     if loss.mean:
         share = share / (stats.shape[1] if keep is None else keep.count_nonzero().clamp(min=1))
 
-    z_term = z_factor = zero
+    z_terms, z_factor = torch.zeros_like(wide[0]), zero
     if loss.z_weight is not None:
-        z_term, z_factor = loss.z_weight * wide[Stat.LOGSUMEXP].square().sum() * share, 2 * share * loss.z_weight
-    value, factors = z_term, [zero, z_factor, zero, zero]
+        z_terms, z_factor = loss.z_weight * wide[Stat.LOGSUMEXP].square() * share, 2 * share * loss.z_weight
+    values, factors = z_terms, [zero, z_factor, zero, zero]
     if rows.target is not None:
         hit, spread = 1 - loss.label_smoothing, loss.label_smoothing / rows.logits.shape[-1]
-        value = value + hit * wide[Stat.NLL].sum() * share
-        if loss.label_smoothing:
-            value = value + spread * wide[Stat.NLL_SUM].sum() * share
-        factors = [share, z_factor, -hit * share, -spread * share]
+        nll, softmax = wide[Stat.NLL], share
+        if rows.class_weight is not None:
+            weights = _target_weights(rows).to(wide.dtype)
+            share = torch.where(weights.sum() == 0, 0, 1 / weights.sum()) if loss.mean else share
+            nll, softmax = nll * weights, spread * share * rows.class_weight.sum() if spread else zero
+        values = values + (hit * nll + spread * wide[Stat.NLL_SUM] if spread else nll) * share
+        factors = [softmax, z_factor, -hit * share, -spread * share]
     saved = torch.cat([stats.flatten(), torch.stack(factors).to(stats.dtype)])
-    return value.to(stats.dtype), z_term.to(stats.dtype, copy=True) if loss.wants_z_term else None, saved
+    value = values.view(rows.logits.shape[:-1]) if loss.each else values.sum()
+    return value.to(stats.dtype, copy=True), z_terms.sum().to(stats.dtype) if loss.wants_z_term else None, saved
 
 
 def reduced_loss_terms(rows: Rows, saved: Tensor, stats: Tensor, upstream: Tensor) -> Terms:
     """The terms of a reduced loss. `stats` comes apart from `saved`, so that a caller can differentiate through it."""
     factors = saved[-FACTOR_COUNT:]
     z = factors[Factor.Z] * torch.where(factors[Factor.Z] == 0, 0, stats[Stat.LOGSUMEXP])
-    onehot = None if rows.target is None else upstream * factors[Factor.ONEHOT]
-    return Terms(upstream * (factors[Factor.SOFTMAX] + z), onehot, upstream * factors[Factor.UNIFORM])
+    softmax, onehot = factors[Factor.SOFTMAX], factors[Factor.ONEHOT]
+    if rows.class_weight is not None:
+        onehot = onehot * _target_weights(rows)
+        softmax = softmax - onehot
+    return Terms(
+        upstream * (softmax + z), None if rows.target is None else upstream * onehot, upstream * factors[Factor.UNIFORM]
+    )
 
 
 def reduced_loss_grad(rows: Rows, saved: Tensor, upstream: Tensor, out: Tensor) -> None:
     stats = saved[:-FACTOR_COUNT].view(-1, rows.logits.numel() // rows.logits.shape[-1])
+    upstream = upstream.flatten() if upstream.ndim else upstream
     rows = only_where(rows, upstream != 0)
     row_grad(rows, stats, reduced_loss_terms(rows, saved, stats, upstream), out)

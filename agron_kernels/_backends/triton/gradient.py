@@ -66,6 +66,7 @@ def _row_terms(
         nll = tl.load(stats + _NLL * rows + row, kept, 0.0)
         # `a * p + b`. Where p is nearly 1, a and b cancel first, so that the rest keeps its digits.
         at_target = tl.where(nll < CURVE_RANGE, (a + b) + a * (curve(-nll) - nll), a * exp(-nll) + b)
+        hit = tl.where(b == 0, -1, hit)  # the target may lie in another shard, and NLL is then not this class's
     smoothing: tl.tuple = ()
     if uniform is not None:
         smoothing = (tl.load(uniform + row * uniform_stride, kept, 0.0) * tl.load(factors + 3, is_reduced, 1.0),)

@@ -136,17 +136,27 @@ class CrossEntropy(Loss):
 
 
 class BareCrossEntropy(Loss):
-    """Cross-entropy without z-loss, so that the baseline is a single call into PyTorch's C++."""
+    """Cross-entropy with only PyTorch's options, so that the baseline is a single call into its C++."""
 
-    def __init__(self, shapes: Sequence[Shape], dtype: torch.dtype, device: torch.device):
+    def __init__(
+        self, shapes: Sequence[Shape], dtype: torch.dtype, device: torch.device, weighted: bool = False, **options: Any
+    ):
         super().__init__(shapes, dtype, device)
-        self.target = self.targets(*shapes[0])
+        self.target, self.options = self.targets(*shapes[0]), options
+        self.weight = self.random([shapes[0][1:]], dtype, lambda normal: 0.5 + normal.abs())[0] if weighted else None
 
     def ours(self, backend: str | None) -> Run:
-        return self.differentiate(lambda logits: ak.cross_entropy(logits, self.target, backend=backend))
+        options = self.options | {"backend": backend}
+        return self.differentiate(lambda logits: _total(ak.cross_entropy(logits, self.target, self.weight, **options)))
 
     def formula(self, *leaves: Tensor) -> Tensor:
-        return F.cross_entropy(leaves[0], self.target.to(leaves[0].device))
+        (logits,) = leaves
+        weight = None if self.weight is None else self.weight.to(logits)
+        return _total(F.cross_entropy(logits, self.target.to(logits.device), weight, **self.options))
+
+
+def _total(loss: Tensor) -> Tensor:
+    return loss.mean() if loss.ndim else loss
 
 
 class CrossEntropyWithOptions(CrossEntropy):

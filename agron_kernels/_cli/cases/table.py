@@ -93,6 +93,11 @@ _LOGSUMEXP = Op("logsumexp", "logsumexp", losses.LogSumExp)
 _Z_LOSS = Op("z_loss", "z-loss", losses.ZLoss)
 _CROSS_ENTROPY = Op("cross_entropy", "cross-entropy + z", losses.CrossEntropy)
 _BARE_CROSS_ENTROPY = Op("cross_entropy", "cross-entropy", losses.BareCrossEntropy)
+_ONE_OPTION = [
+    _BARE_CROSS_ENTROPY.but("cross-entropy, smoothing", label_smoothing=0.1),
+    _BARE_CROSS_ENTROPY.but("cross-entropy, class weights", weighted=True),
+    _BARE_CROSS_ENTROPY.but("cross-entropy, no reduction", reduction="none"),
+]
 _ALL_OPTIONS = Op("cross_entropy", "cross-entropy, options", losses.CrossEntropyWithOptions)
 _LINEAR = Op("linear_cross_entropy", "linear + cross-entropy", losses.LinearCrossEntropy)
 _TOKENS = Op("token_stats", "logprob + entropy", post_training.TokenStats)
@@ -236,6 +241,7 @@ def _against_peers(sizes: _Sizes) -> list[Row]:
         *(Row("Post-training", Kind.SPEED, case, target) for case, target in post),
         *(Row("Optimizers", Kind.SPEED, case, target, uncompiled_target=True) for case, target in uncompiled),
         *(Row("Small inputs", Kind.SPEED, case, 1.0) for case in small),
+        *(Row("Small inputs", Kind.SPEED, Case(op, _logits(8, 1000)), 0.7) for op in _ONE_OPTION),
         *(Row("Algorithm hooks", Kind.SPEED, case, None) for case in hooked),
     ]
 
