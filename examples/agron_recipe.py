@@ -1,4 +1,4 @@
-"""All eight algorithms train a tiny Llama on the bytes of Python's own reference manual.
+"""Ten of Agron's algorithms train a tiny Llama on the bytes of Python's own reference manual.
 
 python examples/agron_recipe.py
 """
@@ -35,9 +35,11 @@ def main(steps: int = 100) -> list[float]:
         algorithms.Curriculum(start_ratio=0.5),
         algorithms.ActivationCheckpointing(),
         algorithms.GradientAccumulation(steps=2, weight_by_tokens=True),
+        algorithms.LabelSmoothing(epsilon=0.05),  # before the z-loss, which it would otherwise discard
         algorithms.ZLoss(weight=1e-4, ignore_padding=True),
         algorithms.GradientClip(max_norm=1.0),
         algorithms.GradientNoise(sigma=1e-4),  # straight after the clip, so that the two run as one op
+        algorithms.WeightDecaySchedule(start=0.0, end=0.1),
         ema,
     ]
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3)

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from .._core import checks, distributed
 from ..clip import grad_norm
 from ..train_step._statistics import StatisticsGuard
-from ._protocol import AlgorithmContext, BaseAlgorithm, Batch, forward
+from ._protocol import AlgorithmContext, BaseAlgorithm, Batch, base_classes, forward, overrides
 from ._registry import build_algorithm
 
 # Skipped steps do not count towards max_steps, so without this limit a diverged model would train for ever.
@@ -42,7 +42,7 @@ def fit(
         optimizer: any optimizer that needs no closure.
         data: an iterable of dicts or, with `batch_size`, a dataset. It is repeated as often as needed, and an empty
             pass ends the run. Under DDP, each rank passes its own share.
-        algorithms: instances or names. Their hooks run in this order.
+        algorithms: instances, ours or Agron's own, or names. Their hooks run in this order.
         max_steps: the number of optimizer steps to take.
         scheduler: its `step()` is called after each optimizer step.
         batch_size: makes batches from the dataset, in the order of the context's `sampler` if an algorithm sets one.
@@ -92,8 +92,9 @@ class _Run:
         given = [algorithms] if isinstance(algorithms, str) else algorithms
         self._algorithms = [build_algorithm(a) if isinstance(a, str) else a for a in given]
         for i, algorithm in enumerate(self._algorithms):
-            checks.instance(f"algorithms[{i}]", algorithm, BaseAlgorithm)
-        drivers = [a for a in self._algorithms if type(a).train_step is not BaseAlgorithm.train_step]
+            if not isinstance(algorithm, base_classes()):
+                raise TypeError(f"algorithms[{i}] must be a BaseAlgorithm or a name, got {type(algorithm).__name__}")
+        drivers = [a for a in self._algorithms if overrides(a, "train_step")]
         if len(drivers) > 1:
             names = " and ".join(type(driver).__name__ for driver in drivers)
             raise ValueError(f"only one algorithm may drive the step by overriding train_step, but {names} do")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -123,6 +124,17 @@ class BaseAlgorithm(DefaultStep):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Load what `state_dict` returned."""
+
+
+def base_classes() -> tuple[type, ...]:
+    """Our base class, and Agron's if the program has imported it."""
+    host = sys.modules.get("agron_nets.algorithms.base")
+    return (BaseAlgorithm,) if host is None else (BaseAlgorithm, host.BaseAlgorithm)
+
+
+def overrides(algorithm: Any, hook: str) -> bool:
+    """Whether an algorithm, ours or Agron's, has its own version of a hook."""
+    return all(getattr(type(algorithm), hook) is not getattr(base, hook) for base in base_classes())
 
 
 def compose_loss(

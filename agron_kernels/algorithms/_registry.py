@@ -10,8 +10,15 @@ from ._averaging import EMA
 from ._checkpointing import ActivationCheckpointing
 from ._clip import GradientClip
 from ._curricula import Curriculum, DifficultyCurriculum
+from ._distillation import Distillation
+from ._dpo import DPO
+from ._mixup import Mixup
 from ._noise import GradientNoise
 from ._protocol import BaseAlgorithm
+from ._sam import SAM
+from ._slow_weights import SWA, Lookahead
+from ._smoothing import LabelSmoothing
+from ._weight_decay import WeightDecaySchedule
 from ._z_loss import ZLoss
 
 CLASSES: dict[str, type[BaseAlgorithm]] = {
@@ -20,10 +27,18 @@ CLASSES: dict[str, type[BaseAlgorithm]] = {
         ActivationCheckpointing,
         Curriculum,
         DifficultyCurriculum,
+        Distillation,
+        DPO,
         EMA,
         GradientAccumulation,
         GradientClip,
         GradientNoise,
+        LabelSmoothing,
+        Lookahead,
+        Mixup,
+        SAM,
+        SWA,
+        WeightDecaySchedule,
         ZLoss,
     )
 }

@@ -54,7 +54,7 @@ class ZLoss(Builtin):
             mask: Tensor | None = _labelled(batch, logits)
         else:
             mask = _unpadded(batch, logits) if self.ignore_padding else None
-        return loss + z_loss(logits, self.weight, mask=mask, backend=self.backend)
+        return loss + z_loss(logits, self.weight, mask=mask, dim=-1, backend=self.backend)
 
 
 def _labelled(batch: Batch, logits: Tensor) -> Tensor:

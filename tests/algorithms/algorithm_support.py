@@ -25,8 +25,11 @@ class TinyLM(nn.Module):
         for p in self.parameters():
             nn.init.normal_(p, std=0.5, generator=generator)
 
-    def forward(self, input_ids, labels=None, gain=1.0, **_):
-        logits = self.head(self.embed(input_ids))
+    def get_input_embeddings(self):
+        return self.embed
+
+    def forward(self, input_ids=None, labels=None, gain=1.0, inputs_embeds=None, **_):
+        logits = self.head(self.embed(input_ids) if inputs_embeds is None else inputs_embeds)
         if labels is None:
             return {"loss": None, "logits": logits}
         loss = F.cross_entropy(logits[:, :-1].flatten(0, 1).float(), labels[:, 1:].flatten())
@@ -42,6 +45,13 @@ def batches(count, length=8, seed=1):
         mask = torch.arange(length) < torch.tensor([[length], [2 + i % (length - 2)]])
         result.append({"input_ids": ids, "attention_mask": mask.long(), "labels": ids.masked_fill(~mask, -100)})
     return result
+
+
+def pairs(count):
+    """Batches for DPO, whose two sides differ in length."""
+    sides = {"chosen": batches(count, 8, seed=2), "rejected": batches(count, 6, seed=3)}
+    keys = "input_ids", "attention_mask"
+    return [{f"{side}_{key}": own[i][key] for side, own in sides.items() for key in keys} for i in range(count)]
 
 
 def joined(parts):

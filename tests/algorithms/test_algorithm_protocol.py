@@ -1,4 +1,4 @@
-"""What all eight algorithms have in common."""
+"""What all algorithms have in common."""
 
 import copy
 import math
@@ -13,7 +13,7 @@ from algorithm_support import TinyLM, assert_same_weights, batches, sgd, through
 from agron_kernels import algorithms
 from agron_kernels.algorithms import AlgorithmContext, BaseAlgorithm, build_algorithm, compose_loss, fit
 
-EIGHT = {
+ALL = {
     "gradient_clip": ("GradientClip", "stability", {"max_norm": 1.0, "norm_type": 2.0, "clip_values": 0.0}),
     "gradient_noise": ("GradientNoise", "stability", {"sigma": 1e-3}),
     "gradient_accumulation": ("GradientAccumulation", "stability", {"steps": 4, "weight_by_tokens": False}),
@@ -22,20 +22,29 @@ EIGHT = {
     "ema": ("EMA", "averaging", {"decay": 0.999, "warmup_steps": 0, "use_buffers": False}),
     "curriculum": ("Curriculum", "data", {"start_ratio": 0.25, "end_ratio": 1.0, "schedule": "linear"}),
     "difficulty_curriculum": ("DifficultyCurriculum", "data", {"chunk_size": 64, "easy_first": True}),
+    "label_smoothing": ("LabelSmoothing", "regularisation", {"epsilon": 0.1}),
+    "mixup": ("Mixup", "regularisation", {"alpha": 0.2}),
+    "weight_decay_schedule": ("WeightDecaySchedule", "regularisation", {"start": 0.0, "end": 0.1}),
+    "distillation": ("Distillation", "objective", {"temperature": 2.0, "alpha": 0.5}),
+    "dpo": ("DPO", "objective", {"beta": 0.1, "label_smoothing": 0.0}),
+    "sam": ("SAM", "optimisation", {"rho": 0.05, "adaptive": False}),
+    "lookahead": ("Lookahead", "optimisation", {"k": 5, "alpha": 0.5}),
+    "swa": ("SWA", "averaging", {"start_step": 100, "interval": 10}),
 }
+DRIVERS = ("gradient_accumulation", "mixup", "distillation", "dpo", "sam")
 
 
-@pytest.mark.parametrize("name", EIGHT)
+@pytest.mark.parametrize("name", ALL)
 def test_names_categories_and_defaults(name):
-    class_name, category, defaults = EIGHT[name]
+    class_name, category, defaults = ALL[name]
     algorithm = build_algorithm(f" {name.upper()} ")
     assert type(algorithm) is getattr(algorithms, class_name)
     assert (algorithm.name, algorithm.category) == (name, category) and algorithm.description
     assert {key: getattr(algorithm, key) for key in defaults} == algorithm.config == defaults
-    assert (type(algorithm).train_step is not BaseAlgorithm.train_step) == (name == "gradient_accumulation")
+    assert (type(algorithm).train_step is not BaseAlgorithm.train_step) == (name in DRIVERS)
 
 
-@pytest.mark.parametrize("name", EIGHT)
+@pytest.mark.parametrize("name", ALL)
 def test_a_state_has_a_version_and_a_newer_one_is_refused(name):
     state = through_a_file(build_algorithm(name).state_dict())
     assert state["version"] == 1
@@ -47,7 +56,7 @@ def test_a_state_has_a_version_and_a_newer_one_is_refused(name):
 @pytest.mark.parametrize(
     ("name", "argument", "value"),
     [
-        *((name, "backend", "cuda") for name in EIGHT),
+        *((name, "backend", "cuda") for name in ALL),
         ("gradient_clip", "max_norm", 0),
         ("gradient_clip", "norm_type", -1),
         ("gradient_clip", "clip_values", math.nan),
@@ -58,6 +67,18 @@ def test_a_state_has_a_version_and_a_newer_one_is_refused(name):
         ("curriculum", "schedule", "cos"),
         ("curriculum", "start_ratio", "half"),
         ("difficulty_curriculum", "chunk_size", 0),
+        ("label_smoothing", "epsilon", 1.5),
+        ("mixup", "alpha", math.nan),
+        ("weight_decay_schedule", "end", -0.1),
+        ("distillation", "teacher", "gpt2"),
+        ("distillation", "temperature", 0),
+        ("distillation", "alpha", 2),
+        ("dpo", "beta", -0.1),
+        ("dpo", "reference_model", "gpt2"),
+        ("sam", "rho", -1),
+        ("lookahead", "k", 2.5),
+        ("lookahead", "alpha", 1.5),
+        ("swa", "start_step", 0.75),
     ],
 )
 def test_a_bad_argument_is_named(name, argument, value):
@@ -66,8 +87,8 @@ def test_a_bad_argument_is_named(name, argument, value):
 
 
 def test_an_unknown_name_lists_the_known():
-    with pytest.raises(ValueError, match=r"'gradient_clip'.*got 'sam'"):
-        build_algorithm("sam")
+    with pytest.raises(ValueError, match=r"'gradient_clip'.*got 'shampoo'"):
+        build_algorithm("shampoo")
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))], ids=["deepcopy", "pickle"])
@@ -84,7 +105,7 @@ def test_a_copy_made_inside_a_window_goes_on_alike(clone):
 
     model, data = TinyLM(), batches(8)
     recipe = [build_algorithm(name) for name in ("gradient_accumulation", "gradient_clip", "gradient_noise", "ema")]
-    ctx = AlgorithmContext(model, sgd(model), extra={"algorithms": recipe, "unused": list(map(build_algorithm, EIGHT))})
+    ctx = AlgorithmContext(model, sgd(model), extra={"algorithms": recipe, "unused": list(map(build_algorithm, ALL))})
     run(ctx, data[:6])
     twin = clone(ctx)
     run(ctx, data[6:])

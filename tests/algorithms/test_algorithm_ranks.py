@@ -9,9 +9,10 @@ import torch.distributed as dist
 from algorithm_support import TinyLM, as_a_rank, batches, flat, joined, run_on_two_ranks, sgd
 from torch.nn.parallel import DistributedDataParallel
 
-from agron_kernels.algorithms import EMA, GradientAccumulation, GradientClip, GradientNoise, fit
+from agron_kernels.algorithms import EMA, SAM, SWA, GradientAccumulation, GradientClip, GradientNoise, Lookahead, fit
 
 DATA = batches(8)
+FULL = [batch | {"labels": batch["input_ids"]} for batch in DATA]  # All have as many targets.
 
 
 def train(model, data, *accumulation, seed=0):
@@ -40,6 +41,19 @@ def by_tokens_under_fsdp2(rank):
 
     model = fully_shard(TinyLM(), mesh=dist.init_device_mesh("cpu", (2,)))
     return train(model, DATA[rank::2], GradientAccumulation(2, weight_by_tokens=True), seed=rank)
+
+
+def train_with_moved_weights(model, data, adaptive):
+    fit(model, sgd(model), data, [SAM(0.5, adaptive), Lookahead(2), swa := SWA(0, 1)], max_steps=3)
+    assert swa.apply_average(model)
+    return flat(p.full_tensor() if hasattr(p, "full_tensor") else p for p in model.parameters())
+
+
+def moved_weights(rank):
+    from torch.distributed.fsdp import fully_shard
+
+    wrappers = DistributedDataParallel, lambda model: fully_shard(model, mesh=dist.init_device_mesh("cpu", (2,)))
+    return [[train_with_moved_weights(wrap(TinyLM()), FULL[rank::2], on) for wrap in wrappers] for on in (False, True)]
 
 
 def overflow_on_one_rank(rank):
@@ -80,11 +94,24 @@ def test_ranks_seeded_apart_stay_bit_equal_and_follow_one_process(ranks, scenari
     torch.testing.assert_close(first, truth)
 
 
+@pytest.mark.parametrize("adaptive", [False, True])
+def test_sam_lookahead_and_swa_follow_one_process_under_ddp_and_fsdp2(ranks, adaptive):
+    truth = train_with_moved_weights(TinyLM(), [joined(FULL[i : i + 2]) for i in (0, 2, 4)], adaptive)
+    for results in ranks:
+        torch.testing.assert_close(results["moved_weights"][adaptive], [truth, truth])
+
+
 def test_a_window_takes_one_reduction(ranks):
     assert [results["reductions"] for results in ranks] == [2, 2]
 
 
 if __name__ == "__main__":
     as_a_rank(
-        without_accumulation, by_micro_batches, by_tokens, by_tokens_under_fsdp2, overflow_on_one_rank, reductions
+        without_accumulation,
+        by_micro_batches,
+        by_tokens,
+        by_tokens_under_fsdp2,
+        overflow_on_one_rank,
+        reductions,
+        moved_weights,
     )

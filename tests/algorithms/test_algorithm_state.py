@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from algorithm_support import StartAt, TinyLM, batches, sgd
+from algorithm_support import StartAt, TinyLM, batches, pairs, sgd
 from faults import corrupted, each_interrupt, frozen
 from torch import nn
 
@@ -72,13 +72,14 @@ def test_a_pickle_of_the_first_release_with_the_shadow_applied_restores():
     assert run.weights() == run.live
 
 
-@pytest.mark.filterwarnings("ignore:.*(checkpointing|DifficultyCurriculum)")
+@pytest.mark.filterwarnings("ignore:.*(checkpointing|DifficultyCurriculum|no teacher)")
 @pytest.mark.parametrize("name", CLASSES)
 def test_a_corrupted_state_works_or_changes_nothing(name):
     def train():
         fit(model, sgd(model, 0.01), data, [StartAt(1), algorithm], max_steps=2)
 
-    model, data, algorithm = TinyLM(), batches(1), algorithms.build_algorithm(name)
+    options = {"swa": {"start_step": 0, "interval": 1}, "lookahead": {"k": 1}}.get(name, {})
+    model, data, algorithm = TinyLM(), [batches(1)[0] | pairs(1)[0]], algorithms.build_algorithm(name, **options)
     train()
     good, refused = copy.deepcopy(algorithm.state_dict()), 0
     for description, state in corrupted(good):

@@ -1,0 +1,109 @@
+"""Mixup of token embeddings, and its loss against two sets of labels."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core import checks
+from .._core.modules import bare
+from ..losses import cross_entropy
+from ._builtin import IGNORED_LABEL, REAL, Builtin, warn_of_unused_loss_hooks
+from ._next_token import logits_of, next_labels
+from ._protocol import AlgorithmContext, Batch, DefaultStep
+
+
+class Mixup(Builtin):
+    """Trains on a blend of each sequence's embeddings with those of a random other one in the batch.
+
+        share ~ Beta(alpha, alpha)
+        loss = share * cross_entropy(logits, labels) + (1 - share) * cross_entropy(logits, the partners' labels)
+
+    Both terms come from one read of the logits. The model needs `get_input_embeddings()`, and is called with only
+    `inputs_embeds` and `attention_mask`. As in Agron, other algorithms cannot change this loss, of which it warns.
+    A batch without `input_ids` or `labels` takes a plain step.
+
+    Args:
+        alpha: the larger, the nearer each share is to a half. With 0 or less, every step is a plain one.
+        backend: "triton", "native" or "reference". None chooses for each tensor.
+
+    Example:
+        >>> class Model(nn.Embedding):
+        ...     def get_input_embeddings(self):
+        ...         return super().forward
+        ...     def forward(self, inputs_embeds, attention_mask):
+        ...         return {"logits": inputs_embeds}
+        >>> model, ids = Model.from_pretrained(torch.zeros(4, 4), freeze=False), torch.tensor([[0, 1], [2, 3]])
+        >>> ctx = ak.algorithms.AlgorithmContext(model)
+        >>> ak.algorithms.Mixup().train_step(ctx, {"input_ids": ids, "labels": ids}).detach()
+        tensor(1.3863)
+    """
+
+    name = "mixup"
+    category = "regularisation"
+    description = "Blends the embeddings of random pairs of sequences, and their losses alike."
+
+    def __init__(self, alpha: float = 0.2, *, backend: str | None = None) -> None:
+        super().__init__(backend, alpha=alpha)
+        self.alpha = checks.number("alpha", alpha, REAL)
+
+    def on_train_begin(self, ctx: AlgorithmContext) -> None:
+        """Warn of algorithms whose loss terms will have no effect."""
+        if self.alpha > 0:
+            warn_of_unused_loss_hooks(ctx, self)
+
+    def train_step(self, ctx: AlgorithmContext, batch: Batch) -> Tensor | None:
+        """Run forward and backward on the blended batch, and return its loss."""
+        ids, labels = batch.get("input_ids"), batch.get("labels")
+        if ids is None or labels is None or self.alpha <= 0:
+            return DefaultStep.train_step(self, ctx, batch)
+        if not hasattr(model := bare(ctx.model), "get_input_embeddings"):
+            raise TypeError(f"mixup needs a model with get_input_embeddings(), and {type(model).__name__} has none")
+        # These are Agron's two draws in Agron's order, so that a seed gives the same pairs and shares.
+        share = float(torch.distributions.Beta(self.alpha, self.alpha).sample())
+        partners = torch.randperm(len(ids), device=ids.device)
+        own = model.get_input_embeddings()(ids)
+        blend = own[partners].lerp(own, share)
+        logits = logits_of(ctx.model(inputs_embeds=blend, attention_mask=batch.get("attention_mask")), self.name)
+        targets = next_labels(labels, logits)
+        loss = _blended_loss(logits, targets, targets[partners], share, self.backend)
+        loss.backward()
+        return loss
+
+
+def _blended_loss(logits: Tensor, first: Tensor, second: Tensor, share: float, backend: str | None) -> Tensor:
+    """`share * cross_entropy(first) + (1 - share) * cross_entropy(second)`, for two orders of the same targets.
+
+    The loss of a second label is that of the first plus the gap between their two logits. So one cross-entropy serves
+    both, and nothing of the logits' size is made but the gradient. Soft targets would take one more such matrix.
+    """
+    if share < 0.5:  # The gap only corrects, so it gets the smaller share.
+        first, second, share = second, first, 1 - share
+    has_first, has_second = first != IGNORED_LABEL, second != IGNORED_LABEL
+    main = torch.where(has_first, first, second)
+    # A label out of range is left for the cross-entropy to report.
+    pairs = torch.stack([main, second], dim=-1).clamp(0, logits.shape[-1] - 1)
+    logits, picked = _Pick.apply(logits, pairs)
+    losses = cross_entropy(logits, main, reduction="none", dim=-1, backend=backend)
+    picked = picked.to(losses.dtype)
+    gaps = torch.where(has_second & (main != second), picked[..., 0] - picked[..., 1], 0)
+    total = share * (losses * has_first).sum() + (1 - share) * (losses * has_second + gaps).sum()
+    return total / has_first.sum().clamp(min=1)
+
+
+class _Pick(torch.autograd.Function):
+    """Returns the logits and a few of each row. Backward adds to the gradient of the former in place.
+
+    That is safe because only the cross-entropy above sees those logits, and it makes a new gradient in each backward.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(indices)
+        return logits.view_as(logits), logits.gather(-1, indices)
+
+    @staticmethod
+    def backward(ctx: Any, of_logits: Tensor, of_picked: Tensor) -> tuple[Tensor, None]:
+        return of_logits.scatter_add_(-1, ctx.saved_tensors[0], of_picked), None

@@ -1,0 +1,94 @@
+"""Sharpness-aware minimisation, as the algorithm that drives the step."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._backends.protocol import Blend
+from .._core import atomic, checks, distributed, modules
+from ..clip import grad_norm
+from ._blending import blend_, copy_
+from ._builtin import Builtin
+from ._protocol import AlgorithmContext, Batch, forward
+
+_NORM_EPSILON = 1e-12
+
+
+class SAM(Builtin):
+    """Gives the optimizer the gradient of a nearby point, which lies uphill from the weights.
+
+        nearby = weight + rho * gradient / (norm of all gradients + 1e-12)
+
+    Each step runs forward and backward twice. The weights then return bit for bit from a copy, also after an error or
+    Ctrl-C. If the first gradient is not finite, they do not move.
+
+    Args:
+        rho: the distance to the nearby point.
+        adaptive: multiply each weight's move by its magnitude. As in Agron, the norm stays that of the gradients.
+        backend: "triton", "native" or "reference". None chooses for each tensor.
+        **kwargs: are kept in `config` and have no effect, as in Agron. Any gets a warning.
+
+    Example:
+        >>> class Model(nn.Linear):
+        ...     def forward(self):
+        ...         return {"loss": self.weight.square().sum()}
+        >>> model = Model(1, 1, bias=False)
+        >>> _ = nn.init.ones_(model.weight)
+        >>> _ = ak.algorithms.SAM(rho=0.5).train_step(ak.algorithms.AlgorithmContext(model), {})
+        >>> model.weight.item(), model.weight.grad.item()
+        (1.0, 3.0)
+    """
+
+    name = "sam"
+    category = "optimisation"
+    description = "Descends by the gradient of a point uphill, and puts the weights back bit for bit."
+
+    def __init__(self, rho: float = 0.05, adaptive: bool = False, *, backend: str | None = None, **kwargs: Any) -> None:
+        super().__init__(backend, rho=rho, adaptive=adaptive, **kwargs)
+        self.rho = checks.number("rho", rho, checks.NON_NEGATIVE)
+        self.adaptive = bool(adaptive)
+        if kwargs:  # Agron's trainer hands one set of keywords to all algorithms, and its SAM takes any.
+            checks.warn(f"sam has no use for {', '.join(kwargs)}")
+
+    def train_step(self, ctx: AlgorithmContext, batch: Batch) -> Tensor | None:
+        """Leave the gradient of the nearby point in `.grad`, and return the loss there."""
+        self._differentiate(ctx, batch)
+        weights = [p for p in ctx.model.parameters() if p.grad is not None]
+        originals = [torch.empty_like(p) for p in weights]
+        copy_(originals, weights, self.backend)
+
+        def put_back() -> None:
+            modules.reshard(ctx.model)  # After a pass that raised, FSDP2 still holds the moved weights, gathered.
+            copy_(weights, originals, self.backend)
+
+        try:
+            if weights:
+                atomic.without_grad(self._climb, weights)
+            (ctx.model if ctx.optimizer is None else ctx.optimizer).zero_grad(set_to_none=True)
+            loss = self._differentiate(ctx, batch)
+            put_back()
+        except BaseException:
+            atomic.commit(put_back)
+            raise
+        return loss
+
+    def _differentiate(self, ctx: AlgorithmContext, batch: Batch) -> Tensor:
+        if (loss := forward(ctx, batch, driver=self)) is None:
+            raise ValueError("sam needs a loss, and the model has returned none")
+        loss.backward()
+        return loss
+
+    def _climb(self, weights: list[Any]) -> None:
+        norm = grad_norm(weights, backend=self.backend)
+        scale = torch.where(norm.isfinite(), self.rho / (norm + _NORM_EPSILON), 0)
+        slopes = distributed.aligned([p.grad.to_dense() if p.grad.is_sparse else p.grad for p in weights], weights)
+        if not self.adaptive:
+            blend_(weights, slopes, Blend.ADD, scale, self.backend)
+            return
+        # No primitive multiplies two lists. The product is wide, since in float16 it would often underflow.
+        for p, slope in zip(weights, slopes, strict=True):
+            product = p.abs().to(torch.promote_types(p.dtype, torch.float32)) * slope
+            blend_([p], [product], Blend.ADD, scale, self.backend)
