@@ -7,6 +7,8 @@ from . import _released, algorithms
 from ._core.dispatch import backend_for
 from ._version import __version__
 from .accumulate import GradAccumulator
+from .checking import MismatchError, checked
+from .checking._block import check_program_if_asked as _check_program_if_asked
 from .clip import AdaGC, SpikeSkip, add_grad_noise_, clip_grad_norm_, grad_norm, grad_norms
 from .ema import EMA, ema_multi_avg_fn, ema_update_
 from .linear_loss import LinearCrossEntropyLoss, linear_cross_entropy, linear_distillation_loss, linear_token_stats
@@ -36,6 +38,7 @@ __all__ = [
     "LinearCrossEntropyLoss",
     "Lion",
     "LossScale",
+    "MismatchError",
     "Muon",
     "SpikeSkip",
     "StepResult",
@@ -46,6 +49,7 @@ __all__ = [
     "add_grad_noise_",
     "algorithms",
     "backend_for",
+    "checked",
     "clip_grad_norm_",
     "cross_entropy",
     "distillation_loss",
@@ -62,3 +66,4 @@ __all__ = [
 ]
 
 _released.install()
+_check_program_if_asked()

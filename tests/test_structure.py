@@ -18,7 +18,7 @@ PACKAGE = Path(ak.__file__).parent
 FLOORS = [
     ["_backends", "_version"],
     ["_core"],
-    ["accumulate", "clip", "ema", "linear_loss", "loss_scale", "losses"],
+    ["accumulate", "checking", "clip", "ema", "linear_loss", "loss_scale", "losses"],
     ["optim", "train_step"],
     ["_cli", "_released", "__init__", "__main__", "algorithms", "integrations"],
 ]

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import backend_for
-from . import cases, machine, measure, output, plot, tables
+from . import cases, compare, machine, measure, output, plot, tables
 from .cases import COMPILED, COMPILED_LIST, Kind, Row, Work
 from .gpu_clock import GpuClock
 from .measure import Contender, Effort
+from .model_rows import ModelRun
 
 _CPU_EFFORT = Effort(3.0, 25)  # on a shared machine, a median of 7 runs can be off by a factor of 3
 _GPU_EFFORT = Effort(1.5)
@@ -29,13 +30,18 @@ class Settings(NamedTuple):
     quick: bool = False
     compile_lists: bool = False
     clock: GpuClock | None = None  # on a GPU, it measures device time and host time apart
+    model: ModelRun | None = None  # its rows take the place of the usual ones
 
     def rows(self) -> list[Row]:
+        if self.model:
+            return self.model.rows()
         is_large_gpu = self.device.type != "cpu" and machine.memory(self.device) >= _LARGE_GPU_BYTES
         return cases.gpu_rows() if is_large_gpu and not self.quick else cases.rows(self.quick)
 
     def left_out(self, peer: str) -> str | None:
         """Return why this run leaves out a baseline, or None if it does not."""
+        if self.model and peer.startswith(COMPILED):
+            return "--model compiles nothing"
         if self.quick and peer.startswith(COMPILED):
             return "--quick compiles nothing"
         if peer == COMPILED_LIST and not self.compile_lists:
@@ -43,14 +49,24 @@ class Settings(NamedTuple):
         return None
 
 
-def run(ops: Sequence[str], settings: Settings, json_path: Path | None, plot_path: Path | None) -> int:
+def run(
+    ops: Sequence[str],
+    settings: Settings,
+    json_path: Path | None,
+    plot_path: Path | None,
+    earlier: compare.Earlier | None = None,
+) -> int:
     out, device, start = output.console(), settings.device, time.perf_counter()
     rows = [row for row in settings.rows() if not ops or row.case.op.key in ops]
-    bandwidth = measure.Bandwidth(device, (32 if settings.quick else 512) << 20, settings.clock)
+    probe_bytes = (32 if settings.quick else 512) << 20
+    if settings.model:
+        settings.model.refuse_what_does_not_fit(ops, max(0, measure.free_bytes(device) - 2 * probe_bytes))
+    bandwidth = measure.Bandwidth(device, probe_bytes, settings.clock)
     result: tables.Record = machine.describe() | {
         "device": device.type,
         "backend": backend_for(torch.empty(0, device=device)),
         "quick": settings.quick,
+        **({"model": settings.model.describe()} if settings.model else {}),
         "complete": False,
         "bandwidth": bandwidth.rates(),
         "rows": [],
@@ -71,6 +87,9 @@ def run(ops: Sequence[str], settings: Settings, json_path: Path | None, plot_pat
     for sheet in tables.sheets(result):
         output.show(sheet, out)
     out.print("", *tables.notes(result), sep="\n")
+    if earlier:
+        output.show(compare.sheet(earlier, result), out)
+        out.print(*map(output.printable, compare.notes(earlier, result)), sep="\n")
     if plot_path and not plot.save(result, plot_path):
         out.print(f"{plot_path} is not written: no row with peers ran.")
     return 1 if any(row["failure"] for row in result["rows"]) else 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import gc
+import os
 import re
 import statistics
 import time
@@ -21,6 +22,11 @@ from .gpu_clock import GpuClock, Split
 _FEWEST_ROUNDS, _USUAL_ROUNDS, _MOST_ROUNDS = 3, 7, 300
 _SLOW_SECONDS = 1.0
 _FAR_BEHIND = 1.5  # a baseline this many times slower than the best one is timed no further
+_MEMORY_LIMITS = (
+    ("/proc/meminfo", r"MemAvailable:\s*(\d+) kB", 1024),
+    ("/sys/fs/cgroup/memory.max", r"\d+", 1),  # a container's
+    ("/sys/fs/cgroup/memory/memory.limit_in_bytes", r"\d+", 1),
+)
 
 
 class Effort(NamedTuple):
@@ -128,6 +134,17 @@ def peak_extra_bytes(contender: Contender, device: torch.device) -> tuple[int | 
 
 def _peak_resident_bytes() -> int:
     return 1024 * int(re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[0])
+
+
+def free_bytes(device: torch.device) -> int:
+    """Return how much memory can still be allocated. On a CPU that is the least of the limits that the system shows."""
+    if device.type != "cpu":
+        return torch.get_device_module(device).mem_get_info(device)[0]
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for path, pattern, unit in _MEMORY_LIMITS:
+        with contextlib.suppress(OSError):
+            limits += [unit * int(number) for number in re.findall(pattern, Path(path).read_text())]
+    return min(limits)
 
 
 class Bandwidth:

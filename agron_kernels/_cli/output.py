@@ -90,8 +90,14 @@ class Sheet(NamedTuple):
 
 
 def console() -> Console:
-    out = Console(markup=False, highlight=False)
-    return out if out.is_terminal else Console(markup=False, highlight=False, width=_PIPED_WIDTH)
+    plain: dict[str, Any] = {"markup": False, "emoji": False, "highlight": False}
+    out = Console(**plain)
+    return out if out.is_terminal else Console(**plain, width=_PIPED_WIDTH)
+
+
+def printable(text: str) -> str:
+    """Spell out line breaks and control characters, so that a name from a file cannot steer the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def progress() -> Progress:
@@ -109,7 +115,10 @@ def show(sheet: Sheet, out: Console) -> None:
     for row in sheet.rows:
         table.add_row(*(Text(row[i], "bold red" if row[i].endswith(("FAIL", "miss")) else "") for i in shown))
     out.print(
-        Text(f"\n{sheet.title}", "bold"), table, *([Text(sheet.caption, "dim")] if sheet.caption else []), sep="\n"
+        Text(f"\n{printable(sheet.title)}", "bold"),
+        table,
+        *([Text(sheet.caption, "dim")] if sheet.caption else []),
+        sep="\n",
     )
 
 

@@ -7,11 +7,15 @@ from typing import Any
 
 from . import machine
 from .cases import COMPILED, Kind
-from .output import Column, Sheet
+from .output import Column, Sheet, printable
 
 Record = dict[str, Any]
 
 _WORK = [Column("work"), Column("size")]
+_MODEL = (
+    "Model: {name}. {weights:,} weights in {tensors} tensors, hidden size {features}, {classes} classes; "
+    "{tokens} tokens in {dtype}."
+)
 _CAPTIONS = {
     Kind.SPEED: "Ratio: the fastest peer's median time over ours. *: a target for the ratio without torch.compile.",
     Kind.CONTRAST: "Ratio: our median time over ours on the baseline.",
@@ -22,7 +26,10 @@ _CAPTIONS = {
 def heading(result: Record) -> str:
     rates = ", ".join(f"{mix} {rate / 1e9:.1f}" for mix, rate in result["bandwidth"].items())
     backend = f"Back end: {result['backend']} on {result['device']}."
-    return f"{machine.summary(result)}.\n{backend} Memory bandwidth in GB/s: {rates}."
+    lines = [f"{machine.summary(result)}.", f"{backend} Memory bandwidth in GB/s: {rates}."]
+    if model := result.get("model"):
+        lines.append(printable(_MODEL.format(**model)))
+    return "\n".join(lines)
 
 
 def finished(result: Record, kind: Kind) -> list[Record]:
@@ -52,18 +59,18 @@ def streaming_seconds(contender: Record) -> float:
 
 
 def sheets(result: Record) -> list[Sheet]:
-    made = []
-    for kind, make in ((Kind.SPEED, _speed), (Kind.CONTRAST, _contrast), (Kind.MEMORY, _contrast)):
+    made, against_peers = [], _time_and_memory if "model" in result else _speed
+    for kind, make in ((Kind.SPEED, against_peers), (Kind.CONTRAST, _contrast), (Kind.MEMORY, _contrast)):
         groups = defaultdict(list)
         for row in finished(result, kind):
             groups[row["group"]].append(row)
-        made += [make(title, rows)._replace(caption=_CAPTIONS[kind]) for title, rows in groups.items()]
+        made += [make(title, rows) for title, rows in groups.items()]
     if speed := finished(result, Kind.SPEED):
         if split := [row for row in speed if "device_seconds" in row["ours"]]:
             made.append(_device_and_host(split))
         if stateful := [row for row in speed if row.get("state_bytes")]:
             made.append(_state(stateful))
-        made += [_traffic(speed), _peers(speed)]
+        made += [_peers(speed)] if "model" in result else [_traffic(speed), _peers(speed)]
     return made
 
 
@@ -72,7 +79,7 @@ def notes(result: Record) -> list[str]:
     lines = [f"FAILED: {label(row)}, {row['size']}: {row['failure']}" for row in result["rows"] if row["failure"]]
     left_out = {item: None for row in result["rows"] for item in row.get("left_out", {}).items()}
     lines += [f'Left out: "{peer}": {reason}.' for peer, reason in left_out]
-    if result["quick"]:
+    if result["quick"] and "model" not in result:
         lines.append("Quick sizes fit the cache and are timed briefly, so they have no targets.")
     if not result["complete"]:
         lines.append("This run was cut short.")
@@ -94,7 +101,21 @@ def _speed(title: str, rows: list[Record]) -> Sheet:
         *_numbers("ratio, no compile", needs_width=120),
     ]
     cells = [[*_times(row), *_verdict(row), row["against"], _times_as(uncompiled_ratio(row))] for row in rows]
-    return Sheet(title, columns, cells)
+    return Sheet(title, columns, cells, _CAPTIONS[Kind.SPEED])
+
+
+def _time_and_memory(title: str, rows: list[Record]) -> Sheet:
+    columns = [
+        *_WORK,
+        *_numbers("ours, ms", "peer, ms", "ratio", "ours, MB", "peer, MB"),
+        Column("fastest peer", needs_width=120),
+    ]
+    cells = [
+        [*_times(row), _times_as(row["ratio"]), megabytes(row["ours"]), megabytes(_other(row)), row["against"]]
+        for row in rows
+    ]
+    caption = "Ratio: the fastest peer's median time over ours. MB: the peak memory of one run above its inputs."
+    return Sheet(title, columns, cells, caption)
 
 
 def _contrast(title: str, rows: list[Record]) -> Sheet:
@@ -105,9 +126,9 @@ def _contrast(title: str, rows: list[Record]) -> Sheet:
         Column("baseline", needs_width=120),
     ]
     cells = [
-        [*_times(row), *_verdict(row), _megabytes(row["ours"]), _megabytes(_other(row)), row["against"]] for row in rows
+        [*_times(row), *_verdict(row), megabytes(row["ours"]), megabytes(_other(row)), row["against"]] for row in rows
     ]
-    return Sheet(title, columns, cells)
+    return Sheet(title, columns, cells, _CAPTIONS[Kind(rows[0]["kind"])])
 
 
 def _device_and_host(rows: list[Record]) -> Sheet:
@@ -147,7 +168,7 @@ def _traffic(rows: list[Record]) -> Sheet:
             size, seconds = row["bytes"], streaming_seconds(row["ours"])
             ratio = min(map(streaming_seconds, row["others"].values())) / seconds
             moved = [_figure(size / 1e6), _figure(size / seconds / 1e9), f"{share:.0%}", _times_as(ratio / share)]
-        cells.append([label(row), row["size"], *moved, _megabytes(row["ours"]), _megabytes(_other(row))])
+        cells.append([label(row), row["size"], *moved, megabytes(row["ours"]), megabytes(_other(row))])
     caption = (
         "GB/s: the fewest bytes that can do the work, over our time. Share: how long those bytes take at the measured "
         "bandwidth for the same mix of reads and writes, over our time. It passes 100% where the cache helps, or where "
@@ -170,7 +191,7 @@ def _state(rows: list[Record]) -> Sheet:
 
 def _peers(rows: list[Record]) -> Sheet:
     cells = [
-        [label(row), row["size"], "; ".join(f"{name} {_milliseconds(peer)}" for name, peer in row["others"].items())]
+        [label(row), row["size"], "; ".join(f"{name} {milliseconds(peer)}" for name, peer in row["others"].items())]
         for row in rows
     ]
     return Sheet("Every peer", [*_WORK, Column("median ms")], cells)
@@ -181,7 +202,7 @@ def _other(row: Record) -> Record:
 
 
 def _times(row: Record) -> list[str]:
-    return [label(row), row["size"], _milliseconds(row["ours"]), _milliseconds(_other(row))]
+    return [label(row), row["size"], milliseconds(row["ours"]), milliseconds(_other(row))]
 
 
 def _verdict(row: Record) -> list[str]:
@@ -195,12 +216,12 @@ def _figure(value: float) -> str:
     return f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2 if value >= 1 else 3}f}"
 
 
-def _milliseconds(contender: Record) -> str:
+def milliseconds(contender: Record) -> str:
     return _figure(contender["seconds"] * 1e3)
 
 
-def _megabytes(contender: Record) -> str:
-    return "-" if (size := contender["peak_extra_bytes"]) is None else f"{size / 1e6:.0f}"
+def megabytes(contender: Record) -> str:
+    return "-" if (size := contender.get("peak_extra_bytes")) is None else f"{size / 1e6:.0f}"
 
 
 def _times_as(ratio: float | None) -> str:

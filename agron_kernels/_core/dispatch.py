@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,6 +17,9 @@ from . import checks, torch_compat
 
 NAMES = ("triton", "native", "reference")
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+checker: Callable[..., Any] | None = None
+"""Set inside `ak.checked()`. `checker(backend, primitive, kernel, *arguments)` returns what `kernel()` does."""
 
 
 def requested(backend: str | None) -> str | None:
@@ -88,8 +92,24 @@ def choose(name: str | None, tensor: Tensor, argument: str) -> str:
     return name
 
 
+class _Checked:
+    """A tuned back end whose every primitive runs through a checker."""
+
+    def __init__(self, name: str, backend: Backend, check: Callable[..., Any]) -> None:
+        self._name, self._backend, self._check = name, backend, check
+
+    def __getattr__(self, primitive: str) -> Any:
+        def run(*arguments: Any, **keywords: Any) -> Any:
+            kernel = functools.partial(getattr(self._backend, primitive), *arguments, **keywords)
+            return self._check(self._name, primitive, kernel, *arguments, **keywords)
+
+        return run
+
+
 def implementation(name: str) -> Backend:
-    return _triton()[0] if name == "triton" else native if name == "native" else reference
+    """Ask for it on each call and keep only the name, so that `ak.checked()` sees every kernel."""
+    backend = _triton()[0] if name == "triton" else native if name == "native" else reference
+    return backend if checker is None or backend is reference else _Checked(name, backend, checker)
 
 
 def backend_for(tensor: Tensor) -> str:

@@ -97,7 +97,8 @@ class FlatBuffer:
 
     def add(self, slots: Sequence[int], grads: Sequence[Tensor], weight: Scalar) -> None:
         """Add `weight` times each gradient to its slot. The slots must ascend, and `weight` comes from `place`."""
-        if self._native and self._add_natively(slots, grads, weight):
+        add_natively = self._add_natively if dispatch.checker is None else self._add_checked
+        if self._native and add_natively(slots, grads, weight):
             return
         filled, plans = self.filled, {}
         for mode, again in ((Blend.SCALE, False), (Blend.ADD, True)):
@@ -122,6 +123,13 @@ class FlatBuffer:
         except extension.module.Irregular:
             return False
         return True
+
+    def _add_checked(self, slots: Sequence[int], grads: Sequence[Tensor], weight: Scalar) -> bool:
+        """This kernel is no primitive of a back end, so it is handed to `ak.checked()` here."""
+        check: Any = dispatch.checker
+        filled = self.filled
+        arguments = [self.slots[slot] for slot in slots], grads, [filled[slot] for slot in slots], weight
+        return check("native", "accumulate", lambda: self._add_natively(slots, grads, weight), *arguments)
 
     def drain(self, slots: Sequence[int], dtypes: Sequence[torch.dtype], scale: Scalar) -> list[Tensor]:
         """New tensors that hold these slots times `scale`, rounded once."""

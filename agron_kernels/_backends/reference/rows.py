@@ -103,8 +103,12 @@ def _target_weights(rows: Rows) -> Tensor:
 
 
 def reduced_loss(rows: Rows, loss: ReducedLoss) -> tuple[Tensor, Tensor | None, Tensor]:
-    stats, keep = row_stats(rows, loss.stat_count(rows)), kept_rows(rows)
-    wide = stats.to(widest_dtype(stats.device))
+    return reduced_from(rows, loss, row_stats(rows, loss.stat_count(rows)))
+
+
+def reduced_from(rows: Rows, loss: ReducedLoss, stats: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
+    """What `reduced_loss` returns, given the statistics of its rows."""
+    keep, wide = kept_rows(rows), stats.to(widest_dtype(stats.device))
     share, zero = wide.new_ones(()), wide.new_zeros(())
     if loss.mean:
         share = share / (stats.shape[1] if keep is None else keep.count_nonzero().clamp(min=1))
