@@ -52,8 +52,20 @@ def rows() -> Iterator[Row]:
     yield Row(
         "cross-entropy + z", _loss(lambda x, y: ak.cross_entropy(x, y, z_weight=1e-4, **triton), 1024, 1040), 3, 70
     )
+    yield from _post_training_rows()
     yield from _list_rows(148, clip_limit=50, ema_limit=30, step_limit=110)
     yield from _list_rows(448, clip_limit=70, ema_limit=55, step_limit=220)
+
+
+def _post_training_rows() -> Iterator[Row]:
+    """These have the limits of cross-entropy."""
+    other = torch.zeros(1024, 1040, dtype=torch.bfloat16)
+    losses: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+        "logprob": lambda x, y: ak.token_stats(x, y, backend="triton").logprob.mean(),
+        "distillation": lambda x, _: ak.distillation_loss(x, other, backend="triton"),
+        "soft targets": lambda x, _: ak.cross_entropy(x, other, backend="triton"),
+    }
+    return (Row(name, _loss(loss, *other.shape), 3, 70) for name, loss in losses.items())
 
 
 def _list_rows(count: int, clip_limit: int, ema_limit: int, step_limit: int) -> Iterator[Row]:

@@ -167,6 +167,21 @@ def test_targets_are_read_the_right_way_round(kind, ratio, expected):
     assert tables.met({"kind": kind, "ratio": ratio, "target": 2.0}) is expected
 
 
+@pytest.mark.parametrize(
+    "fields, shown",
+    [
+        ({"gives_way": True, "bandwidth_share": 1.0}, "2x limit"),
+        ({"gives_way": True, "bandwidth_share": 0.99}, "2x miss"),
+        ({"gives_way": False, "bandwidth_share": 1.2}, "2x miss"),
+        ({"target_peer": "TRL", "others": {"TRL": {"seconds": 3.0}}}, "2x TRL (3.00x)"),
+        ({"target_peer": "TRL", "others": {"TRL": {"seconds": 1.9}}}, "2x TRL (1.90x) miss"),
+        ({"target_peer": "TRL", "others": {}}, "2x TRL (-)"),
+    ],
+)
+def test_a_target_may_name_its_peer_or_give_way_to_the_bandwidth(fields, shown):
+    assert tables.target({"kind": "speed", "ratio": 1.5, "target": 2.0, "ours": {"seconds": 1.0}} | fields) == shown
+
+
 def test_a_saved_result_becomes_markdown_and_a_plot(saved, tmp_path, capsys):
     pytest.importorskip("matplotlib")
     report = script("report.py")

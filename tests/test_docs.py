@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import runpy
 import warnings
 from pathlib import Path
 
@@ -41,9 +42,17 @@ def test_links_and_make_targets_exist(page):
     assert set(re.findall(r"(?:^|`)make ([\w-]+)", text, re.M)) <= set(targets)
 
 
+def test_the_published_figures_are_those_of_the_results():
+    publish = runpy.run_path(str(ROOT / "benchmarks" / "publish.py"))
+    cpu = publish["result"]("cpu")
+    assert cpu["complete"] and not cpu["quick"] and not any(row["failure"] for row in cpu["rows"])
+    for page in publish["PAGES"]:
+        assert "<!-- /" in page.read_text() and page.read_text() == publish["updated"](page), "run publish.py"
+
+
 API = "".join(
     (ROOT / "docs" / f"{name}.md").read_text()
-    for name in ("api", "losses", "optimizers", "gradients", "ema", "train_step")
+    for name in ("api", "losses", "optimizers", "gradients", "ema", "train_step", "checking")
 )
 
 

@@ -105,7 +105,8 @@ def measured(row: Row, settings: Settings, bandwidth: measure.Bandwidth) -> dict
     if target and row.kind is Kind.SPEED and settings.device.type != "cpu":
         target = min(target, 1.0)  # on a GPU the target is to match the fastest baseline
     record = {"group": row.group, "kind": row.kind.value, **row.case.labels, "target": target, "failure": None}
-    record["uncompiled_target"] = row.uncompiled_target and settings.device.type == "cpu"
+    if settings.device.type == "cpu":
+        record |= {key: getattr(row, key) for key in ("uncompiled_target", "target_peer", "gives_way")}
     try:
         return record | _compare(row, settings, bandwidth)
     except Exception as error:  # a failure, such as running out of memory, must not lose the other rows

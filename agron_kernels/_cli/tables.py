@@ -17,7 +17,11 @@ _MODEL = (
     "{tokens} tokens in {dtype}."
 )
 _CAPTIONS = {
-    Kind.SPEED: "Ratio: the fastest peer's median time over ours. *: a target for the ratio without torch.compile.",
+    Kind.SPEED: (
+        "Ratio: the fastest peer's median time over ours. *: a target for the ratio without torch.compile. A target "
+        "that names a peer is for the ratio to that one, in brackets. Limit: the target asks for more than the memory "
+        "can deliver, and we run at its measured bandwidth or above."
+    ),
     Kind.CONTRAST: "Ratio: our median time over ours on the baseline.",
     Kind.MEMORY: "Ratio: our peak extra memory over that of the unfused loss. One run each.",
 }
@@ -38,10 +42,20 @@ def finished(result: Record, kind: Kind) -> list[Record]:
 
 def met(row: Record) -> bool | None:
     """Return whether a row meets its target, or None if it has none."""
-    if row["target"] is None or row["ratio"] is None:
+    if row["target"] is None or (ratio := judged_ratio(row)) is None:
         return None
-    ratio = uncompiled_ratio(row) if row.get("uncompiled_target") else row["ratio"]
-    return ratio >= row["target"] if row["kind"] == Kind.SPEED else ratio <= row["target"]
+    return (ratio >= row["target"] or _is_at_the_limit(row)) if row["kind"] == Kind.SPEED else ratio <= row["target"]
+
+
+def judged_ratio(row: Record) -> float | None:
+    """Return the ratio that the target speaks of, or None if its baseline did not run."""
+    if name := row.get("target_peer"):
+        return row["others"][name]["seconds"] / row["ours"]["seconds"] if name in row["others"] else None
+    return uncompiled_ratio(row) if row.get("uncompiled_target") else row["ratio"]
+
+
+def _is_at_the_limit(row: Record) -> bool:
+    return bool(row.get("gives_way")) and (row["bandwidth_share"] or 0) >= 1
 
 
 def label(row: Record) -> str:
@@ -206,9 +220,19 @@ def _times(row: Record) -> list[str]:
 
 
 def _verdict(row: Record) -> list[str]:
-    target = "-" if row["target"] is None else f"{row['target']:g}x{'*' * row.get('uncompiled_target', 0)}"
-    target += " miss" if met(row) is False else ""
-    return [_times_as(row["ratio"]), target]
+    return [_times_as(row["ratio"]), target(row)]
+
+
+def target(row: Record) -> str:
+    """Return a row's target, and how it fared if it did not simply meet it."""
+    if row["target"] is None:
+        return "-"
+    text, ratio = f"{row['target']:g}x{'*' * row.get('uncompiled_target', 0)}", judged_ratio(row)
+    if name := row.get("target_peer"):
+        text += f" {name} ({_times_as(ratio)})"
+    if met(row) is False:
+        return text + " miss"
+    return text + " limit" * (_is_at_the_limit(row) and (ratio or 0) < row["target"])
 
 
 def _figure(value: float) -> str:

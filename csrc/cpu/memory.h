@@ -153,6 +153,26 @@ AGRON_INLINE void for_each_vector(int64_t size, Walk walk, Body body) {
   for_each_leftover(size, [&](int64_t i, auto extent) AGRON_LAMBDA { body(i, extent, 0); });
 }
 
+// Calls body(vector, extent, k) for all values of a run, for a kernel to which their order does not matter.
+template <class T, class Walk, class Body>
+AGRON_INLINE void for_all_values(const T* x, int64_t size, Walk walk, Body body) {
+  for_each_vector(size, walk, [&](int64_t i, auto extent, int k) AGRON_LAMBDA { body(load(x + i, extent), extent, k); });
+}
+
+// Each 32-bit lane holds two bfloat16 values. Taking them apart within the lane needs no shuffle.
+template <class Walk, class Body>
+AGRON_INLINE void for_all_values(const BFloat16* x, int64_t size, Walk walk, Body body) {
+  walk(size, [&](int64_t i) AGRON_LAMBDA {
+#pragma GCC unroll 4
+    for (int k = 0; k < kUnroll; k += 2) {
+      U32 pairs;
+      __builtin_memcpy(&pairs, x + i + k * kLanes, sizeof(pairs));
+      body((F32)(pairs << 16), Whole{}, k), body((F32)(pairs & 0xFFFF0000), Whole{}, k + 1);
+    }
+  });
+  for_each_leftover(size, [&](int64_t i, auto extent) AGRON_LAMBDA { body(load(x + i, extent), extent, 0); });
+}
+
 // out[index] = f(index, extent) for each vector of a run. The stores of a step come after all its arithmetic, which
 // leaves the compiler free to interleave the vectors' long dependency chains.
 template <class T, class Walk, class Function>

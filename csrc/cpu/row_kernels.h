@@ -24,8 +24,8 @@ AGRON_INLINE Shaped shaped(F32 x, float scale, float softcap) {
 template <class T>
 AGRON_INLINE float largest(const T* x, int64_t size, float floor) {
   F32 top[kUnroll] = {splat(floor), splat(floor), splat(floor), splat(floor)};
-  for_each_vector(size, in_order(), [&](int64_t i, auto extent, int k) AGRON_LAMBDA {
-    top[k] = max(covered(extent, load(x + i, extent), floor), top[k]);
+  for_all_values(x, size, in_order(), [&](F32 v, auto extent, int k) AGRON_LAMBDA {
+    top[k] = max(covered(extent, v, floor), top[k]);
   });
   return across_lanes(max(max(top[0], top[1]), max(top[2], top[3])), [](F32 a, F32 b) { return max(a, b); });
 }
@@ -33,8 +33,8 @@ AGRON_INLINE float largest(const T* x, int64_t size, float floor) {
 template <class T, class Walk>
 AGRON_INLINE float sum_of_exps(const T* x, int64_t size, float top, Walk walk) {
   F32 sum[kUnroll] = {};
-  for_each_vector(size, walk, [&](int64_t i, auto extent, int k) AGRON_LAMBDA {
-    const Exp e = split_exp(covered(extent, load(x + i, extent) - top, -kLargest));
+  for_all_values(x, size, walk, [&](F32 v, auto extent, int k) AGRON_LAMBDA {
+    const Exp e = split_exp(covered(extent, v - top, -kLargest));
     sum[k] = fma(e.mantissa, e.power, sum[k]);
   });
   return sum_of_lanes((sum[0] + sum[1]) + (sum[2] + sum[3]));
@@ -44,8 +44,8 @@ AGRON_INLINE float sum_of_exps(const T* x, int64_t size, float top, Walk walk) {
 template <class T, class Walk>
 AGRON_INLINE float sum_of_exps_with_tilt(const T* x, int64_t size, SoftmaxSums& sums, Walk walk) {
   F32 sum[2] = {}, tilt[2] = {};
-  for_each_vector(size, walk, [&, top = sums.max](int64_t i, auto extent, int k) AGRON_LAMBDA {
-    const F32 shifted = max(splat(-88), covered(extent, load(x + i, extent) - top, -kLargest)), e = exp(shifted);
+  for_all_values(x, size, walk, [&, top = sums.max](F32 v, auto extent, int k) AGRON_LAMBDA {
+    const F32 shifted = max(splat(-88), covered(extent, v - top, -kLargest)), e = exp(shifted);
     sum[k % 2] += e, tilt[k % 2] = fma(-e, shifted, tilt[k % 2]);
   });
   sums.tilt_sum += sum_of_lanes(tilt[0] + tilt[1]);

@@ -62,6 +62,8 @@ class Row(NamedTuple):
     target: float | None
     baseline: Case | None = None
     uncompiled_target: bool = False  # the target is set against the fastest baseline that is not compiled
+    target_peer: str | None = None  # or against this baseline alone
+    gives_way: bool = False  # an op that runs at the memory's bandwidth has met the target, however high that is
 
 
 def _logits(rows: int, classes: int) -> Size:
@@ -209,7 +211,7 @@ def _against_peers(sizes: _Sizes) -> list[Row]:
         (_EMA, _FP32, 0.95, 1.5),
         (_EMA, _BF16, 2.0, 2.0),
         (_ACCUMULATE, _BF16, 1.5, 1.5),
-        (_STEP, _FP32, 1.5, 2.5),
+        (_STEP, _FP32, 1.5, 3.0),
         (_NOISY_STEP, _FP32, 4.0, 4.0),
     ):
         main += [(Case(op, sizes.model, dtype), on_model), (Case(op, sizes.adapters, dtype), on_adapters)]
@@ -219,7 +221,7 @@ def _against_peers(sizes: _Sizes) -> list[Row]:
         (Case(op, sizes.vocabulary, dtype), target)
         for op, target in ((_TOKENS, 3.5), (_DISTILLATION, 2.5), (_SOFT_TARGETS, 2.5))
     ]
-    post += [
+    heads = [
         (Case(op, half_head, sizes.head_dtype), target)
         for op, target in ((_FROZEN_HEAD, 3.0), (_LINEAR_TOKENS, 1.7), (_LINEAR_WITH_STATS, 2.3))
     ]
@@ -237,8 +239,9 @@ def _against_peers(sizes: _Sizes) -> list[Row]:
     hooked = [Case(_Z_LOSS_HOOK, sizes.vocabulary, sizes.logits_dtypes[0])]
     hooked += [Case(_STEP_HOOKS, sizes.model), Case(_STEP_HOOKS, sizes.adapters)]
     return [
-        *(Row("Speed", Kind.SPEED, case, target) for case, target in main),
+        *(Row("Speed", Kind.SPEED, case, goal, gives_way=case.size is not sizes.adapters) for case, goal in main),
         *(Row("Post-training", Kind.SPEED, case, target) for case, target in post),
+        *(Row("Post-training", Kind.SPEED, case, target, target_peer="TRL") for case, target in heads),
         *(Row("Optimizers", Kind.SPEED, case, target, uncompiled_target=True) for case, target in uncompiled),
         *(Row("Small inputs", Kind.SPEED, case, 1.0) for case in small),
         *(Row("Small inputs", Kind.SPEED, Case(op, _logits(8, 1000)), 0.7) for op in _ONE_OPTION),
@@ -248,7 +251,14 @@ def _against_peers(sizes: _Sizes) -> list[Row]:
 
 def _against_ourselves(sizes: _Sizes) -> list[Row]:
     logits, tensors = _logits(sizes.rows, 50257), _alike(10, sizes.elements)
-    scaled = [(op, _logits(10 * sizes.rows, 50257), logits) for op in (_CROSS_ENTROPY, _TOKENS, _DISTILLATION)]
+    on_logits = (_CROSS_ENTROPY, _TOKENS, _DISTILLATION, _SOFT_TARGETS)
+    scaled = [(op, _logits(10 * sizes.rows, 50257), logits) for op in on_logits]
+    for op in (_LINEAR_TOKENS, _LINEAR_DISTILLATION):  # The base case is one chunk, so the memory should not grow.
+        large, base = (_layer(chunks * sizes.rows, 64, 50257) for chunks in (10, 1))
+        scaled.append((op.but(op.label, chunk_size=sizes.rows), large, base))
+    scaled += [(op, _alike(100, sizes.elements), tensors) for op in (_BF16_STATE, _INT8_STATE, _SGD, _LION, _LAMB)]
+    large, base = (Size(f"{count} of {sizes.rows}x{sizes.rows}", [(sizes.rows,) * 2] * count) for count in (100, 10))
+    scaled.append((_MUON, large, base))
     for op in (_NOISY_CLIP, _EMA, _STEP):
         scaled += [(op, _alike(10, 10 * sizes.elements), tensors), (op, _alike(100, sizes.elements), tensors)]
     awkward = [(op, op.but(f"{op.label}, far below max", far_below=True), logits) for op in (_Z_LOSS, _CROSS_ENTROPY)]
