@@ -360,3 +360,13 @@ def test_another_value_of_the_variable_is_refused(monkeypatch):
     monkeypatch.setenv("AGRON_CHECK", "yes")
     with pytest.raises(ValueError, match="AGRON_CHECK"):
         ak._check_program_if_asked()
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_rows_in_two_dimensions_whose_terms_cancel_raise_no_alarm(reduction):
+    logits, weight = (3 * torch.randn(64, 64, 20) - 14).requires_grad_(), torch.rand(20) + 0.1
+    with ak.checked() as report:
+        ak.cross_entropy(
+            logits, torch.randint(20, (64, 64)), weight, z_weight=0.1, reduction=reduction
+        ).sum().backward()
+    assert report.calls == 2

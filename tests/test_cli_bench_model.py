@@ -219,3 +219,8 @@ def test_a_malformed_result_gets_one_line(spoil, cause, tmp_path, refusal):
     spoil(old := json.loads(RELEASED.read_text()))
     (tmp_path / "old.json").write_text(json.dumps(old))
     assert cause in refusal("--compare", tmp_path / "old.json")
+
+
+def test_a_speech_model_keeps_its_encoder(folder_of):
+    shapes = model_shapes.find(str(folder_of({"model_type": "whisper"})))
+    assert sum(torch.Size(shape).numel() for shape in shapes.parameters) == 37_760_640

@@ -75,6 +75,8 @@ class ModelRun(NamedTuple):
         )
         if too_large != {_STEP.key}:
             message += " Pass fewer --tokens."
+        if _STEP.key in too_large:
+            message += " The optimizer's step does not fit at any number of tokens."
         if fitting := [op for op in ops or OPS if op not in too_large]:
             message += f" These fit: --op {' --op '.join(fitting)}"
         raise InputError(message)

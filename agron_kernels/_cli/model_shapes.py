@@ -83,6 +83,7 @@ def _without_weights(settings: dict[str, Any]) -> Any:
         kinds: list[tuple[Any, Any]] = [
             (hf.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, hf.AutoModelForImageTextToText),
             (hf.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING, hf.AutoModelForSeq2SeqLM),
+            (hf.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING, hf.AutoModelForSpeechSeq2Seq),
             (hf.MODEL_FOR_CAUSAL_LM_MAPPING, hf.AutoModelForCausalLM),
             (hf.MODEL_FOR_MASKED_LM_MAPPING, hf.AutoModelForMaskedLM),
         ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -104,9 +105,9 @@ class SWA(_SlowWeights):
     category = "averaging"
     description = "Keeps a float32 mean of the weights at regular steps late in the run."
 
-    def __init__(self, start_step: int = 100, interval: int = 10, *, backend: str | None = None) -> None:
+    def __init__(self, start_step: float = 100, interval: int = 10, *, backend: str | None = None) -> None:
         super().__init__(backend, start_step=start_step, interval=interval)
-        self.start_step = checks.integer("start_step", start_step)
+        self.start_step = checks.number("start_step", start_step, checks.Interval(-math.inf, math.inf, "[]"))
         self.interval = max(1, checks.integer("interval", interval))
 
     def on_step_end(self, ctx: AlgorithmContext, loss: Tensor | None) -> None:

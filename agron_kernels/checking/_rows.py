@@ -102,9 +102,9 @@ def reduced_loss(call: Call, rows: Rows, loss: ReducedLoss) -> None:
     stats, sizes = _compare_stats(call, before, saved[:-FACTOR_COUNT].view(loss.stat_count(rows), -1), True)
     want = reference.reduced_from(before, loss, stats)
     size = reference.reduced_from(before, loss, sizes)
-    call.compare("the loss", value, want[0], size[0].abs().nan_to_num(math.inf, math.inf))
+    call.compare("the loss", value.flatten(), want[0], size[0].abs().nan_to_num(math.inf, math.inf))
     if want[1] is not None and size[1] is not None:
-        call.compare("the z term", z_term, want[1], size[1].abs().nan_to_num(math.inf, math.inf))
+        call.compare("the z term", z_term.flatten(), want[1], size[1].abs().nan_to_num(math.inf, math.inf))
     used = Factor.ONEHOT if rows.target is None else FACTOR_COUNT
     factors = want[2][-FACTOR_COUNT:][:used]
     call.compare("a factor of the gradient", saved[-FACTOR_COUNT:][:used], factors, factors.abs())
@@ -147,10 +147,13 @@ def row_grad(call: Call, rows: Rows, stats: Tensor, terms: Terms, out: Tensor) -
 
 def reduced_loss_grad(call: Call, rows: Rows, saved: Tensor, upstream: Tensor, out: Tensor) -> None:
     before, saved, upstream = _copied(call, rows), widened(saved), widened(upstream)
+    upstream = upstream.flatten() if upstream.ndim else upstream
     call.run()
     stats = saved[:-FACTOR_COUNT].view(-1, len(before.logits))
     terms = reference.reduced_loss_terms(before, saved, stats, upstream)
-    bounds = reference.reduced_loss_terms(before, saved.abs(), stats.abs(), upstream)
+    sizes = saved.abs()
+    sizes[Factor.ONEHOT - FACTOR_COUNT] *= -1  # Under class weights it is subtracted from the softmax term.
+    bounds = reference.reduced_loss_terms(before, sizes, stats.abs(), upstream)
     _compare_gradient(call, reference.only_where(before, upstream != 0), stats, terms, bounds, out)
     if out.data_ptr() != rows.logits.data_ptr():
         call.unchanged("the logits", rows.logits, before.logits.view_as(rows.logits))

@@ -44,8 +44,17 @@ def warn_if_options_are_lost(loss: Any) -> None:
             f"the model is being trained on another loss than its own, so its {' and its '.join(lost)} "
             f"{'is' if len(lost) == 1 else 'are'} not applied. TRL's trainers compute their own loss, and so does "
             "Trainer under label_smoothing_factor or compute_loss_func. Train on model(..., labels=...).loss instead, "
-            "or, for TRL's SFT, call agron_kernels.integrations.trl.patch()"
+            "or, for TRL's SFT, call agron_kernels.integrations.trl.patch() and give any smoothing to patch_loss"
         )
+
+
+def is_unpatched_sft(trainer_class: type) -> bool:
+    """Whether this is TRL's SFT trainer without the patch, which marks the method that it wraps."""
+    return any(
+        (base.__module__, base.__name__) == ("trl.trainer.sft_trainer", "SFTTrainer")
+        and not hasattr(vars(base).get("compute_loss"), "announces_a_sum")
+        for base in trainer_class.__mro__
+    )
 
 
 def watch(model: Any) -> list[RemovableHandle]:

@@ -73,6 +73,7 @@ class FusedTrainer(Trainer):
     _fuse_linear = False
     _step_options: dict[str, Any] | None = None  # None without `fused_optimizer`
     _tally: Tally | None = None  # while training
+    _handed_over: Mapping[str, Any] = {}  # the clip and the noise that the fused optimizer was last given
 
     def __init__(
         self,
@@ -198,6 +199,8 @@ class FusedTrainer(Trainer):
         """Make the optimizer as Trainer does or, with `fused_optimizer`, this package's with the same groups."""
         if self._step_options is not None:
             self.optimizer_cls_and_kwargs = self._optimizer_recipe()
+            if self.optimizer is None:
+                self._handed_over = self._stabilisers()
         return super().create_optimizer(*args, **kwargs)
 
     def _bare_optimizer(self) -> Any:
@@ -239,8 +242,11 @@ class FusedTrainer(Trainer):
         return self._clip_grad_norm(model) if grad_norm is None else grad_norm
 
     def _before_optimizer_step(self) -> None:
-        if self._step_options is not None:
-            vars(self._bare_optimizer()).update(self._stabilisers())  # a callback may have changed them
+        if self._step_options is not None:  # A callback may have changed a value here, or on the optimizer itself.
+            before, self._handed_over = self._handed_over, self._stabilisers()
+            for name, value in self._handed_over.items():
+                if value != before[name]:
+                    setattr(self._bare_optimizer(), name, value)
         elif self._finite is None and self.noise_std:
             raise RuntimeError("no noise was added, as FusedTrainer._clip_grad_norm was not called; is it overridden?")
 
@@ -250,7 +256,11 @@ class FusedTrainer(Trainer):
             self._tally.grad_norm.copy_(optimizer.grad_norm)
             self._tally.skipped += optimizer.skipped
             return
-        # Accelerate does not notice when a fused optimizer skips a step, so the norm is consulted too.
+        # Accelerate does not notice when a fused optimizer skips a step, so the norm and its guard are consulted too.
+        optimizer = self._bare_optimizer()
+        if self._finite and self._tally is not None and isinstance(optimizer, FusedOptimizer) and optimizer.skipped:
+            self._finite = False
+            self._tally.skipped += 1
         if self.ema is not None and self._finite is not False and not self.accelerator.optimizer_step_was_skipped:
             self.ema.update()
         self._finite = None
@@ -258,8 +268,9 @@ class FusedTrainer(Trainer):
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         """Log as Trainer does. Beside the training loss go "z_loss" and "skipped_steps", both since the last log."""
         if "loss" in logs and (tally := self._tally) is not None:
-            if (loss := self._fused_loss()) is not None and loss.z_weight:
-                logs["z_loss"] = tally.take_z_loss(self.accelerator)
+            has_z_term = (loss := self._fused_loss()) is not None and loss.z_weight
+            if has_z_term and (z_loss := tally.take_z_loss(self.accelerator)) is not None:
+                logs["z_loss"] = z_loss
             if (skipped := tally.take_skipped()) or self._step_options is not None:
                 logs["skipped_steps"] = skipped
         super().log(logs, *args, **kwargs)
@@ -304,10 +315,14 @@ class FusedTrainer(Trainer):
 
     def _begin(self) -> None:
         """Set up the noise stream and the EMA, now that the model is on its device and has its checkpoint loaded."""
+        if self.args.label_smoothing_factor and self.label_smoother is None and _bypass.is_unpatched_sft(type(self)):
+            raise ValueError("FusedTrainer applies label_smoothing_factor to TRL's SFT only after trl.patch()")
         saved, self._finite, self._tally = self._resumed, None, Tally(self.args.device)
         if self._step_options is not None:  # the stream is then part of the optimizer's state
-            if not isinstance(self._bare_optimizer(), FusedOptimizer):
-                raise ValueError("fused_optimizer=True is not applied: create_optimizer has made another optimizer")
+            if not self._handed_over or not isinstance(self._bare_optimizer(), FusedOptimizer):
+                raise ValueError(
+                    "fused_optimizer=True is not applied: create_optimizer has made another optimizer, or one was set"
+                )
         elif saved is not None and saved["noise"] is not None:
             self._noise = NoiseStream.from_state(saved["noise"])
         elif saved is not None or self._noise is None:

@@ -20,8 +20,8 @@ class Tally:
         self.skipped.zero_()
         return count
 
-    def take_z_loss(self, accelerator: Any) -> float:
-        """The mean z term of a token, over all ranks."""
+    def take_z_loss(self, accelerator: Any) -> float | None:
+        """The mean z term of a token, over all ranks. None if no token went through our loss."""
         total, tokens = accelerator.reduce(self.z_totals, "sum").tolist()
         self.z_totals.zero_()
-        return total / max(tokens, 1)
+        return total / tokens if tokens else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import importlib.util
 from typing import Any
 
@@ -50,7 +51,7 @@ class EMACallback(Callback):
         self.ema: EMA | None = None
         self._module: LightningModule | None = None  # that `ema` follows
         self._loaded: dict[str, Any] | None = None  # a saved state that waits for the module to reach its device
-        self._has_stepped = False
+        self._has_stepped = self._is_swapped = self._saw_checkpoint = False
         self._while_training, self._while_evaluating = contextlib.ExitStack(), contextlib.ExitStack()
 
     def state_dict(self) -> dict[str, Any]:
@@ -62,9 +63,21 @@ class EMACallback(Callback):
         checks.state("EMACallback", state_dict, _VERSION, ["ema"])
         self._loaded = state_dict["ema"]
 
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Begin a run. Any checkpoint is loaded after this."""
+        self._saw_checkpoint = False
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        """Put the live weights into a checkpoint that is saved in the middle of a validation."""
+        if self._is_swapped:
+            self._while_evaluating.close()
+            checkpoint["state_dict"] = copy.deepcopy(trainer.strategy.lightning_module_state_dict())
+            checkpoint["callbacks"][self.state_key] = copy.deepcopy(self.state_dict())
+            self.on_validation_start(trainer, pl_module)
+
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         """Forget the average of any earlier weights."""
-        self.ema = self._loaded = None
+        self.ema, self._loaded, self._saw_checkpoint = None, None, True
         if self.state_key not in checkpoint.get("callbacks", {}):
             checks.warn("the checkpoint has no state of EMACallback, so the average starts from its weights")
 
@@ -113,8 +126,12 @@ class EMACallback(Callback):
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Give the module the averaged weights."""
+        if trainer.ckpt_path is not None and trainer.state.fn != "fit" and not self._saw_checkpoint:
+            self.on_load_checkpoint(trainer, pl_module, {})  # Lightning tells no callback of a weights-only file.
         if (ema := self._current(pl_module)) is not None:
             self._while_evaluating.enter_context(ema.swapped())
+            self._while_evaluating.callback(setattr, self, "_is_swapped", False)
+            self._is_swapped = True
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Give it the live weights back. Lightning calls its checkpoint callbacks after all others."""

@@ -107,4 +107,5 @@ def _announcing_a_sum(compute_loss: Callable[..., Any]) -> Callable[..., Any]:
             context.run(summed_loss.set, loss if isinstance(loss, CausalLoss) else CausalLoss(model))
         return context.run(compute_loss, self, *args, **kwargs)
 
+    vars(announcing)["announces_a_sum"] = True
     return announcing

@@ -37,8 +37,20 @@ def classes_last(name: str, logits: Any, dim: Any) -> Tensor:
     return logits.movedim(int(dim), -1)
 
 
-def warn_if_dim_1_fits(logits: Tensor, dim: int | None, always: bool = False) -> None:
-    """One value for each row has the same shape under both readings if all dimensions but the first are equal."""
+def like_logits(name: str, other: Any, logits: Tensor, dim: int | None) -> Tensor:
+    """`classes_last` of a second matrix. `logits` have been through it, but an error names the user's own shapes."""
+    moved = classes_last(name, other, dim)
+    if dim is not None and moved.shape != logits.shape:
+        shape = tuple(logits.movedim(-1, int(dim)).shape)
+        raise ValueError(f"{name} must have shape {shape} (that of the logits), got {tuple(other.shape)}")
+    return moved
+
+
+def warn_if_dim_1_fits(op: str, logits: Tensor, dim: int | None, always: bool = False) -> None:
+    """One value for each row has the same shape under both readings if all dimensions but the first are equal.
+
+    Each op warns once for each number of dimensions, so that a text model leaves an image model its warning.
+    """
     if (
         dim is None
         and logits.ndim > 2
@@ -46,8 +58,8 @@ def warn_if_dim_1_fits(logits: Tensor, dim: int | None, always: bool = False) ->
         and (always or len(set(logits.shape[1:])) == 1)
     ):
         checks.warn_once(
-            "these shapes fit classes in dimension 1, as in F.cross_entropy, but the last dimension is used; "
-            "pass dim=1 or dim=-1 to say which is meant"
+            f"{op}: these {logits.ndim}-D shapes fit classes in dimension 1, as in F.cross_entropy, but the last "
+            "dimension is used; pass dim=1 or dim=-1 to say which is meant"
         )
 
 

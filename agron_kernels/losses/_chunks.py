@@ -152,6 +152,7 @@ def run(
     """
     if upstream is not None:  # a row whose upstream gradient is 0 adds nothing, whatever it holds
         matters = _objectives.matters(upstream).expand(len(layer.hidden))
+        criterion = criterion.without_weightless_rows()
         if memory.is_addressable(layer.hidden) and any(map(_rows.is_opaque, _objectives.parts_of(upstream))):
             return _run_at_once(layer, teacher, criterion, upstream, matters, chunking)
         criterion = criterion._replace(keep=matters if criterion.keep is None else criterion.keep & matters)
@@ -193,6 +194,8 @@ def run(
                 watch(rows, logits)
             if not any(chunking.needs):
                 continue
+            if part.row_weight is not None:  # Such rows had to stay until now, for their statistics.
+                part, inputs = part.without_weightless_rows(), torch.where(part.row_weight[:, None] != 0, inputs, 0)
             terms = part.terms(stats, _objectives.of_rows(upstream, rows))
             grad = _row_loss.write_gradient(part.rows(logits, other), stats, terms, chunking.backend, overwrite=True)
             if needs_hidden:

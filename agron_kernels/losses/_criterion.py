@@ -60,7 +60,7 @@ class Criterion(NamedTuple):
 
     def reduce(self, values: Tensor) -> Tensor:
         if self.row_weight is not None:
-            values = values * self.row_weight
+            values = torch.where(self.row_weight == 0, 0, values * self.row_weight)
         if self.reduction == "none":
             return values
         total = values.sum(dtype=widest_dtype(values.device))  # in float64, the order of the sum does not show
@@ -77,6 +77,12 @@ class Criterion(NamedTuple):
         upstream = upstream if self.divisor is None else upstream / self.divisor
         terms = self.objective.terms(stats, upstream if self.row_weight is None else upstream * self.row_weight)
         return self.shard.own_part(terms) if self.shard is not None and isinstance(terms, Terms) else terms
+
+    def without_weightless_rows(self) -> Criterion:
+        """For the gradient, to which a row of weight 0 adds nothing, whatever it holds."""
+        if self.row_weight is None:
+            return self
+        return self._replace(keep=self.row_weight != 0 if self.keep is None else self.keep & (self.row_weight != 0))
 
     def take(self, rows: slice | Tensor) -> Criterion:
         """The criterion of some of the rows, which still divides by the count of all."""

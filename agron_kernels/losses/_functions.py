@@ -76,12 +76,14 @@ def z_loss(
     if vocab_group is None and not torch.compiler.is_compiling():  # a compiler fuses the small ops of an objective
         plan = _reduced_loss.find_plan(logits, mask, None, None, None, weight, backend, reduction, dim)
         if plan.name:
+            if mask is not None:  # A plan does not know how the rows are shaped.
+                _arguments.warn_if_dim_1_fits("z_loss", logits, dim)
             return _reduced_loss.apply(logits, (plan, mask, None, None))
     logits, group = _vocabulary.local_logits("logits", logits, vocab_group)
     weight = checks.scalar("weight", weight, checks.NON_NEGATIVE)
     if mask is not None:
         mask = _arguments.checked_mask(_vocabulary.whole(mask), logits.shape[:-1], logits.device)
-        _arguments.warn_if_dim_1_fits(logits, dim)
+        _arguments.warn_if_dim_1_fits("z_loss", logits, dim)
     reduction = _arguments.check_reduction(reduction)
     if plan and group is None:
         rows, reduced = Rows(logits, mask), ReducedLoss(reduction == "mean", weight, each=reduction == "none")
@@ -143,6 +145,7 @@ def cross_entropy(
             reduction, label_smoothing, softcap, return_z_loss, inplace, dim,
         )  # fmt: skip
         if plan.name:
+            _arguments.warn_if_dim_1_fits("cross_entropy", logits, dim)  # A plan does not know how the rows are shaped.
             return _reduced_loss.apply(logits, (plan, None, target, weight))
     local, group = _vocabulary.local_logits("logits", logits, vocab_group)
     options = _arguments.checked_options(ignore_index, reduction, label_smoothing, z_weight, softcap)
@@ -150,12 +153,13 @@ def cross_entropy(
     if isinstance(target, Tensor) and target.is_floating_point():
         _arguments.check_class_weight(weight, local.shape[-1], local.device)
         soft, options = _soft_targets(target, logits, local, dim, options, vocab_group)
-        _arguments.warn_if_dim_1_fits(logits, dim, always=weight is None or logits.shape[1:2] == logits.shape[-1:])
+        fits = weight is None or logits.shape[1:2] == logits.shape[-1:]
+        _arguments.warn_if_dim_1_fits("cross_entropy with soft targets", logits, dim, always=fits)
         criterion = _criterion.for_soft_targets(local, logits.shape[-1], weight, options, group)
     else:
         target = _vocabulary.whole(target)
         _arguments.check_labels(target, weight, local.shape[:-1], local.shape[-1], local.device)
-        _arguments.warn_if_dim_1_fits(logits, dim)
+        _arguments.warn_if_dim_1_fits("cross_entropy", logits, dim)
         if plan and group is None:
             if target.dtype is not torch.int64:
                 target = _rows.readable("target", target).long()
@@ -179,7 +183,7 @@ def _soft_targets(
         raise TypeError(f"target must hold class indices, or probabilities in the logits' shape; got {target.dtype}")
     if options.ignore_index >= 0:
         raise ValueError("ignore_index needs class indices, but target holds probabilities")
-    target = _vocabulary.local_like("target", _arguments.classes_last("target", target, dim), logits, local)
+    target = _vocabulary.local_like("target", _arguments.like_logits("target", target, logits, dim), logits, local)
     if vocab_group is None or not (smoothing := options.label_smoothing):
         return target, options
     # The kernels need the number of all classes on the host, and reading it there would be a host sync.

@@ -76,6 +76,8 @@ def linear_cross_entropy(
     if token_weight is not None:
         _arguments.check_companion("token_weight", token_weight, head.leading, hidden.device, "one for each row")
         checks.constant("token_weight", token_weight)
+        if token_weight.is_complex():
+            raise TypeError(f"token_weight must be real, got {token_weight.dtype}")
     task = Task("cross_entropy", *options, scale, bool(return_stats), target, weight, token_weight)
     stats, z_term, loss = _linear.run(head, task, chunk_size, backend)
     results: list[Any] = [t.view(target.shape) if t.ndim else t for t in ((loss, z_term) if return_z_loss else (loss,))]

@@ -18,6 +18,8 @@ class _Loss(nn.Module):
 
     def _keep(self, **settings: Any) -> None:
         dispatch.requested(settings["backend"])
+        if settings.get("dim") is not None:
+            checks.integer("dim", settings["dim"])
         self._names = tuple(settings)
         for name, value in settings.items():
             setattr(self, name, value)

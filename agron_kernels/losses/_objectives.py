@@ -232,7 +232,8 @@ class Distillation(NamedTuple):
 
     def values(self, stats: Tensor) -> Tensor:
         if 0 < self.beta < 1:
-            return torch.lerp(stats[_OF_STUDENT], stats[_OF_TEACHER], self.beta)
+            ends = stats[_OF_STUDENT], stats[_OF_TEACHER]  # float32 holds a small weight better than one near 1
+            return torch.lerp(*ends, self.beta) if self.beta <= 0.5 else torch.lerp(ends[1], ends[0], 1 - self.beta)
         return stats[PairStat.VALUE].clone()
 
     def terms(self, stats: Tensor, upstream: Tensor) -> PairTerms:

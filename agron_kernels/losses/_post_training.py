@@ -70,7 +70,7 @@ def token_stats(
     local, group = _vocabulary.local_logits("logits", _arguments.classes_last("logits", logits, dim), vocab_group)
     target, shaping = _vocabulary.whole(target), _arguments.checked_shaping(1.0, softcap, temperature)
     _arguments.check_labels(target, None, local.shape[:-1], local.shape[-1], local.device)
-    _arguments.warn_if_dim_1_fits(logits, dim)
+    _arguments.warn_if_dim_1_fits("token_stats", logits, dim)
     ignore_index = _arguments.checked_ignore_index(ignore_index)
     criterion = _criterion.for_token_stats(local.shape[-1], target, ignore_index, *shaping, group)
     stats, *outputs = RowLoss.apply(local, None, criterion, False, backend)
@@ -113,13 +113,12 @@ def distillation_loss(
         tensor(0.6931)
     """
     checks.not_jit_traced()
-    student, teacher = (
-        _arguments.classes_last(*named, dim) for named in (("logits", logits), ("teacher_logits", teacher_logits))
-    )
+    student = _arguments.classes_last("logits", logits, dim)
+    teacher = _arguments.like_logits("teacher_logits", teacher_logits, student, dim)
     local, group = _vocabulary.local_logits("logits", student, vocab_group)
     teacher = _vocabulary.local_like("teacher_logits", teacher.detach(), student, local)
     mask = _arguments.checked_mask(_vocabulary.whole(mask), local.shape[:-1], local.device)
-    _arguments.warn_if_dim_1_fits(logits, dim)
+    _arguments.warn_if_dim_1_fits("distillation_loss", logits, dim, always=mask is None)
     beta, scale = checks.number("beta", beta, checks.UNIT), _arguments.checked_shaping(1.0, None, temperature)[0]
     rows, reduction = local.shape[:-1].numel(), _arguments.check_reduction(reduction)
     criterion = _criterion.for_distillation(rows, beta, scale, mask, reduction, group)

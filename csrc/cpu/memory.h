@@ -156,7 +156,8 @@ AGRON_INLINE void for_each_vector(int64_t size, Walk walk, Body body) {
 // Calls body(vector, extent, k) for all values of a run, for a kernel to which their order does not matter.
 template <class T, class Walk, class Body>
 AGRON_INLINE void for_all_values(const T* x, int64_t size, Walk walk, Body body) {
-  for_each_vector(size, walk, [&](int64_t i, auto extent, int k) AGRON_LAMBDA { body(load(x + i, extent), extent, k); });
+  for_each_vector(size, walk,
+                  [&](int64_t i, auto extent, int k) AGRON_LAMBDA { body(load(x + i, extent), extent, k); });
 }
 
 // Each 32-bit lane holds two bfloat16 values. Taking them apart within the lane needs no shuffle.

@@ -24,9 +24,8 @@ AGRON_INLINE Shaped shaped(F32 x, float scale, float softcap) {
 template <class T>
 AGRON_INLINE float largest(const T* x, int64_t size, float floor) {
   F32 top[kUnroll] = {splat(floor), splat(floor), splat(floor), splat(floor)};
-  for_all_values(x, size, in_order(), [&](F32 v, auto extent, int k) AGRON_LAMBDA {
-    top[k] = max(covered(extent, v, floor), top[k]);
-  });
+  for_all_values(x, size, in_order(),
+                 [&](F32 v, auto extent, int k) AGRON_LAMBDA { top[k] = max(covered(extent, v, floor), top[k]); });
   return across_lanes(max(max(top[0], top[1]), max(top[2], top[3])), [](F32 a, F32 b) { return max(a, b); });
 }
 

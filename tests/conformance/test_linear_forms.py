@@ -197,3 +197,17 @@ def test_train_step_hands_back_the_second_value_of_its_loss_function():
         loss, _, stepped, _ = result = step(layer()[0], target)
         assert stepped is expected
         oracle.assert_close(loss, -result.aux.logprob[target >= 0].mean())
+
+
+@pytest.mark.parametrize("reduction", ["sum", "none"])
+def test_a_token_of_weight_0_adds_nothing_whatever_it_holds(any_backend, reduction):
+    (hidden, weight, bias), target, weights = layer(), targets(), torch.randn(2, ROWS // 2)
+    weights[:, 0] = 0
+    poisoned = hidden.index_fill(1, torch.tensor(0), math.nan).requires_grad_()
+    options = {"token_weight": weights, "reduction": reduction, "backend": any_backend}
+    loss = ak.linear_cross_entropy(poisoned, weight.requires_grad_(), target, linear_bias=bias, **options).sum()
+    leaves = [wide(t).requires_grad_() for t in (hidden, weight.detach())]
+    truth = (F.cross_entropy(F.linear(*leaves, wide(bias)).mT, target.cpu(), reduction="none") * wide(weights)).sum()
+    found, expected = torch.autograd.grad(loss, (poisoned, weight)), torch.autograd.grad(truth, leaves)
+    for ours, theirs in zip((loss, *found), (truth, *expected), strict=True):
+        assert_near(ours, theirs, 1e-5)

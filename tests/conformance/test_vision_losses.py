@@ -130,3 +130,25 @@ def test_bad_soft_targets_are_named():
         ak.cross_entropy(logits, torch.ones(2, 4))
     with pytest.raises(ValueError, match="ignore_index"):
         ak.cross_entropy(logits, logits, ignore_index=0)
+
+
+def test_no_earlier_call_hides_the_warning_about_the_class_dimension():
+    ak.cross_entropy(torch.ones(32, 4), torch.zeros(32).long())  # the same rows, and so the same plan
+    with pytest.warns(UserWarning, match="soft targets"):
+        ak.cross_entropy(torch.ones(2, 3, 5), torch.ones(2, 3, 5))
+    with pytest.warns(UserWarning, match="cross_entropy: these 4-D"):
+        ak.cross_entropy(torch.ones(2, 4, 4, 4), torch.zeros(2, 4, 4).long())
+    with pytest.warns(UserWarning, match="distillation_loss: these 4-D"):
+        ak.distillation_loss(torch.ones(2, 5, 4, 4), torch.ones(2, 5, 4, 4))
+
+
+def test_an_error_names_the_shapes_as_the_user_has_them():
+    with pytest.raises(ValueError, match=r"shape \(2, 5, 4, 3\).* got \(2, 6, 4, 3\)"):
+        ak.cross_entropy(torch.ones(2, 5, 4, 3), torch.ones(2, 6, 4, 3), dim=1)
+
+
+def test_a_confident_row_keeps_its_gradient_under_weighted_soft_targets(any_backend):
+    logits, weight = torch.tensor([[9.0, -9, -9]] * 3, requires_grad=True), torch.tensor([0.3, 0.7, 0.9])
+    ak.cross_entropy(logits, torch.eye(3)[[0, 0, 0]], weight, backend=any_backend).backward()
+    expected = 0.1 * math.exp(-18) * torch.tensor([[-2.0, 1, 1]] * 3)
+    torch.testing.assert_close(logits.grad, expected, rtol=1e-4, atol=0)

@@ -74,3 +74,28 @@ def test_bad_settings_and_states_are_refused():
         EMACallback(0.9, warmup="slow")
     with pytest.raises(ValueError, match="version"):
         copy.deepcopy(EMACallback()).load_state_dict({"version": 99, "ema": None})
+
+
+def test_a_checkpoint_from_inside_a_validation_has_the_live_weights(tmp_path):
+    module, seen = with_optimizer(), []
+
+    def save():
+        seen.append(flat(module.parameters()))
+        module.trainer.save_checkpoint(tmp_path / "inside.ckpt")
+        seen.append(flat(module.parameters()))
+
+    module.on_validation_epoch_end = save
+    trainer(max_epochs=1, num_sanity_val_steps=0).fit(module, TRAIN, VALIDATION)
+    saved, average = torch.load(tmp_path / "inside.ckpt"), module.averaging.ema
+    torch.testing.assert_close(saved["state_dict"], module.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(saved["callbacks"]["EMACallback"]["ema"]["shadow"], average.shadow, rtol=0, atol=0)
+    assert seen[0].equal(flat(average.shadow.values())) and seen[1].equal(seen[0])
+
+
+def test_a_weights_only_checkpoint_is_not_evaluated_with_a_later_average(tmp_path):
+    (run := trainer(max_epochs=1)).fit(module := with_optimizer(), TRAIN, VALIDATION)
+    run.save_checkpoint(tmp_path / "weights.ckpt", weights_only=True)
+    (with_weights := classifier()).load_state_dict(module.state_dict())
+    (expected,) = trainer().validate(with_weights, VALIDATION, verbose=False)
+    with pytest.warns(UserWarning, match="no state of EMACallback"):
+        assert run.validate(module, VALIDATION, tmp_path / "weights.ckpt", verbose=False) == [expected]

@@ -113,3 +113,33 @@ def test_fuse_linear_takes_a_head_that_peft_saves(make, monkeypatch):
 def test_what_cannot_be_applied_is_refused(make, options, message):
     with pytest.raises(ValueError, match=message):
         make(**options)
+
+
+def test_a_step_that_the_users_own_guard_skips_is_counted_and_not_averaged(make):
+    trainer = make(ema_decay=0.5)
+    trainer.optimizer = ak.AdamW(trainer.model.parameters(), skip=lambda norm: norm > 0)
+    assert logged(trained(trainer), "skipped_steps") == [1, 1, 1] and trainer.ema.num_updates == 0
+
+
+def test_the_clip_may_be_changed_on_the_optimizer_or_in_the_arguments(make):
+    seen = []
+
+    class Change(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, optimizer, **_):
+            if state.global_step == 0:
+                optimizer.optimizer.max_norm = 1e-3
+            if state.global_step == 2:
+                args.max_grad_norm = 0.25
+
+        def on_step_end(self, *_, optimizer, **__):
+            seen.append(optimizer.optimizer.max_norm)
+
+    trained(make(fused_optimizer=True, callbacks=[Change()]))
+    assert seen == [1e-3, 1e-3, 0.25]
+
+
+def test_an_optimizer_that_is_assigned_later_is_refused(make):
+    trainer = make(fused_optimizer=True)
+    trainer.optimizer = ak.AdamW(trainer.model.parameters(), max_norm=0.01)
+    with pytest.raises(ValueError, match="one was set"):
+        trainer.train()

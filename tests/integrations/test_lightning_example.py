@@ -24,7 +24,8 @@ def classifier(seed=0, **options):
 
 def trainer(**options):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    return L.Trainer(accelerator="cpu", enable_checkpointing="callbacks" in options, **quiet, **options)
+    saves = any(isinstance(c, L.pytorch.callbacks.ModelCheckpoint) for c in options.get("callbacks", ()))
+    return L.Trainer(accelerator="cpu", enable_checkpointing=saves, **quiet, **options)
 
 
 def test_the_example_learns():

@@ -232,3 +232,9 @@ def test_unpatch_restores_and_a_changed_release_is_refused(monkeypatch):
     with pytest.raises(RuntimeError, match=r"cannot be patched: ChunkedDivergenceFunction takes \(logits\)"):
         fused.patch()
     assert everything() == before
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_smoothing_that_unpatched_sft_would_drop_is_refused(tmp_path):
+    with pytest.raises(ValueError, match=r"only after trl\.patch"):
+        trainer_of("SFT", tmp_path, PLAIN, tiny(), {"label_smoothing_factor": 0.2}, FusedSFT).train()

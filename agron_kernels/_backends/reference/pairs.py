@@ -85,7 +85,8 @@ def pair_gradient(pair: Pair, stats: Tensor, softmax: Tensor, factor: Tensor) ->
     if pair.measure is Measure.SOFT_TARGET:
         log_p = x - stats[PairStat.MAX, :, None] - stats[PairStat.LOG_SUM, :, None]
         grad = (softmax * log_p.exp() + factor * y) * slope
-        grad = torch.where(log_p > -0.5, ((softmax + factor * y) + softmax * log_p.expm1()) * slope, grad)
+        peak = softmax + factor * y.to(softmax.dtype)  # They cancel for a confident row, so both are rounded alike.
+        grad = torch.where(log_p > -0.5, (peak + softmax * log_p.expm1()) * slope, grad)
     else:
         p, q, log_ratio = _compared(pair, x, y, stats)
         if pair.measure is Measure.FORWARD_KL:
