@@ -9,13 +9,21 @@ CXX_SOURCES := $(shell find csrc tests/native -name '*.h' -o -name '*.cpp' -o -n
 # Two test processes on two cores: a thread that spins while it waits would take the other's core.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest
 
-.PHONY: demo test test-slow test-pretend lint format bench sanitize gpu-check gpu-tune clean
+# The second tier: other libraries, several ranks, compilers, and long random runs on the simulator.
+SECOND_TIER := tests/integrations tests/algorithms tests/distributed tests/test_compile.py tests/ptxsim \
+	tests/triton_backend/test_triton_compile.py tests/triton_backend/test_triton_counts.py \
+	tests/conformance/test_state_machine.py tests/conformance/test_properties.py
+
+.PHONY: demo test test-more test-slow test-pretend lint format bench sanitize gpu-check gpu-tune clean
 
 demo: $(READY)
 	$(BIN)/python examples/train_lm.py $(ARGS)
 
 test: $(TEST_TOOLS)
-	$(PYTEST) -n 2 --dist loadfile $(ARGS)
+	$(PYTEST) -n 2 --dist loadfile $(addprefix --ignore=,$(SECOND_TIER)) $(ARGS)
+
+test-more: $(TEST_TOOLS)
+	$(PYTEST) -n 2 --dist loadfile $(SECOND_TIER) $(ARGS)
 
 test-slow: $(TEST_TOOLS)
 	$(PYTEST) -m slow $(ARGS)

@@ -25,7 +25,7 @@ def script(name):
 
 def shrunk(case):
     """The same work on a few elements."""
-    is_list = case.op.key not in ("z_loss", "cross_entropy", "linear_cross_entropy") and len(case.size.shapes) > 1
+    is_list = not case.op.key.startswith("linear") and len(case.size.shapes) > 1
     shapes = [tuple(min(n, 40) for n in shape) for shape in case.size.shapes[:3]]
     return case._replace(size=case.size._replace(shapes=[(40, 3), (), (7,)] if is_list else shapes))
 

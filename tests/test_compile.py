@@ -9,6 +9,8 @@ from oracle import assert_close, wide, with_grads
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import agron_kernels as ak
+from agron_kernels._backends.protocol import Measure
+from agron_kernels.losses._linear import Task
 
 
 @pytest.fixture
@@ -60,6 +62,29 @@ def test_linear_cross_entropy(compiled, reduction):
             assert_close(grad, expected)
 
 
+def test_new_lengths_compile_nothing_in_the_losses_of_post_training():
+    def total(hidden, weight, target):
+        logits, teacher = hidden @ weight.T, (hidden.detach().flip(-1), weight.detach())
+        other = torch.nn.functional.linear(*teacher)
+        tokens = *ak.token_stats(logits, target)[:3], *ak.linear_token_stats(hidden, weight, target)[:3]
+        losses = [
+            ak.distillation_loss(logits, other, beta=0.5, dim=-1),
+            ak.cross_entropy(logits, other.softmax(-1), dim=-1),
+            ak.linear_distillation_loss(hidden, weight, *teacher),
+            ak.linear_cross_entropy(hidden, weight, target, token_weight=target / 7),
+        ]
+        return sum(part.sum() for part in (*tokens, *losses))
+
+    torch.compiler.reset()
+    function = torch.compile(total, backend=(counter := CompileCounterWithBackend("aot_eager")), fullgraph=True)
+    for length, _ in CALLS:
+        layer = [torch.randn(shape, requires_grad=True) for shape in ((2, length, 6), (20, 6))]
+        target = torch.randint(20, (2, length))
+        found, eager = (torch.autograd.grad(f(*layer, target), layer) for f in (function, total))
+        torch.testing.assert_close(found, eager, rtol=1e-4, atol=1e-4)
+    assert counter.frame_count == 2
+
+
 def test_clip_with_noise(compiled):
     parameters = with_grads(torch.zeros(20000), None, torch.zeros(100, 200).T)
     clip = compiled(lambda max_norm, std: ak.clip_grad_norm_(parameters + parameters[:1], max_norm, noise_std=std))
@@ -103,19 +128,25 @@ def test_sparse_gradients_run_outside_the_graph():
 
 def op_arguments(name):
     logits, target, one = torch.randn(2, 4, 9)[:, :-1], torch.randint(9, (6,)), torch.tensor(0.5)
-    rows, grads = (logits, target > 1, target, torch.rand(9), 3.0), [torch.randn(3), torch.randn(2, 2).half()]
-    layer = torch.randn(6, 4), torch.randn(9, 4), torch.randn(9), target, None, one
+    rows, grads = (logits, target > 1, target, torch.rand(9), 3.0, 0.5), [torch.randn(3), torch.randn(2, 2).half()]
+    layer = torch.randn(6, 4), torch.randn(9, 4), torch.randn(9)
+    pair = logits, torch.randn(2, 3, 9), target > 1, int(Measure.FORWARD_KL), 0.0, 1.0, 0.5, None, None
+    task = Task("cross_entropy", reduction="mean", share=0.1, z_weight=one, target=target)
     return {
-        "row_stats": (*rows, 5, None),
-        "row_grad": (*rows, torch.ones(5, 6), torch.randn(6), one, one, None),
-        "linear_loss": (*layer, -100, "mean", 0.1, one, None, 4, torch.float32, [True, False, True], None),
+        "row_stats": (*rows, 5, True, None),
+        "row_grad": (*rows, torch.ones(7, 6), torch.randn(6), one, one, one, None),
+        "pair_stats": (*pair, None, None),
+        "pair_grad": (*pair, torch.ones(8, 6), torch.randn(6), one, None),
+        "linear_loss": (*layer, [one], *task, 4, torch.float32, [True, False, True], None, None),
         "grad_norm": (grads, 2.0, None),
         "clip_": (grads, [0, 2], 2.0, one, one, one, torch.tensor(7), False, None),
         "ema_update_": ([torch.randn(3), torch.randn(2, 2)], grads, one, None),
     }[name]
 
 
-@pytest.mark.parametrize("name", ["row_stats", "row_grad", "linear_loss", "grad_norm", "clip_", "ema_update_"])
+@pytest.mark.parametrize(
+    "name", ["row_stats", "row_grad", "pair_stats", "pair_grad", "linear_loss", "grad_norm", "clip_", "ema_update_"]
+)
 def test_opcheck(name):
     results = torch.library.opcheck(getattr(torch.ops.agron_kernels, name).default, op_arguments(name))
     assert set(results.values()) == {"SUCCESS"}

@@ -3,6 +3,7 @@
 import inspect
 import re
 import runpy
+import sys
 import warnings
 from pathlib import Path
 
@@ -20,6 +21,14 @@ def blocks(page):
     return ["\n" * text.count("\n", 0, m.start(1)) + m[1] for m in re.finditer(r"```python\n(.*?)```", text, re.S)]
 
 
+@pytest.fixture
+def _unpatched_afterwards():
+    yield
+    if trl := sys.modules.get("agron_kernels.integrations.trl"):
+        trl.unpatch()
+
+
+@pytest.mark.usefixtures("_unpatched_afterwards")
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

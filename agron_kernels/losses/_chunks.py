@@ -195,7 +195,7 @@ def run(
             if not any(chunking.needs):
                 continue
             if part.row_weight is not None:  # Such rows had to stay until now, for their statistics.
-                part, inputs = part.without_weightless_rows(), torch.where(part.row_weight[:, None] != 0, inputs, 0)
+                inputs, part = torch.where(part.row_weight[:, None] != 0, inputs, 0), part.without_weightless_rows()
             terms = part.terms(stats, _objectives.of_rows(upstream, rows))
             grad = _row_loss.write_gradient(part.rows(logits, other), stats, terms, chunking.backend, overwrite=True)
             if needs_hidden:

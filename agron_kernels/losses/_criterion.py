@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -117,7 +118,7 @@ def for_logsumexp(group: Any) -> Criterion:
 
 def for_z_loss(logits: Tensor, weight: Scalar, mask: Tensor | None, reduction: str, group: Any) -> Criterion:
     keep = None if mask is None else _rows.readable("mask", mask).reshape(-1)
-    rows = logits.numel() // logits.shape[-1] if group is None else logits.shape[:-1].numel()
+    rows = math.prod(logits.shape[:-1])
     shard = None if group is None else Shard(group)
     return Criterion(ZLoss(_z_weight(weight, logits)), reduction, keep, _divisor(reduction, keep, rows), shard)
 
@@ -166,7 +167,7 @@ def for_soft_targets(logits: Tensor, classes: int, weight: Tensor | None, option
         None if options.z_weight is None else _z_weight(options.z_weight, logits),
     )
     objective = SoftCrossEntropy(1 - smoothing, smoothing / max(classes, 1), weight, z_weight, options.softcap)
-    divisor = _divisor(options.reduction, None, logits.shape[:-1].numel())
+    divisor = _divisor(options.reduction, None, math.prod(logits.shape[:-1]))
     return Criterion(objective, options.reduction, None, divisor, None if group is None else Shard(group))
 
 

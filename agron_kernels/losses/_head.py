@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -42,7 +43,7 @@ def checked(hidden: Any, weight: Any, bias: Any, group: Any, names: tuple[str, .
     }
     leading = hidden.shape[:-1]
     return Head(
-        Layer(hidden.reshape(leading.numel(), hidden.shape[-1]), weight, bias), leading, _product_dtype(layer), group
+        Layer(hidden.reshape(math.prod(leading), hidden.shape[-1]), weight, bias), leading, _product_dtype(layer), group
     )
 
 

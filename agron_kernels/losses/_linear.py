@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._backends.protocol import Scalar, real_dtype
+from .._backends.protocol import Scalar, Stat, real_dtype
 from .._core import library, torch_compat
 from .._core.scalars import boxed
 from . import _arguments, _chunks, _criterion, _objectives, _rows
@@ -56,7 +56,9 @@ class Task(NamedTuple):
     def stat_count(self) -> int:
         if self.kind == "distillation":
             return _objectives.Distillation(self.share, self.scale).request().stat_count
-        return 7 if self.kind == "token_stats" or self.with_token_stats else 5 if self.share else 4
+        if self.kind == "token_stats" or self.with_token_stats:
+            return len(Stat)
+        return (Stat.NLL_SUM if self.share else Stat.NLL) + 1
 
 
 _FIRST_TENSOR = Task._fields.index("target")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -43,7 +44,7 @@ def _prepare(pair: Pair, backend: str | None) -> tuple[Any, Pair]:
 
 
 def _zeros(logits: Tensor, count: int) -> Tensor:
-    return logits.new_zeros((count, logits.shape[:-1].numel()), dtype=real_dtype(logits.dtype))
+    return logits.new_zeros((count, math.prod(logits.shape[:-1])), dtype=real_dtype(logits.dtype))
 
 
 def pair_stats(pair: Pair, known: Tensor | None, backend: str | None) -> Tensor:

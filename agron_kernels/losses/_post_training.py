@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -120,7 +121,7 @@ def distillation_loss(
     mask = _arguments.checked_mask(_vocabulary.whole(mask), local.shape[:-1], local.device)
     _arguments.warn_if_dim_1_fits("distillation_loss", logits, dim, always=mask is None)
     beta, scale = checks.number("beta", beta, checks.UNIT), _arguments.checked_shaping(1.0, None, temperature)[0]
-    rows, reduction = local.shape[:-1].numel(), _arguments.check_reduction(reduction)
+    rows, reduction = math.prod(local.shape[:-1]), _arguments.check_reduction(reduction)
     criterion = _criterion.for_distillation(rows, beta, scale, mask, reduction, group)
     _, loss = RowLoss.apply(local, teacher, criterion, False, backend)
     return loss.view(local.shape[:-1]) if loss.ndim else loss

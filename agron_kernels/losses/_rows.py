@@ -6,6 +6,7 @@ what that back end cannot read as it is. Under torch.compile they enter the grap
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -120,7 +121,7 @@ def _run_row_stats(rows: Rows, count: int, with_nll_sum: bool, backend: str | No
     if logits.numel():
         return dispatch.implementation(name).row_stats(rows, count, with_nll_sum)
     # There are no rows, or this is a shard without classes, whose sum of exponentials is 0.
-    stats = logits.new_zeros((count, logits.shape[:-1].numel()), dtype=real_dtype(logits.dtype))
+    stats = logits.new_zeros((count, math.prod(logits.shape[:-1])), dtype=real_dtype(logits.dtype))
     stats[Stat.MAX] = torch.finfo(stats.dtype).min
     stats[Stat.LOG_SUM : Stat.NLL] = -torch.inf
     return stats if rows.keep is None else torch.where(rows.keep, stats, 0)
@@ -174,7 +175,7 @@ def _row_stats_operator(*arguments: Any) -> Tensor:
 
 def _fake_row_stats(logits: Tensor, *arguments: Any) -> Tensor:
     *_, count, _, _ = arguments
-    return logits.new_empty((count, logits.shape[:-1].numel()), dtype=real_dtype(logits.dtype))
+    return logits.new_empty((count, math.prod(logits.shape[:-1])), dtype=real_dtype(logits.dtype))
 
 
 def _row_grad_operator(*arguments: Any) -> Tensor:

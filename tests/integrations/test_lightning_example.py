@@ -67,7 +67,7 @@ def test_under_a_loss_scale_the_clip_and_the_noise_meet_unscaled_gradients():
 def test_a_checkpoint_made_after_validation_resumes_exactly(tmp_path):
     saving = L.pytorch.callbacks.ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1, save_on_train_epoch_end=False)
     whole, resumed = classifier(), classifier(seed=1)
-    trainer(max_epochs=2, callbacks=saving).fit(whole, TRAIN, VALIDATION)
+    trainer(max_epochs=2, callbacks=[saving]).fit(whole, TRAIN, VALIDATION)
     trainer(max_epochs=2).fit(resumed, TRAIN, VALIDATION, ckpt_path=tmp_path / "epoch=0.ckpt", weights_only=True)
     assert_same_weights(resumed, whole, atol=0)
     torch.testing.assert_close(resumed.averaging.state_dict(), whole.averaging.state_dict(), rtol=0, atol=0)

@@ -146,7 +146,7 @@ class BareCrossEntropy(Loss):
         self.weight = self.random([shapes[0][1:]], dtype, lambda normal: 0.5 + normal.abs())[0] if weighted else None
 
     def ours(self, backend: str | None) -> Run:
-        options = self.options | {"backend": backend}
+        options: dict[str, Any] = self.options | {"backend": backend}
         return self.differentiate(lambda logits: _total(ak.cross_entropy(logits, self.target, self.weight, **options)))
 
     def formula(self, *leaves: Tensor) -> Tensor:
