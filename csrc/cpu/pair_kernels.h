@@ -1,81 +1,83 @@
 // The CPU kernels on two matrices: logits with soft targets, or a student with its teacher. reference/pairs.py has the
 // formulas, and _backends/triton/divergence.py says how they stay accurate.
 //
-// Each call takes one block of one row. It widens both sides into the L1 cache first, so that one loop serves all nine
-// pairs of dtypes, and it prefetches the next block while it computes.
+// Each call takes one block of one row. It widens 16-bit values into the L1 cache first, so that one loop serves all
+// nine pairs of dtypes, and it prefetches the next block while it computes.
 #pragma once
 
 #include "row_kernels.h"
 
 namespace agron::cpu::AGRON_ISA {
 
-// A block as float32, filled up to whole vectors.
-struct Staged {
-  alignas(64) float values[PairBlock::kMost];
-  float top;  // clamped to the finite range
+// A block as float32. One that is float32 already is not copied.
+struct Widened {
+  alignas(64) float buffer[PairBlock::kMost];
+  const float* values;
 
-  __attribute__((noinline)) Staged(Span span, int64_t size, float filler) {
-    F32 tops[kUnroll] = {splat(-kLargest), splat(-kLargest), splat(-kLargest), splat(-kLargest)};
+  __attribute__((noinline)) Widened(Span span, int64_t size) : values(reinterpret_cast<const float*>(span.data)) {
+    if (span.dtype == Dtype::Float32) return;
     typed(span, [&](auto* x) AGRON_LAMBDA {
-      for_each_vector(size, in_order(), [&](int64_t i, auto extent, int k) AGRON_LAMBDA {
-        const F32 value = covered(extent, load(x + i, extent), filler);
-        store(values + i, Whole{}, value), tops[k] = max(value, tops[k]);
-      });
+      replace(size, [=](int64_t i, auto extent) AGRON_LAMBDA { return load(x + i, extent); });
     });
-    const F32 all = min(max(max(tops[0], tops[1]), max(tops[2], tops[3])), splat(kLargest));
-    top = across_lanes(all, [](F32 a, F32 b) { return max(a, b); });
   }
 
-  AGRON_INLINE F32 operator[](int64_t i) const { return load(values + i, Whole{}); }
+  template <class Function>
+  AGRON_INLINE void replace(int64_t size, Function f) {
+    fill(buffer, size, in_order(), f);
+    values = buffer;
+  }
 };
 
-template <class Body>
-AGRON_INLINE void for_each_staged(const PairBlock& block, Body body) {
-  const int64_t size = block.size, x_bytes = size_of(block.logits.dtype), y_bytes = size_of(block.other.dtype);
-  const char *x = beyond(block.logits.data, size * x_bytes), *y = beyond(block.other.data, size * y_bytes);
-  for (int64_t i = 0; i < size; i += kLanes) {
-    __builtin_prefetch(beyond(x, i * x_bytes)), __builtin_prefetch(beyond(y, i * y_bytes));
-    body(i);
-  }
+// Logits for a sum. The lanes past the end have a probability of 0.
+template <class Extent>
+AGRON_INLINE F32 logits_at(const float* x, int64_t i, Extent extent) {
+  return covered(extent, load(x + i, extent), -kInfinity);
 }
 
-// Turns staged soft targets into the weight that each class has in the loss.
-inline void weigh(const PairBlock& block, Staged& targets) {
-  const float share = block.share, spread = block.spread, *class_weight = block.class_weight;
-  for_each_vector(block.size, in_order(), [&](int64_t i, auto extent, int) AGRON_LAMBDA {
-    const F32 smoothed = fma(splat(share), targets[i], splat(spread));
-    store(targets.values + i, Whole{}, class_weight ? smoothed * load(class_weight + i, extent) : smoothed);
+// A walk that prefetches the next block of both matrices.
+AGRON_INLINE auto towards_next(const PairBlock& block) {
+  const int64_t x_bytes = size_of(block.logits.dtype), y_bytes = size_of(block.other.dtype);
+  const char *x = beyond(block.logits.data, block.size * x_bytes), *y = beyond(block.other.data, block.size * y_bytes);
+  return [=](int64_t size, auto step) AGRON_LAMBDA {
+    for (int64_t i = 0; i + kStep <= size; i += kStep) {
+      prefetch_step(reinterpret_cast<const float*>(beyond(x, i * x_bytes)), 0);
+      prefetch_step(reinterpret_cast<const float*>(beyond(y, i * y_bytes)), 0);
+      step(i);
+    }
+  };
+}
+
+// Turns soft targets into the weight that each class has in the loss.
+__attribute__((noinline)) inline void weigh(const PairBlock& block, Widened& targets) {
+  const float share = block.share, spread = block.spread, *class_weight = block.class_weight, *y = targets.values;
+  if (share == 1 && spread == 0 && !class_weight) return;
+  targets.replace(block.size, [=](int64_t i, auto extent) AGRON_LAMBDA {
+    const F32 smoothed = fma(splat(share), load(y + i, extent), splat(spread));
+    return class_weight ? smoothed * load(class_weight + i, extent) : smoothed;
   });
 }
 
 inline SoftmaxSums soft_target_sums(const PairBlock& block) {
-  Staged x(block.logits, block.size, -kInfinity), weights(block.other, block.size, 0);
+  Widened x(block.logits, block.size), weights(block.other, block.size);
   weigh(block, weights);
-  for (int64_t i = 0; block.softcap != 0 && i < block.size; i += kLanes) {
-    store(x.values + i, Whole{}, shaped(x[i], 1, block.softcap).value);
+  if (block.softcap != 0) {
+    x.replace(block.size, [logits = x.values, softcap = block.softcap](int64_t i, auto extent)
+                              AGRON_LAMBDA { return shaped(load(logits + i, extent), 1, softcap).value; });
   }
   SoftmaxSums sums = kNoLogits;
-  const float* logits = x.values;
-  const auto next = [&](Span span) { return beyond(span.data, block.size * size_of(span.dtype)); };
-  const auto walk = [&](int64_t size, auto step) AGRON_LAMBDA {
-    for (int64_t i = 0; i + kStep <= size; i += kStep) {
-      for (const Span& span : {block.logits, block.other}) {
-        const int bytes = size_of(span.dtype);
-        for (int byte = 0; byte < kStep * bytes; byte += 64) __builtin_prefetch(beyond(next(span), i * bytes + byte));
-      }
-      step(i);
-    }
-  };
-  add_blocks(&sums, &logits, 1, block.size, weights.values, {true, true, false}, [&](int) { return walk; });
+  add_blocks(&sums, &x.values, 1, block.size, weights.values, {true, true, false},
+             [&](int) AGRON_LAMBDA { return towards_next(block); });
   return sums;
 }
 
 inline DivergenceSums divergence_sums(const PairBlock& block) {
-  const Staged x(block.logits, block.size, -kInfinity), y(block.other, block.size, -kInfinity);
-  const float scale = block.scale, top = x.top, other_top = y.top, offset = top - other_top;
+  const Widened own(block.logits, block.size), other(block.other, block.size);
+  const auto top_of = [&](const float* x) { return __builtin_fminf(largest(x, block.size, -kLargest), kLargest); };
+  const float scale = block.scale, top = top_of(own.values), other_top = top_of(other.values), offset = top - other_top;
   F32 total{}, other_total{}, linear{}, curved{};
-  for_each_staged(block, [&](int64_t i) AGRON_LAMBDA {
-    const F32 p = exp((x[i] - top) * scale), q = exp((y[i] - other_top) * scale), gap = (x[i] - y[i] - offset) * scale;
+  for_each_vector(block.size, towards_next(block), [&](int64_t i, auto extent, int) AGRON_LAMBDA {
+    const F32 x = logits_at(own.values, i, extent), y = logits_at(other.values, i, extent);
+    const F32 p = exp((x - top) * scale), q = exp((y - other_top) * scale), gap = (x - y - offset) * scale;
     const F32 first_order = q > 0 ? q * gap : F32{};
     total += p, other_total += q, linear += first_order;
     curved += abs(gap) < kCurveRange ? q * curve(gap) : p - q - first_order;
@@ -111,12 +113,12 @@ struct Mixture {
 };
 
 inline MixtureSums mixture_sums(const PairBlock& block, const PairRow& given) {
-  const Staged x(block.logits, block.size, -kInfinity), y(block.other, block.size, -kInfinity);
+  const Widened x(block.logits, block.size), y(block.other, block.size);
   const PairRow row = given;
   const float scale = block.scale, beta = block.share, rest = block.spread;
   F32 of_logits{}, of_other{};
-  for_each_staged(block, [&](int64_t i) AGRON_LAMBDA {
-    const Compared c(x[i], y[i], scale, row);
+  for_each_vector(block.size, towards_next(block), [&](int64_t i, auto extent, int) AGRON_LAMBDA {
+    const Compared c(logits_at(x.values, i, extent), logits_at(y.values, i, extent), scale, row);
     const Mixture m(c.log_ratio, beta, rest);
     const F32 larger = m.p_is_larger ? c.p : c.q, smaller = m.p_is_larger ? c.q : c.p, mixed = larger * m.over_larger;
     const auto term = [&](F32 own, F32 u)
@@ -128,28 +130,26 @@ inline MixtureSums mixture_sums(const PairBlock& block, const PairRow& given) {
 }
 
 inline void pair_grad(const PairBlock& block, const PairRow& given, char* out) {
-  const bool is_soft = block.measure == Measure::SoftTarget;
-  Staged x(block.logits, block.size, -kInfinity), y(block.other, block.size, is_soft ? 0 : -kInfinity);
+  Widened x(block.logits, block.size), y(block.other, block.size);
   const PairRow row = given;
   const float scale = block.scale, softcap = block.softcap, beta = block.share, rest = block.spread;
-  const int64_t out_bytes = size_of(block.logits.dtype);
-  const auto replace = [&](auto gradient) AGRON_LAMBDA {
-    for_each_staged(block, [&](int64_t i) AGRON_LAMBDA {
-      __builtin_prefetch(beyond(out, i * out_bytes), 1);
-      store(x.values + i, Whole{}, gradient(x[i], y[i]));
-    });
+  float* const wide = block.logits.dtype == Dtype::Float32 ? reinterpret_cast<float*>(out) : x.buffer;
+  const auto write = [&](auto gradient) AGRON_LAMBDA {
+    fill(wide, block.size, towards_next(block),
+         [&, own = x.values, other = y.values](int64_t i, auto extent)
+             AGRON_LAMBDA { return gradient(load(own + i, extent), load(other + i, extent)); });
   };
   const auto with = [&](auto direction) AGRON_LAMBDA {
-    replace([&](F32 own, F32 other) AGRON_LAMBDA {
+    write([&](F32 own, F32 other) AGRON_LAMBDA {
       const Compared c(own, other, scale, row);
       return fma(splat(row.softmax * scale), c.p, row.factor * scale * direction(c));
     });
   };
-  if (is_soft) {
+  if (block.measure == Measure::SoftTarget) {
     weigh(block, y);
     const float peak_at = row.log_sum < kCurveRange ? row.top : __builtin_nanf("");
     const F32 deficit = row.softmax * (curve(splat(-row.log_sum)) - row.log_sum);
-    replace([&](F32 logit, F32 weight) AGRON_LAMBDA {
+    write([&](F32 logit, F32 weight) AGRON_LAMBDA {
       const Shaped own = shaped(logit, 1, softcap);
       const F32 p = exp(own.value - row.top - row.log_sum), pull = row.factor * weight;
       return (own.value == peak_at ? (row.softmax + pull) + deficit : fma(splat(row.softmax), p, pull)) * own.slope;
@@ -166,8 +166,9 @@ inline void pair_grad(const PairBlock& block, const PairRow& given, char* out) {
       return -c.p * (m.p_is_larger ? m.log_over_larger : m.log_over_smaller);
     });
   }
+  if (wide != x.buffer) return;
   typed({out, block.logits.dtype}, [&](auto* to) AGRON_LAMBDA {
-    fill(to, block.size, in_order(), [&](int64_t i, auto) AGRON_LAMBDA { return x[i]; });
+    fill(to, block.size, in_order(), [=](int64_t i, auto extent) AGRON_LAMBDA { return load(wide + i, extent); });
   });
 }
 
