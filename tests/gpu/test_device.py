@@ -78,7 +78,7 @@ class Scene:
 
     def __init__(self, devices, backend):
         self.backend = backend
-        shapes = [(33, 16), (9, 16), (2100,)]
+        shapes = [(33, 16), (9, 16), (4160,)]
         self.model = nn.ParameterList(torch.zeros(s, device=d) for s, d in zip(shapes, devices, strict=True))
         self.params = list(self.model)
         self.grads = [torch.zeros_like(p) for p in self.params]
@@ -115,6 +115,23 @@ def losses(scene):
     return run
 
 
+def post_training(scene):
+    def run():
+        weight, hidden = (p.detach().requires_grad_() for p in scene.params[:2])
+        (teacher_weight, teacher), options = scene.grads[:2], {"backend": scene.backend}
+        parts = [
+            *ak.token_stats(hidden, scene.target, temperature=0.7, **options)[:3],
+            *ak.linear_token_stats(hidden, weight, scene.target, chunk_size=4, **options)[:2],
+            *(ak.distillation_loss(hidden, teacher, beta=beta, **options) for beta in (0.0, 0.5)),
+            ak.linear_distillation_loss(hidden, weight, teacher, teacher_weight, chunk_size=4, **options),
+            ak.cross_entropy(hidden, teacher.softmax(1), **options),
+        ]
+        loss = sum(part.mean() for part in parts)
+        return [loss.detach(), *torch.autograd.grad(loss, [weight, hidden])]
+
+    return run
+
+
 def clip(scene, **options):
     return lambda: [ak.clip_grad_norm_(scene.params, 1.0, backend=scene.backend, **options), *scene.grads]
 
@@ -142,9 +159,9 @@ def accumulate(scene):
     return run
 
 
-def adamw(scene, **options):
+def adamw(scene, kind=ak.AdamW, **options):
     average = ak.EMA(scene.model, 0.9, backend=scene.backend)
-    optimizer = ak.AdamW(scene.params, 0.1, max_norm=1.0, ema=average, backend=scene.backend, **options)
+    optimizer = kind(scene.params, 0.1, max_norm=1.0, ema=average, backend=scene.backend, **options)
 
     def run():
         optimizer.step()
@@ -161,7 +178,29 @@ def noisy_adamw(scene):
     return adamw(scene, noise_std=1.0, betas=(0.0, 0.0))  # no memory, so that a step shows only its own noise
 
 
-LIST_OPS = [clip, ema, accumulate, adamw]
+def sgd(scene):
+    return adamw(scene, ak.SGD, momentum=0.9)
+
+
+def lamb(scene):
+    return adamw(scene, ak.LAMB)
+
+
+def guarded(scene):
+    return adamw(scene, skip=ak.SpikeSkip(), clip=ak.AdaGC(warmup_steps=1))
+
+
+def lion_in_8_bits(scene):
+    return adamw(scene, ak.Lion, state_dtype="int8")
+
+
+def muon(scene):
+    return adamw(scene, ak.Muon)
+
+
+LOSSES, LIST_OPS = [losses, post_training], [clip, ema, accumulate, adamw]
+OTHER_STEPS = [sgd, lamb, guarded]
+ROUNDING_STEPS = [lion_in_8_bits, muon]  # These may round another way on another device.
 NOISY_OPS = [noisy_clip, noisy_adamw]
 
 
@@ -206,7 +245,7 @@ def test_the_device_refuses_cpu_operands():
         x.normal_(generator=torch.Generator())
 
 
-@pytest.mark.parametrize("op", [losses, *LIST_OPS, *NOISY_OPS])
+@pytest.mark.parametrize("op", [*LOSSES, *LIST_OPS, *OTHER_STEPS, *ROUNDING_STEPS, *NOISY_OPS])
 def test_no_host_sync(rig, op):
     scene, run = prepared(op, [rig.device] * 3, rig.backend)
     scene.grads = [grad.clone() for grad in scene.grads]  # at new addresses, as after zero_grad and backward
@@ -229,7 +268,7 @@ def test_a_list_on_mixed_devices(rig, op):
 
 
 @pytest.mark.needs_card("streams")
-@pytest.mark.parametrize("op", [losses, *LIST_OPS])
+@pytest.mark.parametrize("op", [*LOSSES, *LIST_OPS, *OTHER_STEPS])
 def test_a_side_stream(rig, op):
     scene, run = prepared(op, [rig.device] * 3, rig.backend)
 
@@ -244,7 +283,7 @@ def test_a_side_stream(rig, op):
 
 
 @pytest.mark.needs_card("graphs")
-@pytest.mark.parametrize("op", [losses, *LIST_OPS])
+@pytest.mark.parametrize("op", [*LOSSES, *LIST_OPS, *OTHER_STEPS])
 def test_a_graph_replays_on_new_values(rig, op):
     with rig.side_stream():  # where CUDA wants the warm-up of a graph
         scene, run = prepared(op, [rig.device] * 3, rig.backend)

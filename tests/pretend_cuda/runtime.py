@@ -26,5 +26,4 @@ def install() -> None:
     torch.cuda.get_device_capability = lambda device=None: (9, 0)
     torch.cuda.device_of = lambda tensor: contextlib.nullcontext()
     torch.accelerator.device_index = lambda index: contextlib.nullcontext()
-    torch._C._cuda_getCurrentRawStream = lambda index: 0
     torch.cuda.amp.common.amp_definitely_not_available = lambda: False
