@@ -140,3 +140,15 @@ def test_version_1_of_the_trainers_file_loads():
     ema.load_state_dict(saved["ema"])
     assert_same_state(ema.state_dict(), saved["ema"], assert_same_bits)
     assert NoiseStream.from_state(saved["noise"]).state_dict() == saved["noise"]
+
+
+def test_version_1_of_the_slow_weights_and_of_lightnings_average_loads():
+    saved = torch.load(DATA / "formats" / "averages_v1.pt", weights_only=True)
+    for name in ("swa", "lookahead"):
+        (algorithm := ak.algorithms.build_algorithm(name)).load_state_dict(saved[name])
+        assert saved[name]["weights"] and saved[name]["count"]
+        assert_same_state(algorithm.state_dict(), saved[name], assert_same_bits)
+    callback = pytest.importorskip("agron_kernels.integrations.lightning").EMACallback(0.9)
+    callback.load_state_dict(saved["EMACallback"])
+    callback.on_fit_start(None, nn.Linear(3, 2))
+    assert_same_state(callback.ema.state_dict(), saved["EMACallback"]["ema"], assert_same_bits)

@@ -68,7 +68,7 @@ def test_pytorchs_own_samples(any_backend):
     with torch.backends.__allow_nonbracketed_mutation():  # The import would freeze torch's flags for other tests.
         from torch.testing._internal.common_methods_invocations import op_db
     (info,) = [info for info in op_db if info.name == "nn.functional.cross_entropy"]
-    samples = list(info.sample_inputs(torch.get_default_device(), torch.float32))
+    samples = list(info.sample_inputs(torch.empty(0).device, torch.float32))
     assert len(samples) > 10
     for sample in samples:
         (target,), options, dim = sample.args, sample.kwargs, min(1, sample.input.ndim - 1)
