@@ -56,6 +56,7 @@ def headlines(cpu: Record) -> str:
 
 
 def speed(cpu: Record) -> str:
+    rows = tables.finished(cpu, Kind.SPEED)
     cells = [
         (
             tables.label(row),
@@ -67,10 +68,15 @@ def speed(cpu: Record) -> str:
             f"{row['bandwidth_share']:.0%}" if row["bandwidth_share"] else "-",
             tables.target(row),
         )
-        for row in tables.finished(cpu, Kind.SPEED)
+        for row in rows
     ]
     headers = "work", "size", "ms", "ratio", "fastest peer", "no compile", "bandwidth", "target"
-    return f"{tables.heading(cpu)}\n{tables.notes(cpu)[-1]}\n\n{table(headers, cells)}"
+    verdicts = [verdict for row in rows if (verdict := tables.met(row)) is not None]
+    at_limit = sum(tables.target(row).endswith("limit") for row in rows)
+    lost = "; ".join(f"{tables.label(row)} on {row['size']}" for row in rows if row["ratio"] < 1) or "none"
+    summary = f"{sum(verdicts)} of these {len(verdicts)} targets are met, {at_limit} of them by the memory's limit. "
+    summary += f"**Rows in which a peer is faster:** {lost}."
+    return f"{tables.heading(cpu)}\n\n{textwrap.fill(summary, 120)}\n\n{table(headers, cells)}"
 
 
 def contrasts(cpu: Record) -> str:

@@ -47,6 +47,9 @@ def test_links_and_make_targets_exist(page):
     text = page.read_text()
     links = re.findall(r"\]\((?!http)([^)#]+)", re.sub(r"```.*?```", "", text, flags=re.S))
     assert [link for link in links if not (page.parent / link).exists()] == []
+    for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)\)", text):
+        headings = re.findall(r"^#+ (.*)", (page.parent / (link or page.name)).read_text(), re.M)
+        assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in headings], link
     targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.M)
     assert set(re.findall(r"(?:^|`)make ([\w-]+)", text, re.M)) <= set(targets)
 
@@ -75,6 +78,7 @@ def test_the_signatures_are_those_of_the_code():
         r"^ak\.(\w+)\((.*?)\)(?: +#.*?)?$", "".join(re.findall(r"```text\n(.*?)```", API, re.S)), re.M | re.S
     )
     assert len(shown) > 20
+    shown += re.findall(r"`ak\.(GradAccumulator|\w+Loss)\((.*?)\)`", API)
     for name, arguments in shown:
         is_cut, arguments = arguments.endswith("..."), re.sub(r"(, \*)?,\s+\.\.\.$", "", arguments)
         written = list(inspect.signature(eval(f"lambda {' '.join(arguments.split())}: 0")).parameters.values())
