@@ -76,7 +76,7 @@ def speed(cpu: Record) -> str:
     lost = "; ".join(f"{tables.label(row)} on {row['size']}" for row in rows if row["ratio"] < 1) or "none"
     summary = f"{sum(verdicts)} of these {len(verdicts)} targets are met, {at_limit} of them by the memory's limit. "
     summary += f"**Rows in which a peer is faster:** {lost}."
-    return f"{tables.heading(cpu)}\n\n{textwrap.fill(summary, 120)}\n\n{table(headers, cells)}"
+    return f"{tables.heading(cpu)}\n\n{textwrap.fill(summary, 120, break_on_hyphens=False)}\n\n{table(headers, cells)}"
 
 
 def contrasts(cpu: Record) -> str:
@@ -87,7 +87,7 @@ def contrasts(cpu: Record) -> str:
         misses = [f"{tables.label(r)} on {r['size']} ({r['ratio']:.2f}x)" for r in rows if not tables.met(r)]
         line = f"- **{group}:** {min(ratios):.2f} to {max(ratios):.2f} times the time in {len(rows)} rows, "
         line += f"where the limit is {rows[0]['target']:g}. Misses: {'; '.join(misses) or 'none'}."
-        lines.append(textwrap.fill(line, 120, subsequent_indent="  "))
+        lines.append(textwrap.fill(line, 120, break_on_hyphens=False, subsequent_indent="  "))
     return "\n".join(lines)
 
 
