@@ -294,7 +294,9 @@ def gpu_rows() -> list[Row]:
 
     The small inputs are left out to save compile time, since the router and LoRA rows already show the host's cost.
     """
-    return [*(row for row in _against_peers(_GPU) if row.group != "Small inputs"), _peak_memory(_GPU)]
+    usual = [row for row in _against_peers(_GPU) if row.group != "Small inputs"]
+    distilling = Row("Post-training", Kind.SPEED, Case(_LINEAR_DISTILLATION, _layer(4096, 4096, 128256), _BF16), 1.0)
+    return [*usual, distilling, _peak_memory(_GPU)]
 
 
 VERIFIED_OPS = list(dict.fromkeys(case.op.key for case in CHECKS))
