@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -107,7 +106,8 @@ class SWA(_SlowWeights):
 
     def __init__(self, start_step: float = 100, interval: int = 10, *, backend: str | None = None) -> None:
         super().__init__(backend, start_step=start_step, interval=interval)
-        self.start_step = checks.number("start_step", start_step, checks.Interval(-math.inf, math.inf, "[]"))
+        is_whole = isinstance(start_step, float) and start_step.is_integer()  # such as 0.75 * 100
+        self.start_step = checks.integer("start_step", int(start_step) if is_whole else start_step)
         self.interval = max(1, checks.integer("interval", interval))
 
     def on_step_end(self, ctx: AlgorithmContext, loss: Tensor | None) -> None:

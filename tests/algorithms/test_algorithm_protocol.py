@@ -154,3 +154,7 @@ def test_importing_the_algorithms_imports_no_framework():
     names = "agron_kernels.integrations", "transformers", "triton", "agron_nets"
     code = f"import sys, agron_kernels.algorithms; print([name for name in {names} if name in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+def test_swa_takes_a_start_that_was_computed_as_a_float():
+    assert algorithms.SWA(start_step=0.75 * 100).start_step == 75
