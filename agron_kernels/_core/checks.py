@@ -168,6 +168,16 @@ def warn(message: str) -> None:
     warnings.warn(message, stacklevel=level)
 
 
+def named_tensors(what: str, tensors: Any) -> None:
+    """That a saved mapping has names as its keys, and dense tensors with data as its values."""
+    instance(what, tensors, Mapping)
+    for name, value in tensors.items():
+        instance(f"a name in {what}", name, str)
+        instance(f"{name} in {what}", value, Tensor)
+        if value.is_meta or value.layout is not torch.strided:
+            raise TypeError(f"{name} in {what} must be a dense tensor with values, got {value!r}")
+
+
 def warn_once(message: str) -> None:
     if message not in _warned:
         _warned.add(message)

@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from .. import ema
@@ -128,12 +127,7 @@ class EMA(Builtin):
         """Load saved averages. Before the first run there is no model, so names and shapes are checked at its start."""
         super().load_state_dict(state)
         shadow: Any = state.get("shadow")
-        checks.instance("shadow", shadow, Mapping)
-        for name, value in shadow.items():
-            checks.instance("a name in the saved shadow", name, str)
-            checks.instance(f"{name} in the saved shadow", value, Tensor)
-            if value.is_meta or value.layout is not torch.strided:
-                raise TypeError(f"{name} in the saved shadow must be a dense tensor with values, got {value!r}")
+        checks.named_tensors("the saved shadow", shadow)
         if self._model is None:
             self._assign(shadow={name: value.detach().clone() for name, value in shadow.items()}, _loaded=bool(shadow))
         else:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from .._core import checks, distributed, modules
@@ -70,12 +69,8 @@ class _SlowWeights(Builtin):
 
 
 def _checked_weights(weights: Any) -> Mapping[str, Tensor]:
-    checks.instance("the saved weights", weights, Mapping)
+    checks.named_tensors("the saved weights", weights)
     for name, value in weights.items():
-        checks.instance("a name in the saved weights", name, str)
-        checks.instance(f"{name} in the saved weights", value, Tensor)
-        if value.is_meta or value.layout is not torch.strided:
-            raise TypeError(f"{name} in the saved weights must be a dense tensor with values")
         if distributed.local(value).isnan().any():
             raise ValueError(f"{name} in the saved weights holds NaN")
     return weights
