@@ -30,7 +30,7 @@ struct Buffer {
   void print() const {
     std::vector<float> wide(kSize);
     run.blend({reinterpret_cast<char*>(wide.data()), Dtype::Float32}, span, kSize, Blend::Scale, 1, 1);
-    std::printf("%d", static_cast<int>(span.dtype));
+    std::printf("%d", static_cast<int>(span.dtype) - static_cast<int>(Dtype::Float32));
     for (float x : wide) std::printf(" %.9g", x);
     std::printf("\n");
   }
@@ -47,7 +47,7 @@ void print_steps(const RuleKernels& rule, const Buffer& grad, Storage storage, c
   const auto span = [&](int k, Dtype type) { return Span{reinterpret_cast<char*>(zeros[k].data()), type}; };
 
   StepRun step{};
-  step.size = is_packed ? kSize / kBlock * kBlock : kSize, step.storage = storage, step.adjust = adjust;
+  step.size = is_packed ? kSize / kCodeBlock * kCodeBlock : kSize, step.storage = storage, step.adjust = adjust;
   step.spans[StepRun::kGrad] = grad.span, step.spans[StepRun::kParam] = param.span;
   step.spans[StepRun::kAverages] = average.span, step.averages = 1, step.ema_weights[0] = 0.001f;
   for (int k = 0; k < rule.slots; ++k) {
