@@ -63,6 +63,12 @@ bool describe_through_python(PyObject* tensor, Description& out) {
   }
 }
 
+// Starts loading the bytes at these offsets. The pointer may be null or wrong.
+void prefetch(const void* pointer, std::initializer_list<int> offsets) {
+  for (int offset : offsets) __builtin_prefetch(reinterpret_cast<char*>(reinterpret_cast<uintptr_t>(pointer) + offset));
+  asm volatile("");  // To GCC a prefetch has no effect, so it deletes the calls of a function that does nothing else.
+}
+
 // Null if there is no gradient.
 py::object grad_directly(PyObject* tensor) {
   const Handle grad = libtorch.grad(*handle_of(tensor));
@@ -194,17 +200,17 @@ py::tuple gradients(const py::sequence& parameters) {
 }
 
 void prefetch_ahead(PyObject* const* objects, size_t i, size_t count, Next next) {
-  constexpr size_t kDistance = 3;  // between the stages, each of which needs what the one before has loaded
+  constexpr size_t kDistance = 2;  // between the stages, each of which needs what the one before has loaded
   if (!libtorch.in_use) return;
-  if (i + 3 * kDistance < count) __builtin_prefetch(objects[i + 3 * kDistance]);
+  if (i + 3 * kDistance < count) prefetch(objects[i + 3 * kDistance], {0, 23});
   if (i + 2 * kDistance < count && is_plain(objects[i + 2 * kDistance])) {
-    for (int byte : {0, 64, 128, 175}) __builtin_prefetch(*handle_of(objects[i + 2 * kDistance]) + byte);
+    const char* impl = *handle_of(objects[i + 2 * kDistance]);
+    next == Next::kStorage ? prefetch(impl, {0, 64, 128, 175}) : prefetch(impl, {static_cast<int>(next), 175});
   }
   if (i + kDistance < count && is_plain(objects[i + kDistance])) {
     const char* pointee;
     std::memcpy(&pointee, *handle_of(objects[i + kDistance]) + static_cast<int>(next), sizeof(pointee));
-    __builtin_prefetch(pointee);
-    if (next == Next::kStorage) __builtin_prefetch(reinterpret_cast<char*>(reinterpret_cast<uintptr_t>(pointee) + 63));
+    next == Next::kStorage ? prefetch(pointee, {16, 63}) : prefetch(pointee, {16});
   }
 }
 
