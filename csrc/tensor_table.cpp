@@ -110,26 +110,30 @@ TensorTable TensorTable::scan(const py::sequence& lists, bool row_major, const p
 }
 
 bool TensorTable::add(int64_t position, bool row_major) {
+  const size_t distance = lists_.size() < 3 ? 4 : 2;
   for (const py::tuple& list : lists_) {
-    torch_api::prefetch_ahead(PySequence_Fast_ITEMS(list.ptr()), position, length(), torch_api::Next::kStorage);
+    if (PyTuple_GET_ITEM(list.ptr(), position) == Py_None) continue;
+    torch_api::prefetch_ahead(&PyTuple_GET_ITEM(list.ptr(), 0), position, length(), torch_api::Next::kStorage,
+                              distance);
   }
   if (tensor(position, 0).is_none()) return has_none_ = true;
   const TensorView first(tensor(position, 0));
   require(is_floating(first.dtype), "expected float32, bfloat16 or float16");
   require(row_major ? first.is_row_major() : first.is_dense(), "a tensor has gaps, repeats or the wrong order");
   if (!entries.empty() && first.device != device_) return false;
-  cells.push_back(first);
+  cells.resize(cells.size() + columns);
+  Span* own = &cells[cells.size() - columns];
+  own[0].data = first.data, own[0].dtype = first.dtype;
   for (size_t column = 1; column < columns; ++column) {
     if (tensor(position, column).is_none()) {
       has_none_ = true;
-      cells.emplace_back();
       continue;
     }
     const TensorView t(tensor(position, column));
     require(is_floating(t.dtype) || (column > 1 && is_compact(t.dtype)), "expected float32, bfloat16 or float16");
     require(!(t.device != first.device), "the tensors of an entry are on different devices");
     require(t.matches(first), "the tensors of an entry differ in shape or strides");
-    cells.push_back(t);
+    own[column].data = t.data, own[column].dtype = t.dtype;
   }
   if (attached_count()) attach(position, first);
   device_ = first.device;

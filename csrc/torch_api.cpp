@@ -179,9 +179,17 @@ void bump_versions(const std::vector<PyObject*>& tensors) {
     py::handle(python.increment_version)(list);
     return;
   }
+  // A tensor of inference_mode has no version, and libtorch throws. That is rare, so only then is each tensor asked.
+  bool asks = false;
   for (size_t i = 0; i < tensors.size(); ++i) {
     prefetch_ahead(tensors.data(), i, tensors.size(), Next::kVersion);
-    if (!libtorch.is_inference(handle_of(tensors[i]))) libtorch.bump_version(handle_of(tensors[i]));
+    const Handle handle = handle_of(tensors[i]);
+    try {
+      if (!asks || !libtorch.is_inference(handle)) libtorch.bump_version(handle);
+    } catch (const std::exception&) {
+      if (!libtorch.is_inference(handle)) throw;
+      asks = true;
+    }
   }
 }
 
@@ -199,18 +207,20 @@ py::tuple gradients(const py::sequence& parameters) {
   return grads;
 }
 
-void prefetch_ahead(PyObject* const* objects, size_t i, size_t count, Next next) {
-  constexpr size_t kDistance = 2;  // between the stages, each of which needs what the one before has loaded
+void prefetch_ahead(PyObject* const* objects, size_t i, size_t count, Next next, size_t distance) {
   if (!libtorch.in_use) return;
-  if (i + 3 * kDistance < count) prefetch(objects[i + 3 * kDistance], {0, 23});
-  if (i + 2 * kDistance < count && is_plain(objects[i + 2 * kDistance])) {
-    const char* impl = *handle_of(objects[i + 2 * kDistance]);
-    next == Next::kStorage ? prefetch(impl, {0, 64, 128, 175}) : prefetch(impl, {static_cast<int>(next), 175});
+  // The Python object, its TensorImpl, and what that points to. Each stage needs what the one before has loaded.
+  if (i + 3 * distance < count) prefetch(objects[i + 3 * distance], {8, 23});
+  if (i + 2 * distance < count && is_plain(objects[i + 2 * distance])) {
+    const char* impl = *handle_of(objects[i + 2 * distance]);
+    next == Next::kStorage ? prefetch(impl, {0, 64, 128, 175}) : prefetch(impl, {static_cast<int>(next)});
   }
-  if (i + kDistance < count && is_plain(objects[i + kDistance])) {
+  if (i + distance < count && is_plain(objects[i + distance])) {
     const char* pointee;
-    std::memcpy(&pointee, *handle_of(objects[i + kDistance]) + static_cast<int>(next), sizeof(pointee));
-    next == Next::kStorage ? prefetch(pointee, {16, 63}) : prefetch(pointee, {16});
+    std::memcpy(&pointee, *handle_of(objects[i + distance]) + static_cast<int>(next), sizeof(pointee));
+    if (next == Next::kStorage) prefetch(pointee, {16, 63});
+    if (next == Next::kAutograd) prefetch(pointee, {0, 47});
+    if (next == Next::kVersion) prefetch(pointee, {16});
   }
 }
 
