@@ -34,7 +34,9 @@ _FIRST_VALUES = {"_has_stepped": False} | dict.fromkeys(
 )
 
 
-class FusedOptimizer(torch.optim.Optimizer, NoiseOwner, torch_compat.HandlesGradScaler):
+class FusedOptimizer(
+    torch_compat.SkipsIdleStepWrapper, torch.optim.Optimizer, NoiseOwner, torch_compat.HandlesGradScaler
+):
     """Unscaling, overflow check, spike guards, clip, noise, update and EMA in two passes, with no host sync.
 
     Declare an optimizer as `class Name(FusedOptimizer, rule=Rule(...))`.
