@@ -87,7 +87,7 @@ PYBIND11_MODULE(_C, m) {
       .def(py::init<std::vector<NumberField>, const py::dict&>(), "fields"_a, "switches"_a)
       .def("read", &GroupReader::read);
   m.def("gradients", &torch_api::gradients);
-  m.def("same_objects", &same_objects);
+  m.def("same_members", &same_members);
   m.def("gather_state", &gather_state);
   m.def("digest", &digest);
 

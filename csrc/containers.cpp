@@ -72,9 +72,21 @@ bool Snapshot::holds() const {
   return true;
 }
 
-bool same_objects(const py::tuple& first, const py::tuple& second) {
-  PyObject **a = PySequence_Fast_ITEMS(first.ptr()), **b = PySequence_Fast_ITEMS(second.ptr());
-  return std::equal(a, a + first.size(), b, b + second.size());
+bool same_members(const py::list& groups, const py::str& key, const py::tuple& members, const py::bytes& group_of) {
+  const std::string_view numbers(group_of);
+  const size_t count = members.size();
+  if (numbers.size() != count * sizeof(int64_t)) throw py::value_error("expected a group for each member");
+  size_t next = 0;
+  for (int64_t k = 0; k < PyList_GET_SIZE(groups.ptr()); ++k) {
+    const auto is_next = [&](PyObject* item) {
+      return next < count && !std::memcmp(&numbers[next * sizeof(k)], &k, sizeof(k)) &&
+             PyTuple_GET_ITEM(members.ptr(), next++) == item;
+    };
+    PyObject* group = PyList_GET_ITEM(groups.ptr(), k);
+    PyObject* list = PyDict_CheckExact(group) ? find(group, key) : nullptr;
+    if (!list || !PyList_CheckExact(list) || !all_items(list, is_next)) return false;
+  }
+  return next == count;
 }
 
 std::vector<py::tuple> gather_state(const py::dict& state, const py::tuple& owners, const py::tuple& keys) {

@@ -23,8 +23,9 @@ class Snapshot {
   std::vector<py::object> items_;
 };
 
-// Whether two sequences hold the very same objects.
-bool same_objects(const py::tuple& first, const py::tuple& second);
+// Whether the lists that these plain dictionaries have under `key` hold the very same objects as `members`, in order.
+// `group_of` has the number of each member's dictionary as an int64.
+bool same_members(const py::list& groups, const py::str& key, const py::tuple& members, const py::bytes& group_of);
 
 // For each tuple of keys, the value of the first that `state[owner]` has, or None, over all owners. They are found by
 // identity. Throws TypeError if a state is not a dict.

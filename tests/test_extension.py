@@ -4,6 +4,7 @@ import itertools
 import math
 import random
 import sys
+from array import array
 
 import oracle
 import pytest
@@ -283,3 +284,27 @@ def test_a_tensor_of_more_than_2_to_the_31_elements():
     assert grad.aminmax() == (0, 0)
     ak.add_grad_noise_(parameters, 1.0, generator=generator, backend="native")
     oracle.assert_close(grad[-2000:], oracle.normals(key, 1, (2000,), start=size - 2000), scale=250)
+
+
+def test_members_are_the_same_only_in_the_same_groups_and_order():
+    a, b, c = members = tuple(object() for _ in range(3))
+
+    def holds(*lists):
+        return C.same_members([{"params": own} for own in lists], "params", members, array("q", [0, 0, 1]).tobytes())
+
+    assert holds([a, b], [c])
+    others = [([a], [b, c]), ([b, a], [c]), ([a, b],), ([a, b], [c, c]), ([a, b], [], [c]), ((a, b), [c]), ()]
+    assert not any(holds(*lists) for lists in others)
+    assert not C.same_members([{}], "params", (), b"") and not C.same_members([None], "params", (), b"")
+    with pytest.raises(ValueError, match="a group for each member"):
+        C.same_members([{"params": [a]}], "params", (a,), b"")
+
+
+@pytest.mark.parametrize("is_in_mode", [False, True])
+def test_versions_rise_on_both_sides_of_tensors_that_have_none(either_way, is_in_mode):
+    usual = [torch.ones(2) for _ in range(3)]
+    with torch.inference_mode():
+        without = [torch.ones(2) for _ in range(2)]
+    with torch.inference_mode(is_in_mode):
+        C.TensorTable([[usual[0], without[0], usual[1], without[1], usual[2]]], False).bump_versions([True])
+    assert [t._version for t in usual] == [1, 1, 1]

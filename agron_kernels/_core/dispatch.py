@@ -92,6 +92,16 @@ def choose(name: str | None, tensor: Tensor, argument: str) -> str:
     return name
 
 
+def usual_choice(name: str | None, device: torch.device) -> str | None:
+    """`choose` for a tensor that the extension has found regular. None if that has to look closer, or to complain."""
+    if torch_compat.is_make_fx_tracing():
+        return None
+    if name is None:
+        name, problem = first_choice(device)
+        return None if problem else name
+    return None if unavailable(name, device) else name
+
+
 class _Checked:
     """A tuned back end whose every primitive runs through a checker."""
 

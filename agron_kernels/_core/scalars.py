@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from .._backends.protocol import Scalar, widest_dtype
+from .._backends.protocol import Blend, Scalar, widest_dtype
 
 T = TypeVar("T")
 
-_NEVER_MOVED = frozenset({float, int, type(None)})
+_NEVER_MOVED = frozenset({float, int, type(None), Blend})
 
 
 def place(value: T, device: torch.device) -> T:
@@ -22,11 +24,18 @@ def place(value: T, device: torch.device) -> T:
             if value.is_cpu and device.type == "cuda" and torch.cuda.is_current_stream_capturing():
                 raise RuntimeError("a CUDA graph would freeze a CPU scalar or a CPU generator's key; use CUDA ones")
             moved = value.item() if value.is_cpu and not value.ndim else value.to(device)
-    elif isinstance(value, tuple) and hasattr(value, "_make"):
-        for field in value:
-            if type(field) not in _NEVER_MOVED and (type(field) is not Tensor or field.device != device):
-                return value._make([place(field, device) for field in value])
+    elif isinstance(value, tuple) and hasattr(value, "_make") and (fields := place_all(value, device)) is not value:
+        moved = value._make(fields)
     return moved
+
+
+def place_all(values: Sequence[Any], device: torch.device) -> Sequence[Any]:
+    """`place` of each. Usually none has to move, and then these very `values` come back."""
+    for value in values:
+        if type(value) not in _NEVER_MOVED and (type(value) is not Tensor or value.device != device):
+            placed = [place(value, device) for value in values]
+            return values if all(map(operator.is_, placed, values)) else placed
+    return values
 
 
 def widen(value: Scalar) -> Scalar:

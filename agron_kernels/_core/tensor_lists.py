@@ -22,7 +22,7 @@ from torch import Tensor
 from .._backends import extension
 from .._backends.protocol import KERNEL_DTYPES, Attached, Batch, Column
 from . import atomic, checks, dispatch, memory
-from .scalars import place
+from .scalars import place_all
 from .staging import Entries, Entry, Staging, fits_kernels
 
 _COMPACT = (torch.int16, torch.int8, torch.uint8)
@@ -77,8 +77,10 @@ class Plan:
 
     def update(self, primitive: str, *arguments: Any) -> None:
         """`run` on every part. Scalars that are tensors are first brought to each part's device."""
-        work = [(part, [place(argument, part.device) for argument in arguments]) for part in self.parts]
-        for part, placed in work:
+        work = {}
+        for part in self.parts:
+            work[part] = place_all(arguments, part.device)
+        for part, placed in work.items():
             self.run(part, primitive, *placed)
 
     def run(self, part: Part, name: str, *arguments: Any) -> Any:
@@ -159,8 +161,9 @@ class Scan:
         for table in self.tables:
             if (i := table.first_position) is not None:
                 first: Any = self.columns[0][i]
-                name = dispatch.choose(requested, first, signature.names[0].format(signature.label(i)))
                 batch = Batch(self.columns, first.device, table, self._attached, signature.typed)
+                name = dispatch.usual_choice(requested, batch.device)
+                name = name or dispatch.choose(requested, first, signature.names[0].format(signature.label(i)))
                 if name == "reference" and (self.odd or len(self.tables) > 1):  # it reads the columns, not the table
                     batch = self.batch_of({i: self._entry(i) for i in table.positions}, name)
                     batch.table = table

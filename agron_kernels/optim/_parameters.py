@@ -36,10 +36,12 @@ class Parameters:
     @classmethod
     def of(cls, groups: Sequence[Mapping[str, Any]], last: Parameters | None = None) -> Parameters:
         """The parameters of these groups. It is `last` itself if that still lists them."""
+        module = extension.module if type(groups) is list else None
+        if last and module and module.same_members(groups, "params", last.tensors, last.group_of):
+            return last
         members = list(map(_MEMBERS, groups))
-        tensors = tuple(members[0] if len(members) == 1 else itertools.chain.from_iterable(members))
-        sizes = list(map(len, members))
-        if last is not None and sizes == last._sizes and _same_objects(tensors, last.tensors):
+        tensors, sizes = tuple(itertools.chain.from_iterable(members)), list(map(len, members))
+        if last is not None and sizes == last._sizes and all(map(operator.is_, tensors, last.tensors)):
             return last
         return cls(tensors, sizes)
 
@@ -63,7 +65,3 @@ class Parameters:
                 pass
         states: list[Any] = modules.look_up(self.tensors, state.keys(), state.values(), {})
         return [[next((own[key] for key in options if key in own), None) for own in states] for options in keys]
-
-
-def _same_objects(first: tuple[Any, ...], second: tuple[Any, ...]) -> bool:
-    return extension.module.same_objects(first, second) if extension.module else all(map(operator.is_, first, second))

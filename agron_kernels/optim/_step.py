@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import MutableMapping, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ from torch import Tensor
 from .._backends.protocol import MOST_AVERAGES, Adjustment, GroupSettings, Step
 from .._backends.reference.lists import p_norm
 from .._core import distributed
-from .._core.scalars import place, widen
+from .._core.scalars import place, place_all, widen
 from .._core.tensor_lists import Plan, gradients_of
 from ..clip._gradients import Gradients, Norms, is_finite
 from ..clip._noise import NoiseStream
@@ -52,10 +51,12 @@ def take_step(setup: Setup, given: StepInput) -> tuple[Norms, Tensor | None]:
         grads = distributed.aligned(grads, parameters.tensors)
 
     # The kernel moves the first few averages. Any others get a pass of their own.
-    updates = [
-        plan_update(ema, parameters.tensors if k < MOST_AVERAGES else ()) for k, ema in enumerate(stabilisers.ema)
-    ]
-    averages = [update.averages for update in updates[:MOST_AVERAGES]] or [(None,) * len(grads)]
+    updates, averages = [], []
+    for ema in stabilisers.ema[:MOST_AVERAGES]:
+        updates.append(update := plan_update(ema, parameters.tensors))
+        averages.append(update.averages)
+    updates += map(plan_update, stabilisers.ema[MOST_AVERAGES:])
+    averages = averages or [(None,) * len(grads)]
     preview = None if setup.rule.preview is None else setup.rule.preview(parameters, setup.groups, grads)
     directions = None if preview is None else preview.directions
     scan = setup.columns.scan(setup.groups, setup.state, grads, directions, averages, noisy=stream is not None)
@@ -86,26 +87,29 @@ def _write(
     """Run the kernels. The last one also advances the counts of the EMAs and the noise, if those lie on its device."""
     gate, noise, last = adjustment.norm, adjustment.noise, plan.parts[-1] if plan.parts else None
     assert gate is not None
-    counts: list[Any] = [update.counter if k < MOST_AVERAGES else None for k, update in enumerate(updates)]
-    counts.append(None if noise is None else noise.step)
-    counted = [count is not None and last is not None and count.device == last.device for count in counts]
-    weights = [update.weight for update in updates[:MOST_AVERAGES]] or [0.0]
-    has_directions = preview is not None and preview.directions is not None
+    counters: dict[Any, Tensor] = {}  # those that the kernel advances, by their owner
+    weights, device = [], None if last is None else last.device
+    for update in updates[:MOST_AVERAGES]:
+        weights.append(update.weight)
+        if (count := update.counter) is not None and count.device == device:
+            counters[update] = count
+    if noise is not None and isinstance(noise.step, Tensor) and noise.step.device == device:
+        counters[stream] = noise.step
+    rule, slots, has_directions = setup.rule.name, setup.columns.slots, bool(preview and preview.directions is not None)
 
     work = {}  # Placing a scalar may raise, so all of that comes before the first write.
     for part in plan.parts:
-        counters = [count for count, is_counted in zip(counts, counted, strict=True) if is_counted and part is last]
-        settings, own_weights = placed(setup.settings, part.device), [place(w, part.device) for w in weights]
-        step = Step(setup.rule.name, settings, setup.columns.slots, own_weights, counters, has_directions)
+        settings, own_weights = placed(setup.settings, part.device), place_all(weights or [0.0], part.device)
+        step = Step(rule, settings, slots, own_weights, [*counters.values()] if part is last else [], has_directions)
         work[part] = place(adjustment, part.device), step
     if preview and work and (norms := preview.run(plan, work)) is not None:
         work = {part: (own, step._replace(norms=norms.to(part.device))) for part, (own, step) in work.items()}
 
     for part, arguments in work.items():
         plan.run(part, "step_", *arguments)
-    for update, is_counted in zip(updates, counted, strict=False):
-        update.finish(functools.partial(is_finite, gate), counted=is_counted)
-    if stream is not None and noise is not None and not counted[-1]:
+    for update in updates:
+        update.finish(lambda: is_finite(gate), counted=update in counters)
+    if stream is not None and noise is not None and stream not in counters:
         stream.advance(is_finite(gate))
 
 

@@ -69,6 +69,27 @@ def test_streams_do_not_share_a_table(monkeypatch):
     assert second.items is not first.items and second.records is not first.records
 
 
+def test_equal_records_of_other_dtypes_get_their_own_items():
+    x = randn(8)
+    tables = [table_of(batch([t])) for t in (x, x.view(torch.bfloat16)[:8], x)]
+    assert tables[0].records is tables[1].records
+    assert [t.groups[1][0].dtypes[0].name for t in tables] == ["fp32", "bf16", "fp32"]
+
+
+def test_spare_memory_has_one_borrower_at_a_time_and_one_stream(monkeypatch):
+    x = randn(100)
+    kernels.norm(batch([x]), 2)
+    own = table_of(batch([x]))
+    ((key, spare),) = own.spare.items()
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setattr(table, "destination", lambda device: (device, 12345))
+        assert table_of(batch([x])).borrow(*key) is not spare
+    assert own.borrow(*key) is spare and own.borrow(*key) is not spare
+    spare.fill_(-1)
+    assert_close(kernels.norm(batch([x]), 2), x.double().norm())
+    assert spare.tolist() == [-1]
+
+
 def test_cache_is_bounded_and_safe_for_threads():
     sizes = [1 + k % 150 for k in range(600)]
     with ThreadPoolExecutor(4) as pool:
@@ -97,7 +118,7 @@ def test_captured_table_is_its_own_and_is_kept(monkeypatch):
         capture.setattr(table, "destination", lambda device: (device, None))
         captured = [table_of(imaginary([n])) for n in (1, 2)]
     assert captured[0].records is not eager.records and table_of(imaginary([2])).records is not captured[1].records
-    used = [words for t in captured for words in (t.items, t.records)]
+    used = [words for t in captured for words in (t.records, t.items)]
     assert all(kept.words is words for (kept, _), words in zip(uploads.captured, used, strict=True))
 
 

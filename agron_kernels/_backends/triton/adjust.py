@@ -12,7 +12,7 @@ import triton.language as tl
 from ..protocol import CLIP_EPSILON, Adjustment, Batch, Noise
 from .elements import INF, address, either, load, scalar, split_factor, store
 from .noise import open_stream, standard_normal
-from .runtime import Kernel, integer_arguments, null, scalar_argument, wide_arguments
+from .runtime import Kernel, Own, integer_arguments, null, scalar_argument, wide_arguments
 from .shapes import SHAPES
 from .sweep import column, find_chunk, sweep
 from .table import POSITION, Table, table_of
@@ -90,8 +90,8 @@ def _adjust_tile(
 
 @Kernel
 def scale_noise_kernel(
-    items: tl.tensor, records: tl.tensor, first: tl.int32, chunk: tl.int32,
-    norm: tl.tensor, max_norm: tl.tensor, scale: tl.float64, scale_tensor: tl.tensor, own_factors: tl.tensor,
+    items: Own, records: Own, first: tl.int32, chunk: tl.int32,
+    norm: tl.tensor, max_norm: tl.tensor, scale: tl.float64, scale_tensor: tl.tensor, own_factors: Own,
     std: tl.tensor, key: tl.int64, key_tensor: tl.tensor, first_position: tl.int64, starts: tl.tensor,
     step: tl.int64, step_tensor: tl.tensor, clip_value: tl.tensor,
     DTYPE: tl.constexpr, TILE: tl.constexpr, THREADS: tl.constexpr,

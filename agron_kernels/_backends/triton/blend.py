@@ -7,7 +7,7 @@ import triton.language as tl
 
 from ..protocol import Batch, Blend, Scalar
 from .elements import INF, either, load, only_if, split_factor, store
-from .runtime import Kernel, wide_arguments
+from .runtime import Kernel, Own, wide_arguments
 from .shapes import SHAPES
 from .sweep import column, find_chunk, sweep
 from .table import table_of
@@ -45,7 +45,7 @@ def _blend_tile(
 
 @Kernel
 def blend_kernel(
-    items: tl.tensor, records: tl.tensor, first: tl.int32, chunk: tl.int32,
+    items: Own, records: Own, first: tl.int32, chunk: tl.int32,
     mode: tl.int32, number: tl.float64, tensor: tl.tensor,
     OUT: tl.constexpr, SOURCE: tl.constexpr, TILE: tl.constexpr, THREADS: tl.constexpr,
 ) -> None:  # fmt: skip

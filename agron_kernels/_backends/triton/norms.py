@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..protocol import Batch, Scalar
 from .elements import INF, by_thread, either, load, scalar
-from .runtime import Kernel, wide_arguments
+from .runtime import Kernel, Own, wide_arguments
 from .shapes import SHAPES
 from .sweep import column, find_chunk, find_entry, sweep
 from .table import table_of
@@ -75,7 +75,7 @@ def _norm(x: tl.tensor, length: tl.tensor, p: tl.tensor, TILE: tl.constexpr, THR
 
 @Kernel
 def chunk_norm_kernel(
-    items: tl.tensor, records: tl.tensor, first: tl.int32, chunk: tl.int32, norms: tl.tensor, p: tl.float64,
+    items: Own, records: Own, first: tl.int32, chunk: tl.int32, norms: Own, p: tl.float64,
     DTYPE: tl.constexpr, TILE: tl.constexpr, THREADS: tl.constexpr,
 ) -> None:  # fmt: skip
     record, offset, length = find_chunk(items, records, first, chunk)
@@ -84,8 +84,8 @@ def chunk_norm_kernel(
 
 @Kernel
 def total_norm_kernel(
-    norms: tl.tensor, chunks: tl.int32, out: tl.tensor, p: tl.float64, scale: tl.float64, scale_tensor: tl.tensor,
-    items: tl.tensor, records: tl.tensor, record_words: tl.int32, each: tl.tensor,
+    norms: Own, chunks: tl.int32, out: tl.tensor, p: tl.float64, scale: tl.float64, scale_tensor: tl.tensor,
+    items: Own, records: Own, record_words: tl.int32, each: tl.tensor,
     TILE: tl.constexpr, THREADS: tl.constexpr,
 ) -> None:  # fmt: skip
     """The first program writes the norm of the whole list to `out`. Any others each write one entry's to `each`."""
@@ -101,12 +101,13 @@ def norm(
     batch: Batch, p: float, scale: Scalar = 1.0, dtype: torch.dtype = torch.float64, each: Tensor | None = None
 ) -> Tensor:
     table, device, warps, tile = table_of(batch), batch.device, SHAPES.norm_warps, SHAPES.norm_tile
-    norms = table.items.new_empty(table.chunks, dtype=torch.float64)
-    out = norms.new_empty((), dtype=dtype)
+    norms = table.borrow(table.chunks, torch.float64)
+    out = torch.empty((), dtype=dtype, device=device)
     table.launch(chunk_norm_kernel, warps, tile, 1, norms, float(p))
     total_norm_kernel.launch(
         device, (1 if each is None else 1 + table.entries, 1), warps,
         norms, table.chunks, out, float(p), *wide_arguments(scale),
         table.items, table.records, table.record_words, out if each is None else each, tile,
     )  # fmt: skip
+    table.spare[table.chunks, torch.float64] = norms
     return out

@@ -6,9 +6,10 @@ import contextlib
 import functools
 import importlib
 import inspect
+import operator
 import warnings
 from collections.abc import Callable, Hashable, Iterator
-from itertools import compress, repeat
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -20,6 +21,9 @@ from ..protocol import Scalar
 from .direct import DirectCall, direct_call, has_launch_hooks
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))  # `triton.jit` also reads this only on import
+
+Own = tl.tensor
+"""Annotates a kernel's pointer whose dtype never varies, such as that of a table. A launch need not look at it."""
 
 _DTYPE = repeat("dtype")
 _driver = triton.runtime.driver
@@ -50,7 +54,7 @@ class Kernel:
     value or the alignment of an argument: the kernels find out for themselves where they may use 16-byte accesses.
 
     An argument's annotation says how it selects a variant: `tl.constexpr` by its value, `tl.tensor` by its type or
-    dtype, and a fixed type such as `tl.int32` not at all. The last parameter must be `THREADS: tl.constexpr`.
+    dtype, and `Own` or a type such as `tl.int32` not at all. The last parameter must be `THREADS: tl.constexpr`.
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
@@ -58,8 +62,7 @@ class Kernel:
         self.jit = triton.jit(
             function, do_not_specialize=[p.name for p in parameters if p.annotation != "tl.constexpr"]
         )
-        self._is_constant = [p.annotation == "tl.constexpr" for p in parameters]
-        self._is_typed = [p.annotation == "tl.tensor" for p in parameters]
+        self._constants, self._typed = (_picker(parameters, kind) for kind in ("tl.constexpr", "tl.tensor"))
         self._variants: dict[Hashable, DirectCall | None] = {}
         self._last: tuple[Hashable, DirectCall | None] = None, None
         self._kept: set[Any] = set()  # the compiled kernels that the direct calls point into
@@ -80,8 +83,8 @@ class Kernel:
         if device.index not in (None, current):  # Triton launches on the current device
             with on_device(device):
                 return self.launch(device, grid, warps, *args[:-1])
-        typed = tuple(compress(args, self._is_typed))
-        key = (current, *map(getattr, typed, _DTYPE, map(type, typed)), *compress(args, self._is_constant))
+        typed = self._typed(args)
+        key = (current, self._constants(args), *(typed and map(getattr, typed, _DTYPE, map(type, typed))))
         last_key, call = self._last
         if key != last_key:  # comparing is quicker than hashing, which Triton's objects do in Python
             call = self._variants.get(key)
@@ -96,6 +99,12 @@ class Kernel:
             self._kept.add(compiled)
             call = self._variants[key] = direct_call(compiled)
         return call
+
+
+def _picker(parameters: list[inspect.Parameter], annotation: str) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+    """A function that picks the arguments with this annotation, always as a tuple."""
+    at = [i for i, p in enumerate(parameters) if p.annotation == annotation]
+    return operator.itemgetter(*at) if len(at) > 1 else operator.itemgetter(slice(at[0], at[0] + 1) if at else slice(0))
 
 
 class Launch:
@@ -157,12 +166,12 @@ def accepts(device: torch.device) -> bool:
         driver = _driver.active
     except RuntimeError:  # no GPU, or GPUs of two makes
         return False
-    return device.type == _device_type(driver)
+    return _drives(driver, device)
 
 
 @functools.cache
-def _device_type(driver: Any) -> str:
-    return driver.get_active_torch_device().type
+def _drives(driver: Any, device: torch.device) -> bool:
+    return device.type == driver.get_active_torch_device().type
 
 
 @Kernel

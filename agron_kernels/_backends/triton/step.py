@@ -6,9 +6,9 @@ small launch that comes first.
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -18,7 +18,7 @@ from .adjust import adjusted, noise_arguments, open_noise
 from .blend import lerp
 from .elements import address, by_thread, load, only_if, store
 from .rules import RULES
-from .runtime import Kernel
+from .runtime import Kernel, Own
 from .shapes import SHAPES
 from .step_factors import (
     COEFFICIENT,
@@ -114,9 +114,9 @@ def _advance(settings: tl.tensor) -> None:
 
 @Kernel
 def step_kernel(
-    items: tl.tensor, records: tl.tensor, first: tl.int32, chunk: tl.int32,
+    items: Own, records: Own, first: tl.int32, chunk: tl.int32,
     std: tl.tensor, key: tl.int64, key_tensor: tl.tensor, first_position: tl.int64, starts: tl.tensor,
-    workspace: tl.tensor, settings: tl.tensor, sums: tl.tensor,
+    workspace: Own, settings: Own, sums: tl.tensor,
     MAKES: tl.constexpr, DIRECTION: tl.constexpr, RULE_FACTORS: tl.constexpr, AVERAGES: tl.constexpr,
     GRAD: tl.constexpr, PARAM: tl.constexpr, SLOT_0: tl.constexpr, SLOT_1: tl.constexpr, SLOT_2: tl.constexpr,
     RESIDUAL: tl.constexpr, GIVEN: tl.constexpr, SLOTS: tl.constexpr, TYPED: tl.constexpr,
@@ -187,7 +187,7 @@ def _grain(*dtypes: Any) -> int:
 
 @Kernel
 def entry_norms_kernel(
-    items: tl.tensor, records: tl.tensor, record_words: tl.int32, chunks: tl.int32, sums: tl.tensor, out: tl.tensor,
+    items: Own, records: Own, record_words: tl.int32, chunks: tl.int32, sums: Own, out: Own,
     THREADS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each program adds up the two sums of squares that the chunks of one entry have, and stores their roots."""
@@ -200,44 +200,43 @@ def entry_norms_kernel(
     tl.store(out + 2 * position + which, tl.sqrt(tl.sum(totals, 0)))
 
 
-@functools.cache
 def _kernel_dtypes(dtypes: tuple[Any, ...], slots: int) -> tuple[Any, ...]:
     """A kernel's arguments from GRAD to TYPED."""
     padded = (*dtypes[: 2 + slots], *[None] * (3 - slots), *dtypes[2 + slots :], None)
     return *padded[:7], slots, len(dtypes)
 
 
-def _run(makes: tl.constexpr, batch: Batch, adjustment: Adjustment, step: Step, sums: Tensor | None = None) -> None:
+def _run(makes: int, batch: Batch, adjustment: Adjustment, step: Step, sums: Tensor | None = None) -> None:
     table, rule, device = table_of(batch), RULES[step.rule], batch.device
-    workspace, settings = prepare(batch, table, adjustment, step)
+    size = HEADER.value + len(batch.columns[0]) * (FACTORS.value + rule.factors)
+    workspace = table.borrow(size, torch.float32)
+    settings = prepare(batch, table, adjustment, step, workspace)
     arguments = (
         table.chunk, *noise_arguments(adjustment.noise, table), workspace, settings, sums,
-        makes.value, rule.direction, rule.factors, len(step.ema_weights),
+        makes, rule.direction, rule.factors, len(step.ema_weights),
     )  # fmt: skip
-    for first, chunks, dtypes in table.groups[batch.typed]:
-        if makes is not _DIRECTIONS or dtypes[-1] is not None:
-            own = _kernel_dtypes(dtypes, step.slots)
-            tile = SHAPES.step_tile * (
-                2 if any(dtype is tl.int8 for dtype in dtypes) else 1
-            )  # a thread needs 16 codes for one wide access
+    for first, chunks, dtypes, has_codes in table.groups[batch.typed]:
+        if makes != _DIRECTIONS.value or dtypes[-1] is not None:
             step_kernel.launch(
                 device, (chunks, 1), SHAPES.step_warps,
-                table.items, table.records, first, *arguments, *own, tile,
+                table.items, table.records, first, *arguments, *_kernel_dtypes(dtypes, step.slots),
+                SHAPES.step_tile * (2 if has_codes else 1),  # a thread needs 16 codes for one wide access
             )  # fmt: skip
+    table.spare[size, torch.float32] = workspace
 
 
 def step_(batch: Batch, adjustment: Adjustment, step: Step) -> None:
-    _run(_STEP, batch, adjustment, step)
+    _run(_STEP.value, batch, adjustment, step)
 
 
 def directions_(batch: Batch, adjustment: Adjustment, step: Step) -> None:
-    _run(_DIRECTIONS, batch, adjustment, step)
+    _run(_DIRECTIONS.value, batch, adjustment, step)
 
 
 def direction_norms(batch: Batch, adjustment: Adjustment, step: Step, out: Tensor) -> None:
     table = table_of(batch)
     sums = out.new_empty(2 * table.chunks)
-    _run(_NORMS, batch, adjustment, step, sums)
+    _run(_NORMS.value, batch, adjustment, step, sums)
     entry_norms_kernel.launch(
         batch.device, (table.entries, 1), 1, table.items, table.records, table.record_words, table.chunks, sums, out
     )

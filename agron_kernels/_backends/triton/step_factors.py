@@ -6,6 +6,7 @@ the step counts and counters that it advances. So there is no race, and an inter
 
 from __future__ import annotations
 
+import functools
 import struct
 from array import array
 from collections.abc import Mapping
@@ -19,7 +20,7 @@ from ..protocol import FRAME_SETTINGS, MOST_AVERAGES, Adjustment, Batch, Step
 from .adjust import coefficient, is_finite, scaling_arguments
 from .elements import address, either, only_if, split_factor
 from .rules import RULES
-from .runtime import Kernel, integer_arguments, null
+from .runtime import Kernel, Own, integer_arguments, null
 from .storage import first_dither
 from .table import ADDRESSES, POSITION, Table
 from .uploads import Destination, settings_cache
@@ -32,10 +33,10 @@ COUNT, DITHER, SIGN, COEFFICIENT, FACTORS = map(tl.constexpr, (0, 1, 2, 3, 5))
 # The uploaded settings are the addresses of the counters, the EMA weights, the matrix and the group of each position.
 COUNTERS = tl.constexpr(MOST_AVERAGES + 1)
 _MATRIX = tl.constexpr(2 * MOST_AVERAGES + 1)
-_HEAD = struct.Struct(f"{MOST_AVERAGES + 1}q{MOST_AVERAGES}d")
 _FRAME_SETTINGS = tl.constexpr(len(FRAME_SETTINGS))
 
 _WARPS = 4
+_NUMBERS = frozenset({float, int})
 
 
 @triton.jit
@@ -57,10 +58,10 @@ def _or_one(numbers: tl.tensor, position: tl.tensor, mask: tl.tensor) -> tl.tens
 
 @Kernel
 def prepare_step_kernel(
-    records: tl.tensor, entries: tl.int32, record_words: tl.int32, columns: tl.int32,
-    settings: tl.tensor, groups_at: tl.int32, sources: tl.tensor,
-    norm: tl.tensor, max_norm: tl.tensor, scale: tl.float64, scale_tensor: tl.tensor, clip_factors: tl.tensor,
-    norms: tl.tensor, noise_step: tl.int64, noise_step_tensor: tl.tensor, workspace: tl.tensor,
+    records: Own, entries: tl.int32, record_words: tl.int32, columns: tl.int32,
+    settings: Own, groups_at: tl.int32, sources: Own,
+    norm: tl.tensor, max_norm: tl.tensor, scale: tl.float64, scale_tensor: tl.tensor, clip_factors: Own,
+    norms: Own, noise_step: tl.int64, noise_step_tensor: tl.tensor, workspace: Own,
     PREPARE: tl.constexpr, SETTINGS: tl.constexpr, RULE_FACTORS: tl.constexpr, THREADS: tl.constexpr,
 ) -> None:  # fmt: skip
     i = tl.program_id(0) * THREADS + tl.arange(0, THREADS)
@@ -102,28 +103,30 @@ def _sources(tensors: Mapping[int, Tensor], length: int, to: Destination) -> tup
     return settings_cache.uploaded(words.tobytes(), to).words, held
 
 
-def prepare(batch: Batch, table: Table, adjustment: Adjustment, step: Step) -> tuple[Tensor, Tensor]:
-    """Returns the workspace, and the uploaded settings."""
-    device, rule, groups, noise = batch.device, RULES[step.rule], step.settings, adjustment.noise
-    tensors = {_MATRIX.value + i: tensor for i, tensor in groups.tensors.items()} if groups.tensors else {}
-    head: list[float] = [0] * _MATRIX.value
-    head[: len(step.counters)] = [counter.data_ptr() for counter in step.counters]
-    for i, weight in enumerate(step.ema_weights, COUNTERS.value):
-        if isinstance(weight, Tensor):
-            tensors[i] = weight
-        else:
-            head[i] = weight
-    numbers = _HEAD.pack(*head) + groups.values
-    settings = settings_cache.uploaded(numbers + groups.group_of, table.destination).words
-    sources, _held = _sources(tensors, len(numbers), table.destination) if tensors else (null(torch.int64, device), [])
+@functools.cache
+def _head(counters: int, weights: int) -> struct.Struct:
+    """Packs the settings before the matrix. Unused places get 0."""
+    return struct.Struct(f"{counters}q{8 * (COUNTERS.value - counters)}x{weights}d{8 * (MOST_AVERAGES - weights)}x")
 
-    size = HEADER.value + len(batch.columns[0]) * (FACTORS.value + rule.factors)
-    workspace = settings.new_empty(size, dtype=torch.float32)
+
+def prepare(batch: Batch, table: Table, adjustment: Adjustment, step: Step, workspace: Tensor) -> Tensor:
+    """Fill the workspace. Returns the uploaded settings."""
+    name, (names, values, tensors, group_of), _, weights, counters, _, norms = step
+    device, rule, noise = batch.device, RULES[name], adjustment.noise
+    sources, has_tensors = null(torch.int64, device), tensors or not _NUMBERS.issuperset(map(type, weights))
+    if has_tensors:
+        tensors = {_MATRIX.value + i: tensor for i, tensor in tensors.items()}
+        tensors |= {i: weight for i, weight in enumerate(weights, COUNTERS.value) if isinstance(weight, Tensor)}
+        weights = [0.0 if isinstance(weight, Tensor) else weight for weight in weights]
+    numbers = _head(len(counters), len(weights)).pack(*map(Tensor.data_ptr, counters), *weights) + values
+    settings = settings_cache.uploaded(numbers + group_of, table.destination).words
+    if has_tensors:
+        sources, _held = _sources(tensors, len(numbers), table.destination)
     prepare_step_kernel.launch(
         device, (-(-table.entries // (32 * _WARPS)), 1), _WARPS,
         table.records, table.entries, table.record_words, len(batch.columns), settings, len(numbers) // 8, sources,
-        *scaling_arguments(adjustment, device), null(torch.float64, device) if step.norms is None else step.norms,
+        *scaling_arguments(adjustment, device), null(torch.float64, device) if norms is None else norms,
         *integer_arguments(0 if noise is None else noise.step), workspace,
-        rule.prepare, len(groups.names), rule.factors,
+        rule.prepare, len(names), rule.factors,
     )  # fmt: skip
-    return workspace, settings
+    return settings

@@ -15,6 +15,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 import triton.language as tl
 from torch import Tensor
 
@@ -34,6 +35,7 @@ class Group(NamedTuple):
     first: int
     chunks: int
     dtypes: tuple[Any, ...]  # of the leading columns; None where the entries hold None
+    has_codes: bool  # whether any of those is int8
 
 
 class Table(NamedTuple):
@@ -45,11 +47,21 @@ class Table(NamedTuple):
     chunk: int  # the elements in a full chunk
     chunks: int
     groups: tuple[tuple[Group, ...], ...]  # groups[k] are the runs of chunks whose first k columns are alike
+    spare: dict[tuple[int, torch.dtype], Tensor]
+
+    def borrow(self, size: int, dtype: torch.dtype) -> Tensor:
+        """Memory that passes results from one launch to the next. Allocating it costs as much as a launch.
+
+        Put it into `spare` after the last launch that uses it. The next borrower is on the same stream, and so has to
+        wait for that launch. Until then, another thread gets memory of its own.
+        """
+        found = self.spare.pop((size, dtype), None)
+        return self.items.new_empty(size, dtype=dtype) if found is None else found
 
     def launch(self, kernel: Kernel, warps: int, tile: int, typed_columns: int, *args: Any) -> None:
         """Run a kernel that takes `(items, records, first, chunk, *args, *dtypes, TILE, THREADS)` on every chunk."""
-        (device, _), items, records, _, _, chunk, _, groups = self
-        for first, chunks, dtypes in groups[typed_columns]:
+        (device, _), items, records, _, _, chunk, _, groups, _ = self
+        for first, chunks, dtypes, _ in groups[typed_columns]:
             kernel.launch(device, (chunks, 1), warps, items, records, first, chunk, *args, *dtypes, tile)
 
 
@@ -57,17 +69,22 @@ def table_of(batch: Batch) -> Table:
     """The batch's table, ready for kernels on the current stream. It never waits for the device."""
     if batch.kept is None:
         to, (sizes, records) = destination(batch.device), batch.layout()
-        words = ADDRESSES.value + len(batch.columns) + len(batch.attached_columns)
-        arguments = (words, batch.attached is not None, SHAPES.chunk, SHAPES.most_chunks)
-        _, items, cut = table_cache.uploaded(sizes, to, _build_items, *arguments)
-        batch.kept = Table(to, items, table_cache.uploaded(records, to).words, len(sizes) // 8, words, *cut)
+        _, on_card, notes = table_cache.uploaded(records, to)
+        cut = sizes, batch.attached is not None, SHAPES.chunk, SHAPES.most_chunks
+        last_cut, table = notes.get("table", (None, None))
+        if cut != last_cut:
+            words = ADDRESSES.value + len(batch.columns) + len(batch.attached_columns)
+            _, items, rest = table_cache.uploaded(sizes, to, _build_items, words, *cut[1:])
+            table = Table(to, items, on_card, len(sizes) // 8, words, *rest)
+            notes["table"] = cut, table
+        batch.kept = table
     return batch.kept
 
 
 def _build_items(
     sizes: bytes, record_words: int, visit_empty: bool, least_chunk: int, most_chunks: int
-) -> tuple[np.ndarray, tuple[int, int, tuple[tuple[Group, ...], ...]]]:
-    """The items, and how the list was cut. With `visit_empty`, a tensor without elements gets a program too."""
+) -> tuple[np.ndarray, tuple[Any, ...]]:
+    """The items, and the last fields of a `Table`. With `visit_empty`, a tensor without elements gets a program too."""
     words = np.frombuffer(sizes, np.int64)
     order = np.argsort(words % (1 << KIND_BITS), kind="stable")
     numel, kinds = np.divmod(words[order], 1 << KIND_BITS)
@@ -80,15 +97,16 @@ def _build_items(
     spans = np.empty_like(counts)
     spans[order] = firsts[:-1] << 32 | counts
     groups = tuple(_groups(kinds, firsts, columns) for columns in range(KIND_COLUMNS + 1))
-    return np.concatenate([items, spans]), (chunk, chunks, groups)
+    return np.concatenate([items, spans]), (chunk, chunks, groups, {})
 
 
 def _groups(kinds: np.ndarray, firsts: np.ndarray, columns: int) -> tuple[Group, ...]:
     present, leaders = np.unique(kinds >> KIND_BITS - CODE_BITS * columns, return_index=True)
     bounds = [*firsts[leaders].tolist(), int(firsts[-1])]
     shifts = range(CODE_BITS * (columns - 1), -1, -CODE_BITS)
+    dtypes = [tuple(_DTYPES[(kind >> shift) % (1 << CODE_BITS)] for shift in shifts) for kind in present.tolist()]
     return tuple(
-        Group(first, end - first, tuple(_DTYPES[(kind >> shift) % (1 << CODE_BITS)] for shift in shifts))
-        for first, end, kind in zip(bounds, bounds[1:], present.tolist(), strict=False)
+        Group(first, end - first, own, tl.int8 in own)
+        for first, end, own in zip(bounds, bounds[1:], dtypes, strict=False)
         if end > first
     )

@@ -30,8 +30,9 @@ Destination = tuple[torch.device, int | None]
 """A device and its current stream. None in place of the stream means that a CUDA graph is being captured."""
 
 
-def _as_they_are(data: bytes) -> tuple[np.ndarray, None]:
-    return np.frombuffer(bytearray(data), np.int64), None
+def _as_they_are(data: bytes) -> tuple[np.ndarray, dict[str, Any]]:
+    """The notes are for the caller to fill."""
+    return np.frombuffer(bytearray(data), np.int64), {}
 
 
 class Cache:
