@@ -58,10 +58,10 @@ def rows() -> Iterator[Row]:
 
 
 def _post_training_rows() -> Iterator[Row]:
-    """These have the limits of cross-entropy."""
+    """These have the limits of cross-entropy. The log-probabilities get one upstream gradient each."""
     other = torch.zeros(1024, 1040, dtype=torch.bfloat16)
     losses: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-        "logprob": lambda x, y: ak.token_stats(x, y, backend="triton").logprob.mean(),
+        "logprob": lambda x, y: ak.token_stats(x, y, backend="triton").logprob,
         "distillation": lambda x, _: ak.distillation_loss(x, other, backend="triton"),
         "soft targets": lambda x, _: ak.cross_entropy(x, other, backend="triton"),
     }
@@ -96,8 +96,8 @@ def _list_rows(count: int, clip_limit: int, ema_limit: int, step_limit: int) -> 
 
 
 def _loss(function: Callable[[Tensor, Tensor], Tensor], rows: int, width: int) -> Call:
-    logits, upstream = torch.zeros(rows, width, dtype=torch.bfloat16, requires_grad=True), torch.ones(())
-    target = torch.zeros(rows, dtype=torch.long)
+    logits, target = torch.zeros(rows, width, dtype=torch.bfloat16, requires_grad=True), torch.zeros(rows).long()
+    upstream = torch.ones_like(function(logits, target))
     return lambda: torch.autograd.grad(function(logits, target), logits, upstream)
 
 

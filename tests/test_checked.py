@@ -51,7 +51,7 @@ def with_gradients(model, size=1.0):
 def losses(backend):
     logits, teacher, target = torch.randn(5, 37, requires_grad=True), torch.randn(5, 37), torch.arange(5)
     ak.cross_entropy(logits, target, z_weight=0.01, backend=backend).backward()
-    stats = ak.token_stats(logits, target, backend=backend)
+    stats = ak.token_stats(logits, target.int(), backend=backend)  # with int64, Triton would run `reduced_loss`
     (stats.logprob + stats.entropy).sum().backward()
     ak.distillation_loss(logits, teacher, beta=0.5, backend=backend).backward()
 
@@ -124,6 +124,33 @@ def test_a_fault_in_one_element_is_caught(primitive, any_backend, monkeypatch):
         work(any_backend)
     assert [line.split()[0] for line in str(report).splitlines() if "MISMATCH" in line] == [primitive]
     assert dispatch.checker is None
+
+
+SHORT_FORMS = {
+    "tokens": lambda x, **o: ak.token_stats(x, torch.tensor([0, -100, 1, 2, 3]), temperature=2.0, **o).logprob.sum(),
+    "each": lambda x, **o: ak.cross_entropy(x, torch.arange(5), reduction="none", z_weight=0.1, **o).sum(),
+    "soft": lambda x, **o: ak.cross_entropy(x, torch.rand(5, 37), label_smoothing=0.1, z_weight=0.1, **o),
+    "forward KL": lambda x, **o: ak.distillation_loss(x, torch.randn(5, 37), mask=torch.arange(5) > 0, **o),
+    "reverse KL": lambda x, **o: ak.distillation_loss(x, torch.randn(5, 37), beta=1.0, reduction="sum", **o),
+}
+SHORT_FAULTS = {
+    "loss": ("reduced_loss", lambda result, *_: spoil(result[0][1] if isinstance(result[0], tuple) else result[0])),
+    "factor": ("reduced_loss", lambda result, *_: spoil(result[2][-4:-3])),
+    "gradient": ("reduced_loss_grad", lambda _, *arguments: spoil(arguments[-1], 1.05)),
+}
+
+
+@pytest.mark.parametrize("fault", SHORT_FAULTS)
+@pytest.mark.parametrize("form", SHORT_FORMS)
+@pytest.mark.parametrize("any_backend", [TRITON], indirect=True)
+def test_a_fault_in_a_form_of_the_reduced_loss_is_caught(form, fault, any_backend, monkeypatch):
+    logits = torch.randn(5, 37, requires_grad=True)
+    with ak.checked() as report:
+        SHORT_FORMS[form](logits, backend=any_backend).backward()
+    assert report.calls == 2
+    plant(monkeypatch, any_backend, *SHORT_FAULTS[fault])
+    with pytest.raises(ak.MismatchError, match=f"^{SHORT_FAULTS[fault][0]} "), ak.checked():
+        SHORT_FORMS[form](logits, backend=any_backend).backward()
 
 
 @pytest.mark.parametrize("buffer_backend", ["native", CUDA_KERNEL], indirect=True)

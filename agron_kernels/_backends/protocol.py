@@ -109,6 +109,7 @@ class Pair(NamedTuple):
     scale: float = 1.0  # of a student's and its teacher's logits alike
     softcap: float | None = None  # only with soft targets, as is the next
     class_weight: Tensor | None = None
+    memo: dict[Any, Any] | None = None  # as in `Rows`
 
 
 class PairStat(enum.IntEnum):
@@ -131,8 +132,11 @@ class ReducedLoss(NamedTuple):
 
     Without a target there is only the last term. The mean of no row is 0.
 
-    Only on the CPU may it have `each`, or rows with class weights. Those also multiply NLL by the target's weight, and
-    the mean of the first two terms then divides by the sum of these weights.
+    Only on the CPU may its rows have class weights. Those also multiply NLL by the target's weight, and the mean of the
+    first two terms then divides by the sum of these weights.
+
+    Only Triton, where each small op is a launch, has two more forms. One is `of_tokens`. The other takes a `Pair` that
+    is no mixture, with VALUE in the place of NLL, and neither `label_smoothing` nor `each`.
     """
 
     mean: bool
@@ -140,16 +144,18 @@ class ReducedLoss(NamedTuple):
     label_smoothing: float = 0.0
     wants_z_term: bool = False
     each: bool = False  # the result is the loss of each row, shaped as the rows are, without a z term beside it
+    of_tokens: bool = False  # with `each` alone: the result is -NLL, ENTROPY, LOGSUMEXP and a boolean IS_TOP1
 
     def stat_count(self, rows: Rows) -> int:
         """How many of `Stat` this loss needs."""
-        return 3 if rows.target is None else 5 if self.label_smoothing else 4
+        return 7 if self.of_tokens else 3 if rows.target is None else 5 if self.label_smoothing else 4
 
 
 class Factor(enum.IntEnum):
     """The numbers that turn the upstream gradient g of a `ReducedLoss` into the `Terms` of each row.
 
     With class weights, onehot is also multiplied by the target's weight, and then subtracted from softmax.
+    For a `Pair`, `reference.pairs.reduced_loss_terms` says how they are used.
     """
 
     SOFTMAX = 0  # softmax = g * (SOFTMAX + Z * logsumexp); where Z is 0, the logsumexp is not used
@@ -325,8 +331,8 @@ class Backend(Protocol):
     def pair_grad(self, pair: Pair, stats: Tensor, softmax: Tensor, factor: Tensor, out: Tensor) -> None:
         """Write `softmax * p + factor * direction`, times the slope of scale and softcap, as `row_grad` would."""
 
-    def reduced_loss(self, rows: Rows, loss: ReducedLoss) -> tuple[Tensor, Tensor | None, Tensor]:
-        """`row_stats` and the whole loss in one call. The sums are float64.
+    def reduced_loss(self, rows: Any, loss: ReducedLoss) -> tuple[Any, Tensor | None, Tensor]:
+        """`row_stats` of `Rows`, or `pair_stats` of a `Pair`, and the whole loss in one call. The sums are float64.
 
         Returns the 0-d loss, its 0-d z term if that is wanted, and a vector to save for `reduced_loss_grad`. The vector
         holds the flattened statistics, followed by one number for each `Factor`.
@@ -335,8 +341,8 @@ class Backend(Protocol):
         share a memo only if they differ in nothing but the values and addresses of their tensors, at equal alignment.
         """
 
-    def reduced_loss_grad(self, rows: Rows, saved: Tensor, upstream: Tensor, out: Tensor) -> None:
-        """`row_grad` for that loss, given its contiguous upstream gradient in the dtype of `saved`.
+    def reduced_loss_grad(self, rows: Any, saved: Tensor, upstream: Tensor, out: Tensor) -> None:
+        """`row_grad` or `pair_grad` for that loss, given its contiguous upstream gradient in the dtype of `saved`.
 
         Where that is 0, no row is read and the gradient is 0.
         """

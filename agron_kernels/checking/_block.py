@@ -12,17 +12,28 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from .._backends.protocol import Pair, ReducedLoss
 from .._core import atomic, checks, dispatch
 from . import _lists, _pairs, _rows, _step
 from ._call import Call, MismatchError
 from ._report import Report
 
+
+def _reduced_loss(call: Call, rows: Any, loss: ReducedLoss) -> None:
+    (_pairs if isinstance(rows, Pair) else _rows).reduced_loss(call, rows, loss)
+
+
+def _reduced_loss_grad(call: Call, rows: Any, saved: Tensor, upstream: Tensor, out: Tensor) -> None:
+    (_pairs if isinstance(rows, Pair) else _rows).reduced_loss_grad(call, rows, saved, upstream, out)
+
+
 CHECKS: dict[str, tuple[Callable[..., None], str]] = {
     "row_stats": (_rows.row_stats, "forward of cross_entropy, z_loss, logsumexp or token_stats"),
     "row_grad": (_rows.row_grad, "backward of cross_entropy, z_loss, logsumexp or token_stats"),
-    "reduced_loss": (_rows.reduced_loss, "forward of cross_entropy or z_loss"),
-    "reduced_loss_grad": (_rows.reduced_loss_grad, "backward of cross_entropy or z_loss"),
+    "reduced_loss": (_reduced_loss, "forward of cross_entropy, z_loss, token_stats or distillation_loss"),
+    "reduced_loss_grad": (_reduced_loss_grad, "backward of cross_entropy, z_loss, token_stats or distillation_loss"),
     "pair_stats": (_pairs.pair_stats, "forward of distillation_loss or of soft targets"),
     "mixture_sums": (_pairs.mixture_sums, "forward of distillation_loss"),
     "pair_grad": (_pairs.pair_grad, "backward of distillation_loss or of soft targets"),

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from .._backends.protocol import Measure, Pair, PairStat, Rows
+from .._backends.protocol import FACTOR_COUNT, Measure, Pair, PairStat, ReducedLoss, Rows
 from .._backends.reference import pairs as reference
-from .._backends.reference.rows import read, zero_left_out
+from .._backends.reference.rows import only_where, read, zero_left_out
 from ._call import NEGLIGIBLE, Call, widened
-from ._rows import copied_matrix, growth, of_rows, spans
+from ._rows import compare_loss, copied_matrix, growth, of_rows, spans
 
 _HUGE = 1e20  # Larger log-ratios come from a mask in only one matrix, and float32 may overflow on them.
 
@@ -68,8 +68,22 @@ def _kept(pair: Pair, sizes: Tensor) -> Tensor:
 
 def pair_stats(call: Call, pair: Pair) -> None:
     before = _copied(call, pair)
-    got = call.run()
-    want = torch.cat([reference.pair_stats(own) for _, own in _pieces(before)], 1)
+    _compare_stats(call, before, call.run())
+    _inputs_unchanged(call, pair, before)
+
+
+def reduced_loss(call: Call, pair: Pair, loss: ReducedLoss) -> None:
+    before, got = _copied(call, pair), call.run()
+    stats, sizes = _compare_stats(call, before, got[2][:-FACTOR_COUNT].view(len(PairStat), -1))
+    # VALUE lies where NLL would, so the loss is a cross-entropy of any targets.
+    as_rows = Rows(before.logits, before.keep, torch.zeros_like(stats[0], dtype=torch.int64))
+    compare_loss(call, as_rows, loss, got, stats, sizes)
+    _inputs_unchanged(call, pair, before)
+
+
+def _compare_stats(call: Call, pair: Pair, got: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the reference's statistics and their sizes."""
+    want = torch.cat([reference.pair_stats(own) for _, own in _pieces(pair)], 1)
     grown = _growth(pair, want)
     sizes = (want.abs().nan_to_num(0.0, 0.0) + 1) * grown
     sizes[PairStat.MASS] = want[PairStat.MASS].abs()
@@ -78,11 +92,12 @@ def pair_stats(call: Call, pair: Pair) -> None:
     sizes = torch.where(_has_softmaxes(want), sizes, math.inf)
     sizes[PairStat.VALUE] = sizes[PairStat.VALUE].where(_has_softmaxes(want) | want[PairStat.VALUE].isfinite(), 0)
     if pair.measure is not Measure.SOFT_TARGET:
-        underflows = torch.cat([_underflows(own, want[:, span]) for span, own in _pieces(before)])
+        underflows = torch.cat([_underflows(own, want[:, span]) for span, own in _pieces(pair)])
         sizes[PairStat.VALUE].masked_fill_(underflows, math.inf)
-    for stat, *each in zip(PairStat, got, want, _kept(before, sizes.T).T, strict=True):
+    sizes = _kept(pair, sizes.T).T
+    for stat, *each in zip(PairStat, got, want, sizes, strict=True):
         call.compare(f"a row's {stat.name}", *each)
-    _inputs_unchanged(call, pair, before)
+    return want, sizes
 
 
 def mixture_sums(call: Call, pair: Pair, stats: Tensor) -> None:
@@ -115,3 +130,10 @@ def pair_grad(call: Call, pair: Pair, stats: Tensor, softmax: Tensor, factor: Te
         arguments = own, stats[:, span], of_rows(softmax, span), of_rows(factor, span)
         call.compare("the gradient", got[span], reference.pair_gradient(*arguments), _gradient_size(*arguments))
     _inputs_unchanged(call, pair, before, out)
+
+
+def reduced_loss_grad(call: Call, pair: Pair, saved: Tensor, upstream: Tensor, out: Tensor) -> None:
+    saved, upstream = widened([saved, upstream])
+    stats = saved[:-FACTOR_COUNT].view(len(PairStat), -1)
+    keep = only_where(Rows(pair.logits, pair.keep), upstream != 0).keep
+    pair_grad(call, pair._replace(keep=keep), stats, *reference.reduced_loss_terms(pair, saved, upstream), out)

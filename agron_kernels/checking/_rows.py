@@ -99,16 +99,29 @@ def row_stats(call: Call, rows: Rows, count: int, with_nll_sum: bool = True) -> 
 def reduced_loss(call: Call, rows: Rows, loss: ReducedLoss) -> None:
     before, loss = _copied(call, rows), widened(loss)
     value, z_term, saved = call.run()
-    stats, sizes = _compare_stats(call, before, saved[:-FACTOR_COUNT].view(loss.stat_count(rows), -1), True)
-    want = reference.reduced_from(before, loss, stats)
-    size = reference.reduced_from(before, loss, sizes)
+    got = saved[:-FACTOR_COUNT].view(loss.stat_count(rows), -1)
+    stats, sizes = _compare_stats(call, before, got, not loss.of_tokens)
+    if loss.of_tokens:
+        want = torch.cat([-stats[Stat.NLL, None], stats[[Stat.ENTROPY, Stat.LOGSUMEXP, Stat.IS_TOP1]]])
+        size = sizes[[Stat.NLL, Stat.ENTROPY, Stat.LOGSUMEXP, Stat.IS_TOP1]]
+        call.compare("a statistic of a token", torch.stack([t.flatten().float() for t in value]), want, size)
+        factors = stats.new_tensor([-1, 0, 1, 0])
+        call.compare("a factor of the gradient", saved[-FACTOR_COUNT:], factors, factors.abs())
+    else:
+        compare_loss(call, before, loss, (value, z_term, saved), stats, sizes)
+    call.unchanged("the logits", rows.logits, before.logits.view_as(rows.logits))
+
+
+def compare_loss(call: Call, rows: Rows, loss: ReducedLoss, got: Any, stats: Tensor, sizes: Tensor) -> None:
+    """Hold the results of `reduced_loss` against those that follow from the reference's statistics."""
+    (value, z_term, saved), want = got, reference.reduced_from(rows, loss, stats)
+    size = reference.reduced_from(rows, loss, sizes)
     call.compare("the loss", value.flatten(), want[0], size[0].abs().nan_to_num(math.inf, math.inf))
     if want[1] is not None and size[1] is not None:
         call.compare("the z term", z_term.flatten(), want[1], size[1].abs().nan_to_num(math.inf, math.inf))
     used = Factor.ONEHOT if rows.target is None else FACTOR_COUNT
     factors = want[2][-FACTOR_COUNT:][:used]
     call.compare("a factor of the gradient", saved[-FACTOR_COUNT:][:used], factors, factors.abs())
-    call.unchanged("the logits", rows.logits, before.logits.view_as(rows.logits))
 
 
 def _gradient_size(rows: Rows, stats: Tensor, terms: Terms) -> Tensor:

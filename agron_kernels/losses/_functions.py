@@ -9,8 +9,9 @@ from torch import Tensor
 
 from .._backends.protocol import ReducedLoss, Rows, Scalar, real_dtype
 from .._core import checks, torch_compat
-from . import _arguments, _criterion, _reduced_loss, _rows, _vocabulary
+from . import _arguments, _criterion, _few_launches, _reduced_loss, _rows, _vocabulary
 from ._arguments import Options
+from ._criterion import Criterion
 from ._row_loss import RowLoss
 
 
@@ -140,22 +141,31 @@ def cross_entropy(
     if dim is not None:
         logits = _arguments.classes_last("logits", logits, dim)
     if vocab_group is None and not torch.compiler.is_compiling():
-        plan = _reduced_loss.find_plan(
-            logits, None, target, weight, ignore_index, z_weight, backend,
-            reduction, label_smoothing, softcap, return_z_loss, inplace, dim,
-        )  # fmt: skip
+        settings = reduction, label_smoothing, softcap, return_z_loss, inplace, dim
+        plan = _reduced_loss.find_plan(logits, None, target, weight, ignore_index, z_weight, backend, *settings)
         if plan.name:
             _arguments.warn_if_dim_1_fits("cross_entropy", logits, dim)  # A plan does not know how the rows are shaped.
             return _reduced_loss.apply(logits, (plan, None, target, weight))
+        if not plan.signature and (soft := _constant_probabilities(target, logits, dim)) is not None:
+            plan = _few_launches.find_pair_plan(logits, soft, None, weight, z_weight, backend, ignore_index, *settings)
+            if plan.name:
+                _warn_of_soft_layout(logits, weight, dim)
+                return _few_launches.pair_loss(logits, soft, (plan, None, weight))
     local, group = _vocabulary.local_logits("logits", logits, vocab_group)
     options = _arguments.checked_options(ignore_index, reduction, label_smoothing, z_weight, softcap)
     weight, soft = _vocabulary.own_weights(weight, logits.shape[-1], local.shape[-1], group), None
     if isinstance(target, Tensor) and target.is_floating_point():
         _arguments.check_class_weight(weight, local.shape[-1], local.device)
         soft, options = _soft_targets(target, logits, local, dim, options, vocab_group)
-        fits = weight is None or logits.shape[1:2] == logits.shape[-1:]
-        _arguments.warn_if_dim_1_fits("cross_entropy with soft targets", logits, dim, always=fits)
-        criterion = _criterion.for_soft_targets(local, logits.shape[-1], weight, options, group)
+        _warn_of_soft_layout(logits, weight, dim)
+        classes = logits.shape[-1]
+
+        def criterion_for(local: Tensor, _: None, weight: Tensor | None) -> Criterion:
+            return _criterion.for_soft_targets(local, classes, weight, options, group)
+
+        if plan and _few_launches.plan_pair(plan, local, soft, criterion_for, bool(return_z_loss), inplace, backend):
+            return _few_launches.pair_loss(local, soft, (plan, None, weight))
+        criterion = criterion_for(local, None, weight)
     else:
         target = _vocabulary.whole(target)
         _arguments.check_labels(target, weight, local.shape[:-1], local.shape[-1], local.device)
@@ -164,8 +174,8 @@ def cross_entropy(
             if target.dtype is not torch.int64:
                 target = _rows.readable("target", target).long()
             rows = Rows(local, None, target, weight, options.softcap, options.ignore_index)
-            settings = options.z_weight, options.label_smoothing, bool(return_z_loss)
-            reduced = ReducedLoss(reduction == "mean", *settings, each=reduction == "none")
+            terms = options.z_weight, options.label_smoothing, bool(return_z_loss)
+            reduced = ReducedLoss(reduction == "mean", *terms, each=reduction == "none")
             if _reduced_loss.covers(plan, rows, reduced, backend):
                 return _reduced_loss.run(plan, rows, reduced, inplace, backend)
         criterion = _criterion.for_cross_entropy(local, local.shape[-1], target, weight, options, group)
@@ -173,6 +183,20 @@ def cross_entropy(
     if return_z_loss:
         return _shaped(loss, local), _shaped(_criterion.z_term(criterion, stats), local)
     return _shaped(loss, local)
+
+
+def _constant_probabilities(target: Any, logits: Any, dim: int | None) -> Tensor | None:
+    """Unchecked soft targets with their classes last. None if they are anything else, or want a gradient."""
+    is_soft = type(target) is Tensor and target.is_floating_point() and not target.requires_grad
+    if not (is_soft and isinstance(logits, Tensor) and target.layout is torch.strided and target.ndim == logits.ndim):
+        return None
+    return target if dim is None else _arguments.classes_last("target", target, dim)
+
+
+def _warn_of_soft_layout(logits: Tensor, weight: Tensor | None, dim: int | None) -> None:
+    if logits.ndim > 2:
+        fits = weight is None or logits.shape[1] == logits.shape[-1]
+        _arguments.warn_if_dim_1_fits("cross_entropy with soft targets", logits, dim, always=fits)
 
 
 def _soft_targets(

@@ -93,7 +93,7 @@ _PAIR = (
 
 
 def _operator_arguments(pair: Pair) -> tuple[Any, ...]:
-    return *pair[:3], int(pair.measure), *pair[4:]
+    return *pair[:3], int(pair.measure), *pair[4:-1]
 
 
 def _regrouped(fields: Any) -> Pair:

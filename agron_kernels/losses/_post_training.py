@@ -5,11 +5,14 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._backends.protocol import Stat
 from .._core import checks
-from . import _arguments, _criterion, _vocabulary
+from . import _arguments, _criterion, _few_launches, _vocabulary
+from ._criterion import Criterion
+from ._reduced_loss import find_plan
 from ._row_loss import RowLoss
 
 
@@ -68,11 +71,19 @@ def token_stats(
         (tensor([-1.3863,  0.0000]), tensor([1.3863, 0.0000]))
     """
     checks.not_jit_traced()
-    local, group = _vocabulary.local_logits("logits", _arguments.classes_last("logits", logits, dim), vocab_group)
+    plan, moved = None, logits if dim is None else _arguments.classes_last("logits", logits, dim)
+    if vocab_group is None and target is not None and not torch.compiler.is_compiling():
+        plan = find_plan(moved, None, target, None, ignore_index, 0.0, backend, "token_stats", temperature, softcap)
+        if plan.name:
+            _arguments.warn_if_dim_1_fits("token_stats", logits, dim)
+            return TokenStats(*_few_launches.tokens(moved, target, plan))
+    local, group = _vocabulary.local_logits("logits", moved, vocab_group)
     target, shaping = _vocabulary.whole(target), _arguments.checked_shaping(1.0, softcap, temperature)
     _arguments.check_labels(target, None, local.shape[:-1], local.shape[-1], local.device)
     _arguments.warn_if_dim_1_fits("token_stats", logits, dim)
     ignore_index = _arguments.checked_ignore_index(ignore_index)
+    if plan and _few_launches.plan_tokens(plan, local, ignore_index, *shaping, backend):
+        return TokenStats(*_few_launches.tokens(local, target, plan))
     criterion = _criterion.for_token_stats(local.shape[-1], target, ignore_index, *shaping, group)
     stats, *outputs = RowLoss.apply(local, None, criterion, False, backend)
     return as_token_stats(stats, outputs, target)
@@ -116,12 +127,23 @@ def distillation_loss(
     checks.not_jit_traced()
     student = _arguments.classes_last("logits", logits, dim)
     teacher = _arguments.like_logits("teacher_logits", teacher_logits, student, dim)
+    plan = None
+    if vocab_group is None and not torch.compiler.is_compiling():
+        plan = _few_launches.find_pair_plan(student, teacher, mask, None, 0.0, backend, beta, temperature, reduction)
+        if plan.name:
+            _arguments.warn_if_dim_1_fits("distillation_loss", logits, dim, always=mask is None)
+            return _few_launches.pair_loss(student, teacher.detach(), (plan, mask, None))
     local, group = _vocabulary.local_logits("logits", student, vocab_group)
     teacher = _vocabulary.local_like("teacher_logits", teacher.detach(), student, local)
     mask = _arguments.checked_mask(_vocabulary.whole(mask), local.shape[:-1], local.device)
     _arguments.warn_if_dim_1_fits("distillation_loss", logits, dim, always=mask is None)
     beta, scale = checks.number("beta", beta, checks.UNIT), _arguments.checked_shaping(1.0, None, temperature)[0]
     rows, reduction = math.prod(local.shape[:-1]), _arguments.check_reduction(reduction)
-    criterion = _criterion.for_distillation(rows, beta, scale, mask, reduction, group)
-    _, loss = RowLoss.apply(local, teacher, criterion, False, backend)
+
+    def criterion_for(_: Tensor, mask: Tensor | None, __: None) -> Criterion:
+        return _criterion.for_distillation(rows, beta, scale, mask, reduction, group)
+
+    if plan and _few_launches.plan_pair(plan, local, teacher, criterion_for, False, False, backend):
+        return _few_launches.pair_loss(local, teacher, (plan, mask, None))
+    _, loss = RowLoss.apply(local, teacher, criterion_for(local, mask, None), False, backend)
     return loss.view(local.shape[:-1]) if loss.ndim else loss

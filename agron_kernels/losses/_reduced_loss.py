@@ -11,7 +11,7 @@ a `LossPlan`. What can change under an equal layout (storage, targets, tracing) 
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -34,8 +34,10 @@ class LossPlan:
     loss: ReducedLoss
     softcap: float | None
     ignore_index: int
-    inplace: bool
+    inplace = False
     backend: str | None  # as the caller gave it
+    settings: tuple[Any, ...]  # for _few_launches.py, with the next
+    criterion_for: Callable[..., Any]
 
     def __init__(self, signature: Hashable = None) -> None:
         self.signature = signature  # from the extension; None for a plan that serves one call only
@@ -60,19 +62,24 @@ def find_plan(
     if not (signature := module.rows_signature(logits, mask, target, ignore_index, weight)):
         return LossPlan()
     if weight is not None:
-        rest += weight.shape, weight.requires_grad
+        rest += weight.shape, weight.requires_grad and torch.is_grad_enabled()
     try:
         return _kept_plan(signature, ignore_index, z_weight, backend or dispatch.requested(backend), *rest)
     except TypeError:  # an unhashable setting, which the checks will refuse
         return LossPlan()
 
 
+def backend_of(plan: LossPlan, logits: Tensor, backend: str | None) -> str | None:
+    """The back end of checked logits, or None if the plan cannot be kept."""
+    return dispatch.choose(dispatch.requested(backend), logits, "logits") if plan.signature else None
+
+
 def covers(plan: LossPlan, rows: Rows, loss: ReducedLoss, backend: str | None) -> bool:
     """Whether a loss without a sharded vocabulary can take this path."""
     if loss.each or rows.class_weight is not None:
         # The signature vouches that the weights are float32, and that nothing will be reshaped.
-        is_native = plan.signature and dispatch.choose(dispatch.requested(backend), rows.logits, "logits") == "native"
-        return bool(is_native) and not (loss.each and loss.wants_z_term)
+        takers = ("native", "triton") if rows.class_weight is None else ("native",)
+        return backend_of(plan, rows.logits, backend) in takers and not (loss.each and loss.wants_z_term)
     is_plain = not isinstance(loss.z_weight, Tensor) or type(loss.z_weight) in dispatch.PLAIN_TYPES
     return is_plain and rows.logits.numel() > 0
 
@@ -119,7 +126,7 @@ class _Function(torch.autograd.Function):
             plan.name,
             _new_rows((logits, keep, target, weight, plan.softcap, plan.ignore_index, plan.memo, 1.0)),
         )
-        if torch.is_grad_enabled() or torch.compiler.is_compiling() or torch_compat.is_make_fx_tracing():
+        if is_recorded():
             return _recordable_gradient(rows, saved, upstream, plan.backend), None
         # Saved-tensor hooks may have changed the layout since forward, and a storage may have been freed.
         module = extension.module if name and plan.signature else None
@@ -141,6 +148,11 @@ class _Function(torch.autograd.Function):
 
 apply = torch_compat.quick_apply(_Function)
 """`apply(logits, (plan, mask, target, class_weight))` runs a plan that has been filled in."""
+
+
+def is_recorded() -> bool:
+    """Whether autograd or a tracer follows this backward pass."""
+    return torch.is_grad_enabled() or torch.compiler.is_compiling() or torch_compat.is_make_fx_tracing()
 
 
 def _recordable_gradient(rows: Rows, saved: Tensor, upstream: Tensor, backend: str | None) -> Tensor:

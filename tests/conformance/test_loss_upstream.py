@@ -37,7 +37,27 @@ def z_loss(reduction):
     return lambda x, **o: ak.z_loss(x, 0.1, reduction=reduction, **o), lambda x: oracle.z_loss(x, 0.1, None, reduction)
 
 
+def other():
+    return torch.arange(4.0 * WIDTH).view(4, WIDTH).sin().softmax(-1)
+
+
+def distillation(beta):
+    return (
+        lambda x, **o: ak.distillation_loss(x, other(), beta=beta, temperature=0.5, mask=target() >= 0, **o),
+        lambda x: oracle.distillation(x, other(), beta, 0.5, (target() >= 0).cpu()),
+    )
+
+
 LOSSES = {"logsumexp": (ak.logsumexp, lambda x: x.logsumexp(-1))}
+LOSSES["logprob"] = (
+    lambda x, **o: ak.token_stats(x, target(), temperature=0.5, **o).logprob,
+    lambda x: oracle.token_stats(x, target(), 0.5)[0],
+)
+LOSSES["soft targets"] = (
+    lambda x, **o: ak.cross_entropy(x, other(), other()[0], z_weight=0.1, **o),
+    lambda x: oracle.soft_cross_entropy(x, wide(other()), other()[0], z_weight=0.1),
+)
+LOSSES |= {"forward KL": distillation(0.0), "reverse KL": distillation(1.0)}
 LOSSES |= {f"{f.__name__} {r}": f(r) for f in (z_loss, cross_entropy, linear) for r in ("none", "mean")}
 each_loss = pytest.mark.parametrize("name", LOSSES)
 
@@ -153,3 +173,67 @@ def test_a_repeated_call_is_checked_as_the_first(any_backend):
     if logits.is_cpu:
         with pytest.raises(ValueError, match="target holds 8"):
             loss(logits, labels + 5 * (labels > 0))
+
+
+ON_TWO_MATRICES = {
+    "teacher_logits": (ak.distillation_loss, oracle.distillation),
+    "target": (ak.cross_entropy, lambda x, y: oracle.soft_cross_entropy(x, wide(y))),
+}
+
+
+@pytest.mark.parametrize("name", ON_TWO_MATRICES)
+def test_a_repeated_call_on_two_matrices_is_checked_as_the_first(any_backend, name):
+    def loss(logits, second):
+        return ON_TWO_MATRICES[name][0](logits, second, dim=-1, backend=any_backend)
+
+    logits, second = torch.randn(2, 3, 8, requires_grad=True), torch.rand(2, 3, 8)
+    x, strided = wide(logits).requires_grad_(), [torch.rand(3, 2, 8).transpose(0, 1), torch.rand(2, 3, 9)[..., 1:]]
+    for y in (second, second, second.bfloat16(), torch._neg_view(-second), *strided, torch.rand(49)[1:].view(2, 3, 8)):
+        found, truth = loss(logits, y), ON_TWO_MATRICES[name][1](x, y)
+        assert_close(found, truth)
+        assert_close(*torch.autograd.grad(found, logits), *torch.autograd.grad(truth, x))
+    with pytest.raises(ValueError, match=f"{name} must have shape"):
+        loss(logits, second.view(3, 2, 8))
+
+    def flat_loss(second):
+        return ON_TWO_MATRICES[name][0](logits.view(6, 8), second, backend=any_backend)
+
+    changed, freed = flat_loss(torch.rand(6, 8)), flat_loss(second := torch.rand(6, 8))
+    second.untyped_storage().resize_(0)
+    for call in (freed.backward, lambda: flat_loss(second)):
+        with pytest.raises(ValueError, match=f"storage of {name}"):
+            call()
+    logits.detach().mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        changed.backward()
+
+
+def test_soft_targets_get_their_gradient_after_calls_that_wanted_none(any_backend):
+    logits, y = torch.randn(4, WIDTH), other()
+    ak.cross_entropy(logits, y, backend=any_backend)
+    ak.cross_entropy(logits, y.requires_grad_(), backend=any_backend).backward()
+    assert_close(y.grad, -wide(logits).log_softmax(-1) / 4)
+
+
+@pytest.mark.parametrize("labels", [target, other])
+def test_class_weights_that_want_a_gradient_are_refused_after_a_call_without_autograd(any_backend, labels):
+    logits, weight = torch.randn(4, WIDTH), torch.ones(WIDTH, requires_grad=True)
+    with torch.no_grad():
+        ak.cross_entropy(logits, labels(), weight, backend=any_backend)
+    with pytest.raises(ValueError, match="weight requires grad"):
+        ak.cross_entropy(logits, labels(), weight, backend=any_backend)
+
+
+@pytest.mark.parametrize("width", [WIDTH, 9000])
+def test_token_statistics_of_one_plan_may_have_any_shape_and_be_changed(any_backend, width):
+    for shape in ((4,), (2, 2), (1, 4, 1)):
+        logits, labels = torch.randn(*shape, width, requires_grad=True), target().view(shape)
+        x = wide(logits).requires_grad_()
+        found, truth = ak.token_stats(logits, labels, dim=-1, backend=any_backend), oracle.token_stats(x, labels)
+        assert found.is_top1.tolist() == truth[3].tolist() and not found.is_top1.requires_grad
+        for own, true in zip(found[:3], truth, strict=False):
+            assert_close(own.mul_(2), 2 * true)
+            grads = (
+                torch.autograd.grad(y.sum(), leaf, retain_graph=True)[0] for y, leaf in ((own, logits), (2 * true, x))
+            )
+            assert_close(*grads)

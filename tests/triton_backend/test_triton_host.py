@@ -33,9 +33,8 @@ def test_launch_counts_through_the_real_launcher(tmp_path):
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert "rows are within their limits" in done.stdout, done.stdout + done.stderr
     rows = json.loads((tmp_path / "result.json").read_text())["rows"]
-    assert [row["work"] for row in rows if not row["met"]] == ["logprob", "distillation", "soft targets"]
-    assert done.returncode == 1
-    assert [row["launches"] for row in rows] == [3, 3, 12, 10, 11, *[3, 1, 4, 4, 4, 4, 4, 4, 7] * 2]
+    assert done.returncode == 0
+    assert [row["launches"] for row in rows] == [*[3] * 5, *[3, 1, 4, 4, 4, 4, 4, 4, 7] * 2]
 
 
 @needs_ptxsim
@@ -60,6 +59,24 @@ def test_a_noisy_step_with_many_groups_and_tensor_rates_takes_four_launches():
     assert ema.num_updates == 2
     for p, truth in zip(model, truths, strict=True):
         assert_close(p.detach(), truth.p)
+
+
+@needs_ptxsim
+@pytest.mark.parametrize("z_only", [False, True])
+def test_the_loss_of_each_row_takes_three_launches(z_only):
+    import ptxsim
+    from triton_counts import TorchKernels
+
+    logits, target, upstream = randn(300, 10).requires_grad_(), torch.arange(300) % 10, randn(300)
+    options = {"reduction": "none", "backend": "triton"}
+    with ptxsim.record() as launches, TorchKernels() as torch_kernels:
+        loss = ak.z_loss(logits, 0.1, **options) if z_only else ak.cross_entropy(logits, target, **options)
+        (grad,) = torch.autograd.grad(loss, logits, upstream)
+    assert len(launches) == 3 and not torch_kernels.names
+    x = oracle.wide(logits).requires_grad_()
+    truth = oracle.z_loss(x, 0.1, None, "none") if z_only else oracle.cross_entropy(x, target, reduction="none")[0]
+    assert_close(loss.detach(), truth.detach())
+    assert_close(grad, *torch.autograd.grad(truth, x, upstream.double()))
 
 
 def average(weight):

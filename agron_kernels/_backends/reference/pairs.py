@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..protocol import Measure, Pair, PairStat, Rows, real_dtype, widest_dtype
+from ..protocol import FACTOR_COUNT, Factor, Measure, Pair, PairStat, Rows, real_dtype, widest_dtype
 from .rows import from_top, read, zero_left_out
 
 
@@ -101,3 +101,13 @@ def pair_gradient(pair: Pair, stats: Tensor, softmax: Tensor, factor: Tensor) ->
 
 def pair_grad(pair: Pair, stats: Tensor, softmax: Tensor, factor: Tensor, out: Tensor) -> None:
     out.copy_(pair_gradient(pair, stats, softmax, factor))
+
+
+def reduced_loss_terms(pair: Pair, saved: Tensor, upstream: Tensor) -> tuple[Tensor, Tensor]:
+    """The `softmax` and `factor` of a `ReducedLoss` on a pair. Its SOFTMAX is the share of one row."""
+    stats, factors = saved[:-FACTOR_COUNT].view(len(PairStat), -1), saved[-FACTOR_COUNT:]
+    share = upstream * factors[Factor.SOFTMAX]
+    if pair.measure is Measure.SOFT_TARGET:
+        z = _times(factors[Factor.Z], stats[PairStat.LOGSUMEXP])
+        return share * stats[PairStat.MASS] + upstream * z, -share
+    return -share * stats[PairStat.VALUE] if pair.measure is Measure.REVERSE_KL else torch.zeros_like(share), share

@@ -11,9 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..protocol import FACTOR_COUNT, Rows, Stat, Terms
+from ..protocol import FACTOR_COUNT, Pair, Rows, Stat, Terms
 from .elements import INF, VECTOR_BYTES, address, load, only_if, store, vector_size
 from .functions import CURVE_RANGE, LOG2_E, curve, exp
+from .pair_loss import pair_loss_grad
 from .rows import (
     class_weights,
     is_kept,
@@ -27,16 +28,11 @@ from .rows import (
     shaping_arguments,
     tiling_for,
     wide_segment,
+    with_upstream,
 )
 from .runtime import Kernel, Launch, null
 
 _NLL, _ENTROPY = tl.constexpr(int(Stat.NLL)), tl.constexpr(int(Stat.ENTROPY))
-
-
-@triton.jit
-def _has_upstream(softmax: tl.tensor, factors_at: tl.tensor) -> tl.tensor:
-    """False for a reduced loss whose upstream gradient is 0. Its rows are then skipped, which avoids 0 * NaN."""
-    return tl.load(softmax, factors_at != 0, 1.0) != 0
 
 
 @triton.jit
@@ -110,7 +106,7 @@ def narrow_grad_kernel(
     logits = narrow_pointers(logits, row_offset(row, inner, outer_stride, inner_stride), column, VECTOR)
     out = narrow_pointers(out, row_offset(row, inner, out_outer_stride, out_inner_stride), column, VECTOR)
     row = row[None, :, None]
-    kept = only_if(_has_upstream(softmax, factors_at), is_kept(keep, target, ignore_index, row, rows))
+    kept = with_upstream(is_kept(keep, target, ignore_index, row, rows), softmax + row * softmax_stride, factors_at)
     terms, hit = _row_terms(
         row, kept, rows, width, target, stats, factors_at,
         softmax, softmax_stride, onehot, onehot_stride, uniform, uniform_stride, entropy, entropy_stride,
@@ -151,7 +147,7 @@ def wide_grad_kernel(
     out += row_offset(row, inner, out_outer_stride, out_inner_stride) + first
     if weight is not None:
         weight += first
-    kept = only_if(_has_upstream(softmax, factors_at), is_kept(keep, target, ignore_index, row, rows))
+    kept = with_upstream(is_kept(keep, target, ignore_index, row, rows), softmax + row * softmax_stride, factors_at)
     terms, hit = _row_terms(
         row, kept, rows, width, target, stats, factors_at,
         softmax, softmax_stride, onehot, onehot_stride, uniform, uniform_stride, entropy, entropy_stride,
@@ -196,10 +192,12 @@ def row_grad(rows: Rows, stats: Tensor, terms: Terms, out: Tensor) -> None:
     _Pass(rows, out, strides, 0).run(rows, stats, out, *terms)
 
 
-def _plan_loss(rows: Rows, saved: Tensor, out: Tensor) -> _Pass:
-    return _Pass(rows, out, (0, 0, 0, 0), saved.numel() - FACTOR_COUNT)
+def _plan_loss(rows: Rows, saved: Tensor, upstream: Tensor, out: Tensor) -> _Pass:
+    return _Pass(rows, out, (int(upstream.numel() > 1),) * 4, saved.numel() - FACTOR_COUNT)
 
 
-def reduced_loss_grad(rows: Rows, saved: Tensor, upstream: Tensor, out: Tensor) -> None:
-    plan = planned(_plan_loss, rows, saved, out)
+def reduced_loss_grad(rows: Rows | Pair, saved: Tensor, upstream: Tensor, out: Tensor) -> None:
+    if isinstance(rows, Pair):
+        return pair_loss_grad(rows, saved, upstream, out)
+    plan = planned(_plan_loss, rows, saved, upstream, out)
     plan.run(rows, saved, out, upstream, upstream, upstream if plan.smooths else None, None)

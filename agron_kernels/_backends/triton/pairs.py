@@ -6,6 +6,8 @@ either one tile of narrow rows, or one wide row. Only the gradient cuts wide row
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 import triton
 import triton.language as tl
@@ -14,16 +16,29 @@ from torch import Tensor
 from ..protocol import Measure, Pair, PairStat
 from .divergence import absorb_classes, compared, divergence_of, merge_classes, mixture, mixture_term, no_classes
 from .elements import INF, address, by_middle, by_thread, load, only_if, scalar, store
+from .finish import clear_counter
 from .functions import CURVE_RANGE, curve, exp
-from .rows import narrow_pointers, narrow_tile, peel, row_offset, row_strides, shaped, tiling_for, wide_segment
-from .runtime import Kernel, null
+from .rows import (
+    narrow_pointers,
+    narrow_tile,
+    peel,
+    row_offset,
+    row_strides,
+    shaped,
+    tiling_for,
+    wide_segment,
+    with_upstream,
+)
+from .runtime import Kernel, Launch, null
 from .shapes import SHAPES
 from .summary import absorb, empty, log_sum_of, merge_all
 from .sweep import sweep
 
-_STATS, _MIXTURE_SUMS, _GRADIENT = map(tl.constexpr, range(3))  # what a pass makes
+STATS, MIXTURE_SUMS, GRADIENT = map(tl.constexpr, range(3))  # what a pass makes
 _SOFT_TARGET, _FORWARD_KL, _REVERSE_KL, _MIXTURE = (tl.constexpr(int(measure)) for measure in Measure)
-_OTHER_MAX = tl.constexpr(int(PairStat.OTHER_MAX))
+_LOGSUMEXP, _VALUE, _MASS, _OTHER_MAX = (
+    tl.constexpr(stat) for stat in range(PairStat.LOGSUMEXP, PairStat.OTHER_LOG_SUM)
+)
 
 
 @triton.jit
@@ -122,10 +137,25 @@ def _stats_of(summary: tl.tuple, scale: tl.tensor, MEASURE: tl.constexpr, IS_WID
     return stats
 
 
+@triton.jit
+def _loss_terms(
+    upstream: tl.tensor, own: tl.tensor, rows: tl.tensor, kept: tl.tensor, factors: tl.tensor, MEASURE: tl.constexpr
+) -> tl.tuple:
+    """`reference.pairs.reduced_loss_terms`. `own` points at the first statistic of each row."""
+    share, z = tl.load(factors), tl.load(factors + 1)
+    softmax, factor = tl.zeros_like(upstream), upstream * share
+    if MEASURE == _SOFT_TARGET:
+        logsumexp = tl.load(own + _LOGSUMEXP * rows, only_if(z != 0, kept), 0.0)
+        softmax, factor = factor * tl.load(own + _MASS * rows, kept, 0.0) + upstream * z * logsumexp, -factor
+    elif MEASURE == _REVERSE_KL:
+        softmax = -factor * tl.load(own + _VALUE * rows, kept, 0.0)
+    return softmax, factor
+
+
 @Kernel
 def pair_kernel(
     logits: tl.tensor, other: tl.tensor, out: tl.tensor, keep: tl.tensor, weight: tl.tensor, stats: tl.tensor,
-    softmax: tl.tensor, factor: tl.tensor, softmax_stride: tl.int32, factor_stride: tl.int32,
+    softmax: tl.tensor, factor: tl.tensor, softmax_stride: tl.int32, factor_stride: tl.int32, factors_at: tl.int64,
     inner: tl.int64, outer_stride: tl.int64, inner_stride: tl.int64, rows: tl.int64, width: tl.int64,
     other_inner: tl.int64, other_outer_stride: tl.int64, other_inner_stride: tl.int64,
     out_outer_stride: tl.int64, out_inner_stride: tl.int64, segment: tl.int64,
@@ -133,7 +163,11 @@ def pair_kernel(
     MAKES: tl.constexpr, VISIT: tl.constexpr, MEASURE: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, VECTOR: tl.constexpr, THREADS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """ROWS is 0 for wide rows, whose tile then has COLUMNS elements. `out` gets what the pass makes."""
+    """ROWS is 0 for wide rows, whose tile then has COLUMNS elements. `out` gets what the pass makes.
+
+    The pass that makes the statistics takes the scratch vector of finish.py as `stats`, or null. For the gradient of a
+    reduced loss both terms point at the upstream gradient, and `factors_at` is as in gradient.py.
+    """
     IS_WIDE: tl.constexpr = ROWS == 0
     if IS_WIDE:
         row, first, length = wide_segment(width, segment)
@@ -142,9 +176,13 @@ def pair_kernel(
         row, column, inside = narrow_tile(width, ROWS, COLUMNS, VECTOR, THREADS)
         first, tile_row = 0, row[None, :, None]
     kept = only_if(tile_row < rows, tl.load(keep + tile_row, only_if(address(keep) != 0, tile_row < rows), 1) != 0)
+    if MAKES == GRADIENT:
+        kept = with_upstream(kept, softmax + tile_row * softmax_stride, factors_at)
 
     known: tl.tuple = ()
-    if MAKES != _STATS:
+    if MAKES == STATS:
+        clear_counter(stats)
+    else:
         for k in tl.static_range(5):  # MAX, LOG_SUM, OTHER_MAX, OTHER_LOG_SUM and LOG_RATIO
             known += (tl.load(stats + (k if k < 2 else _OTHER_MAX + k - 2) * rows + tile_row, kept, 0.0),)
     rest: tl.tuple = (known,)
@@ -154,13 +192,16 @@ def pair_kernel(
         row_offset(row, other_inner, other_outer_stride, other_inner_stride),
     )
     SUMMARIES: tl.constexpr = THREADS if IS_WIDE else ROWS
-    if MAKES == _GRADIENT:
-        rest += (tl.load(softmax + tile_row * softmax_stride, kept, 0.0),)
-        rest += (tl.load(factor + tile_row * factor_stride, kept, 0.0),)
+    if MAKES == GRADIENT:
+        a = tl.load(softmax + tile_row * softmax_stride, kept, 0.0)
+        b = tl.load(factor + tile_row * factor_stride, kept, 0.0)
+        if factors_at != 0:
+            a, b = _loss_terms(a, stats + tile_row, rows, kept, stats + factors_at, MEASURE)
+        rest += (a, b)
         matrices += (out,)
         offsets += (row_offset(row, inner, out_outer_stride, out_inner_stride),)
         carried: tl.tuple = ()
-    elif MAKES == _MIXTURE_SUMS:
+    elif MAKES == MIXTURE_SUMS:
         carried = (tl.zeros((SUMMARIES,), tl.float32), tl.zeros((SUMMARIES,), tl.float32))
     else:
         carried = empty(SUMMARIES) if MEASURE == _SOFT_TARGET else no_classes(SUMMARIES)
@@ -184,8 +225,8 @@ def pair_kernel(
         operands = (numbers + (weight,),) + rest  # noqa: RUF005
         carried = VISIT(pointers, (tile_row < rows) & inside, column, operands, carried, MEASURE, VECTOR, THREADS)
 
-    if MAKES != _GRADIENT:
-        if MAKES == _STATS:
+    if MAKES != GRADIENT:
+        if MAKES == STATS:
             results = _stats_of(carried, numbers[3], MEASURE, IS_WIDE)
         else:
             results = (tl.sum(carried[0], 0), tl.sum(carried[1], 0)) if IS_WIDE else carried
@@ -197,24 +238,34 @@ def pair_kernel(
 _VISITS = (_summarise, _add_mixture, _write_gradient)
 
 
-def _run(makes: tl.constexpr, pair: Pair, out: Tensor, stats: Tensor, softmax: Tensor, factor: Tensor) -> Tensor:
-    logits, other, device = pair.logits, pair.other, out.device
-    written = out if makes is _GRADIENT else logits
+def plan_pass(pair: Pair, makes: tl.constexpr, written: Tensor, *terms: int) -> Callable[..., None]:
+    """A pass, which takes the pair and then `out, stats, softmax, factor`. `terms` are the arguments after those."""
+    logits, other, device = pair.logits, pair.other, written.device
     tiling = tiling_for(logits, other, written)
     grid, segment, tile = tiling.grid, logits.shape[-1], tiling.tile
     if tiling.is_wide:
-        grid, segment = (grid, tile[0]) if makes is _GRADIENT else ((grid[0], 1), segment)
+        grid, segment = (grid, tile[0]) if makes is GRADIENT else ((grid[0], 1), segment)
         tile = 0, SHAPES.pair_loads * 32 * tiling.warps * 16 // logits.itemsize, 0
-    pair_kernel.launch(
-        device, grid, tiling.warps, logits, other, out,
-        null(torch.bool, device) if pair.keep is None else pair.keep,
-        null(torch.float32, device) if pair.class_weight is None else pair.class_weight,
-        stats, softmax, factor, softmax.ndim, factor.ndim,
+    launch = Launch(
+        pair_kernel, device, grid, tiling.warps, *(terms or (0, 0, 0)),
         *tiling.layout, other.shape[1] if other.ndim == 3 else tiling.rows, *row_strides(other), *row_strides(written),
         segment, pair.share, pair.spread, pair.scale, pair.softcap or 0.0,
         makes.value, _VISITS[makes.value], int(pair.measure), *tile,
     )  # fmt: skip
-    return out
+    no_keep, no_weight = null(torch.bool, device), null(torch.float32, device)
+
+    def run(pair: Pair, out: Tensor, *rest: Tensor) -> None:
+        keep, weight = pair.keep, pair.class_weight
+        launch(
+            pair.logits,
+            pair.other,
+            out,
+            no_keep if keep is None else keep,
+            no_weight if weight is None else weight,
+            *rest,
+        )
+
+    return run
 
 
 def _new(pair: Pair, count: int) -> Tensor:
@@ -223,12 +274,14 @@ def _new(pair: Pair, count: int) -> Tensor:
 
 def pair_stats(pair: Pair) -> Tensor:
     stats = _new(pair, len(PairStat))
-    return _run(_STATS, pair, stats, stats, stats, stats)
+    plan_pass(pair, STATS, pair.logits)(pair, stats, null(torch.float32, stats.device), stats, stats)
+    return stats
 
 
 def mixture_sums(pair: Pair, stats: Tensor) -> Tensor:
-    return _run(_MIXTURE_SUMS, pair, _new(pair, 2), stats, stats, stats)
+    plan_pass(pair, MIXTURE_SUMS, pair.logits)(pair, sums := _new(pair, 2), stats, stats, stats)
+    return sums
 
 
 def pair_grad(pair: Pair, stats: Tensor, softmax: Tensor, factor: Tensor, out: Tensor) -> None:
-    _run(_GRADIENT, pair, out, stats, softmax, factor)
+    plan_pass(pair, GRADIENT, out, softmax.ndim, factor.ndim, 0)(pair, out, stats, softmax, factor)

@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..protocol import Rows
+from ..protocol import Pair, Rows
 from .elements import INF, VECTOR_BYTES, address, vector_size
 from .functions import tanh
 from .shapes import SHAPES
@@ -32,11 +32,18 @@ _MOST_EDGE_ELEMENTS = tl.constexpr(64)  # before and after the main loop, rounde
 
 
 _row_shapes = operator.attrgetter(
-    "narrow_warps", "narrow_tile", "wide_warps", "wide_loads", "wide_programs", "finish_warps", "finish_tile"
+    "narrow_warps",
+    "narrow_tile",
+    "wide_warps",
+    "wide_loads",
+    "wide_programs",
+    "pair_loads",
+    "finish_warps",
+    "finish_tile",
 )
 
 
-def planned(make: Callable[..., T], rows: Rows, *args: Any) -> T:
+def planned(make: Callable[..., T], rows: Rows | Pair, *args: Any) -> T:
     """`make(rows, *args)`, or its result from an earlier call with the same memo and the same launch shapes."""
     memo = rows.memo
     if memo is None:
@@ -105,6 +112,14 @@ def is_kept(keep: tl.tensor, target: tl.tensor, ignore_index: tl.tensor, row: tl
         kept = tl.load(keep + row, kept, 0) != 0
     elif address(target) != 0:
         kept = kept & (tl.load(target + row, kept, 0) != ignore_index)
+    return kept
+
+
+@triton.jit
+def with_upstream(kept: tl.tensor, upstream: tl.tensor, factors_at: tl.tensor) -> tl.tensor:
+    """`kept`, less the rows of a reduced loss whose upstream gradient is 0. Skipping those avoids 0 * NaN."""
+    if factors_at != 0:
+        kept = tl.load(upstream, kept, 0.0) != 0
     return kept
 
 

@@ -6,18 +6,19 @@ Each thread keeps a summary of its own (see summary.py), so the loop over a wide
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..protocol import FACTOR_COUNT, ReducedLoss, Rows, Stat
-from .elements import INF, VECTOR_BYTES, address, by_middle, by_thread, load, only_if, vector_size
-from .finish import clear_counter, plan_finish, store_segment
+from ..protocol import FACTOR_COUNT, Pair, ReducedLoss, Rows, Stat
+from .elements import INF, VECTOR_BYTES, address, by_middle, by_thread, load, vector_size
+from .finish import clear_counter, plan_each, plan_finish, store_segment
+from .pair_loss import pair_loss
 from .rows import (
     class_weights,
-    is_kept,
     narrow_pointers,
     narrow_tile,
     peel,
@@ -33,8 +34,19 @@ from .summary import absorb, empty, merge_all, store_stats
 
 
 @triton.jit
-def _target_of(target: tl.tensor, row: tl.tensor, kept: tl.tensor) -> tl.tensor:
-    return tl.load(target + row, only_if(address(target) != 0, kept), -1)
+def _kept_targets(
+    keep: tl.tensor, target: tl.tensor, ignore_index: tl.tensor, row: tl.tensor, rows: tl.tensor
+) -> tl.tuple:
+    """`is_kept`, and the targets of those rows or -1, from one load."""
+    kept, hit = row < rows, tl.full(row.shape, -1, tl.int64)
+    if address(keep) != 0:
+        kept = tl.load(keep + row, kept, 0) != 0
+    if address(target) != 0:
+        hit = tl.load(target + row, kept, -1)
+        if address(keep) == 0:
+            kept = kept & (hit != ignore_index)
+            hit = tl.where(kept, hit, -1)
+    return kept, hit
 
 
 @triton.jit
@@ -55,8 +67,8 @@ def narrow_stats_kernel(
 ) -> None:  # fmt: skip
     row, column, inside = narrow_tile(width, ROWS, COLUMNS, VECTOR, THREADS)
     offset = row_offset(row, inner, outer_stride, inner_stride)
-    kept = is_kept(keep, target, ignore_index, row, rows)
-    mask, hit = kept[None, :, None] & inside, _target_of(target, row, kept)
+    kept, hit = _kept_targets(keep, target, ignore_index, row, rows)
+    mask = kept[None, :, None] & inside
     x, _ = shaped(load(narrow_pointers(logits, offset, column, VECTOR), mask, -INF), scale, softcap)
     w, x_earlier = class_weights(weight, column, mask), tl.where(column < hit.to(tl.int32)[None, :, None], x, -INF)
     summary = absorb(empty(ROWS), by_middle(x), by_middle(w), by_middle(x_earlier), COUNT, NLL_SUM)
@@ -90,8 +102,8 @@ def wide_stats_kernel(
     TILE: tl.constexpr = LOADS * THREADS * VECTOR
     row, first, length = wide_segment(width, segment)
     logits += row_offset(row, inner, outer_stride, inner_stride)
-    kept = is_kept(keep, target, ignore_index, row, rows)
-    length, hit = tl.where(kept, length, 0), _target_of(target, row, kept)
+    kept, hit = _kept_targets(keep, target, ignore_index, row, rows)
+    length = tl.where(kept, length, 0)
     head, body, edge = peel(logits + first, length, THREADS)
 
     summary = empty(THREADS)
@@ -148,10 +160,11 @@ class _Pass:
             wide_stats_kernel if tiling.is_wide else narrow_stats_kernel, device, tiling.grid, tiling.warps,
             *tiling.layout, rows.ignore_index, *shaping_arguments(rows), count, with_nll_sum, *tiling.tile,
         )  # fmt: skip
+        self.each = plan_each(rows, tiling, count, with_nll_sum, loss) if loss and loss.each else None
         self.finish, self.scratch_size = None, 0
-        if loss is not None or tiling.grid[1] > 1:
+        if (loss and not loss.each) or tiling.grid[1] > 1:
             self.finish, self.scratch_size = plan_finish(
-                rows, tiling, count, with_nll_sum, loss or ReducedLoss(mean=False)
+                rows, tiling, count, with_nll_sum, loss or ReducedLoss(mean=False), count * tiling.rows
             )
         self.stats_size = count * tiling.rows + (0 if loss is None else FACTOR_COUNT)
         self.empty = functools.partial(torch.empty, dtype=torch.float32, device=device)
@@ -170,6 +183,17 @@ class _Pass:
             self.finish(keep, target, stats, scratch, value, absent if z_term is None else z_term, z_weight)
         return value, z_term, stats
 
+    def run_for_each(self, rows: Rows, of_tokens: bool) -> tuple[Any, None, Tensor]:
+        assert self.each is not None
+        _, _, saved = self.run(rows, None, None)
+        values = self.empty(rows.logits.shape[:-1])
+        if not of_tokens:
+            self.each(saved, values, values, values, self.nulls[0])
+            return values, None, saved
+        outputs = values, torch.empty_like(values), torch.empty_like(values), torch.empty_like(values, dtype=torch.bool)
+        self.each(saved, *outputs)
+        return outputs, None, saved
+
 
 def row_stats(rows: Rows, count: int, with_nll_sum: bool = True) -> Tensor:
     with_nll_sum = with_nll_sum and count > Stat.NLL_SUM
@@ -178,8 +202,11 @@ def row_stats(rows: Rows, count: int, with_nll_sum: bool = True) -> Tensor:
 
 
 def _plan_loss(rows: Rows, loss: ReducedLoss) -> _Pass:
-    return _Pass(rows, count := loss.stat_count(rows), count > Stat.NLL_SUM, loss)
+    return _Pass(rows, loss.stat_count(rows), bool(loss.label_smoothing) and rows.target is not None, loss)
 
 
-def reduced_loss(rows: Rows, loss: ReducedLoss) -> tuple[Tensor, Tensor | None, Tensor]:
-    return planned(_plan_loss, rows, loss).run(rows, None, loss)
+def reduced_loss(rows: Rows | Pair, loss: ReducedLoss) -> tuple[Any, Tensor | None, Tensor]:
+    if isinstance(rows, Pair):
+        return pair_loss(rows, loss)
+    plan = planned(_plan_loss, rows, loss)
+    return plan.run_for_each(rows, loss.of_tokens) if loss.each else plan.run(rows, None, loss)
