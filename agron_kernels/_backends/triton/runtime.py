@@ -84,7 +84,7 @@ class Kernel:
             with on_device(device):
                 return self.launch(device, grid, warps, *args[:-1])
         typed = self._typed(args)
-        key = (current, self._constants(args), *(typed and map(getattr, typed, _DTYPE, map(type, typed))))
+        key = current, self._constants(args), typed and tuple(map(getattr, typed, _DTYPE, map(type, typed)))
         last_key, call = self._last
         if key != last_key:  # comparing is quicker than hashing, which Triton's objects do in Python
             call = self._variants.get(key)

@@ -44,6 +44,7 @@ class Cache:
         self._limit = self._room = limit
         self._uploads: OrderedDict[Hashable, _Upload] = OrderedDict()
         self._lock = threading.RLock()
+        self._newest: Any = None, None  # the last item of `_uploads`, without its digest
 
     def __len__(self) -> int:
         return len(self._uploads)
@@ -51,7 +52,7 @@ class Cache:
     def clear(self) -> None:
         with self._lock:
             self._uploads.clear()
-            self._room = self._limit
+            self._room, self._newest = self._limit, (None, None)
 
     def uploaded(self, data: bytes, to: Destination, build: Builder = _as_they_are, *arguments: Hashable) -> _Upload:
         """The upload of these bytes, or of `build(data, *arguments)`. It is made only if no equal one is at hand."""
@@ -62,16 +63,19 @@ class Cache:
             captured.append(_upload(build, data, arguments, device))
             return captured[-1][0]
         # Each stream has uploads of its own, so its order alone puts a kernel after the copy and before any reuse.
-        digest = extension.module.digest(data) if extension.module else hash(data)
-        key = (digest, build, arguments, to)
+        purpose, (last_purpose, found) = (build, arguments, to), self._newest
+        if purpose == last_purpose and found.data == data:
+            return found
+        key = extension.module.digest(data) if extension.module else hash(data), purpose
         with self._lock:
             found = self._uploads.get(key)
             if found is not None and found.data == data:
                 self._uploads.move_to_end(key)
+                self._newest = purpose, found
                 return found
             upload, _ = _upload(build, data, arguments, device)
             self._room += self._cost(self._uploads.pop(key, None)) - self._cost(upload)
-            self._uploads[key] = upload
+            self._uploads[key], self._newest = upload, (purpose, upload)
             while self._room < 0 and len(self._uploads) > 1:
                 self._room += self._cost(self._uploads.popitem(last=False)[1])
             return upload
