@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import os
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from triton_support import DEVICE, batch, kernels, needs_ptxsim, randn, tensor
 
 import agron_kernels as ak
 from agron_kernels._backends.protocol import Adjustment, Blend, Noise, ReducedLoss, Rows, Terms
+from agron_kernels._backends.triton.runtime import Kernel
 
 triton = pytest.importorskip("triton")
 
@@ -84,6 +86,21 @@ def test_every_kernel_compiles(target, monkeypatch):
     launch_every_kernel()
     assert set(built) == all_kernels()
     assert all(kernel.metadata.target.arch == target[1] and kernel.kernel for kernel in built.values())
+
+
+def test_no_kernel_unpacks_a_nested_tuple():
+    """Triton 3.6 fails on `(a, b), c = ...`, and later releases do not."""
+    modules = [module for name, module in sys.modules.items() if name.startswith(kernels.__name__ + ".")]
+    functions = {getattr(value, "jit", value) for module in modules for value in vars(module).values() if is_jit(value)}
+    assert len(functions) > 50
+    for function in functions:
+        for node in ast.walk(ast.parse(function.src)):
+            if isinstance(node, ast.Tuple) and isinstance(node.ctx, ast.Store):
+                assert not any(isinstance(item, ast.Tuple) for item in node.elts), function.__name__
+
+
+def is_jit(value) -> bool:
+    return isinstance(value, Kernel | triton.JITFunction)
 
 
 def test_new_values_and_lengths_compile_nothing(monkeypatch):

@@ -90,7 +90,8 @@ def _add_mixture(
     x, _, y = _read(pointers, mask, start, operands[0], MEASURE)
     beta, rest, scale = operands[0][1:4]
     p, q, log_ratio = compared(x, y, operands[1], scale)
-    (over_p, over_q), mixed = mixture(log_ratio, beta, rest), beta * q + rest * p
+    over_p, over_q = mixture(log_ratio, beta, rest)
+    mixed = beta * q + rest * p
     of_p = _grouped(mixture_term(p, mixed, over_p), VECTOR, THREADS)
     return sums[0] + tl.sum(of_p, 1), sums[1] + tl.sum(_grouped(mixture_term(q, mixed, over_q), VECTOR, THREADS), 1)
 
