@@ -114,11 +114,11 @@ class _PairLoss(torch.autograd.Function):
             or is_recorded()
             or _signature(logits, keep, None, None, weight, saved, upstream) != plan.signature
             or _signature(other, None, None, None) != of_other
+            or (plan.inplace and logits.untyped_storage() is other.untyped_storage())  # the plan's launch overwrites
         ):
             criterion = plan.criterion_for(logits, keep, weight)
             return _by_objective(plan, criterion, logits, other, saved, len(PairStat), upstream), None, None
-        overwrite = plan.inplace and logits.untyped_storage() is not other.untyped_storage()
-        grad, out = _rows.gradient_memory(logits, logits, overwrite)
+        grad, out = _rows.gradient_memory(logits, logits, plan.inplace)
         pair = Pair(logits, other, keep, *request, weight, plan.memo)  # type: ignore[call-arg]
         dispatch.implementation("triton").reduced_loss_grad(pair, saved, upstream, out)
         return grad, None, None

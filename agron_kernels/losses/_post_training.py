@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._backends.protocol import Stat
 from .._core import checks
-from . import _arguments, _criterion, _few_launches, _vocabulary
+from . import _arguments, _criterion, _few_launches, _rows, _vocabulary
 from ._criterion import Criterion
 from ._reduced_loss import find_plan
 from ._row_loss import RowLoss
@@ -72,7 +72,9 @@ def token_stats(
     """
     checks.not_jit_traced()
     plan, moved = None, logits if dim is None else _arguments.classes_last("logits", logits, dim)
-    if vocab_group is None and target is not None and not torch.compiler.is_compiling():
+    if vocab_group is None and type(target) is Tensor and not torch.compiler.is_compiling():
+        if target.layout is torch.strided and not target.is_contiguous() and not target.is_nested:  # shifted labels
+            target = _rows.readable("target", target).contiguous()
         plan = find_plan(moved, None, target, None, ignore_index, 0.0, backend, "token_stats", temperature, softcap)
         if plan.name:
             _arguments.warn_if_dim_1_fits("token_stats", logits, dim)

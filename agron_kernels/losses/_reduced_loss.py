@@ -61,6 +61,7 @@ def find_plan(
         return LossPlan()
     if not (signature := module.rows_signature(logits, mask, target, ignore_index, weight)):
         return LossPlan()
+    rest += (torch_compat.may_have_saved_tensor_hooks(),)  # see `backend_of`
     if weight is not None:
         rest += weight.shape, weight.requires_grad and torch.is_grad_enabled()
     try:
@@ -70,8 +71,14 @@ def find_plan(
 
 
 def backend_of(plan: LossPlan, logits: Tensor, backend: str | None) -> str | None:
-    """The back end of checked logits, or None if the plan cannot be kept."""
-    return dispatch.choose(dispatch.requested(backend), logits, "logits") if plan.signature else None
+    """The back end of checked logits, for a path that only some layouts can take. None if it must not be taken.
+
+    Activation checkpointing runs a forward pass twice, perhaps on inputs whose layout a hook has changed in between.
+    Both runs must save the same tensors, so under saved-tensor hooks the layout may not choose the autograd function.
+    """
+    if not plan.signature or torch_compat.may_have_saved_tensor_hooks():
+        return None
+    return dispatch.choose(dispatch.requested(backend), logits, "logits")
 
 
 def covers(plan: LossPlan, rows: Rows, loss: ReducedLoss, backend: str | None) -> bool:

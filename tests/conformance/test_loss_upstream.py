@@ -1,6 +1,7 @@
 """What autograd may hand to the backward of a loss: zeros, batches, and saved tensors in another form."""
 
 import math
+from functools import partial
 
 import oracle
 import pytest
@@ -8,6 +9,7 @@ import torch
 from oracle import assert_close, wide
 from torch._subclasses import FakeTensorMode
 from torch.autograd.functional import jacobian, jvp
+from torch.utils.checkpoint import checkpoint
 
 import agron_kernels as ak
 
@@ -237,3 +239,36 @@ def test_token_statistics_of_one_plan_may_have_any_shape_and_be_changed(any_back
                 torch.autograd.grad(y.sum(), leaf, retain_graph=True)[0] for y, leaf in ((own, logits), (2 * true, x))
             )
             assert_close(*grads)
+
+
+@pytest.mark.parametrize("order", [(True, False), (False, True)])
+def test_inplace_backward_with_targets_that_sometimes_share_the_logits_storage(any_backend, order):
+    for is_shared in order:
+        both = torch.rand(2, 4, 16)
+        logits, soft = both[..., :8].requires_grad_(), (both if is_shared else both.clone())[..., 8:]
+        x = wide(logits).requires_grad_()
+        (truth,) = torch.autograd.grad(oracle.soft_cross_entropy(x, wide(soft)), x)
+        loss = ak.cross_entropy(logits, soft, inplace_backward=True, dim=-1, backend=any_backend)
+        assert_close(*torch.autograd.grad(loss, logits), truth)
+
+
+@pytest.mark.parametrize(
+    ("ours", "formula", "second"),
+    [
+        (lambda x, y, **o: ak.token_stats(x, y, **o).logprob, lambda x, y: oracle.token_stats(x, y)[0], target),
+        (
+            partial(ak.cross_entropy, reduction="none"),
+            lambda x, y: oracle.cross_entropy(x, y, reduction="none")[0],
+            target,
+        ),
+        (partial(ak.distillation_loss, beta=1.0), partial(oracle.distillation, beta=1.0), other),
+        (ak.cross_entropy, lambda x, y: oracle.soft_cross_entropy(x, wide(y)), other),
+    ],
+)
+def test_checkpointing_whose_inputs_come_back_in_another_layout(any_backend, ours, formula, second):
+    logits, strided = torch.randn(4, WIDTH, requires_grad=True), torch.stack([second()] * 2, -1)[..., 0]
+    x = wide(logits).requires_grad_()
+    ours(logits, second(), backend=any_backend)  # leaves a plan for the contiguous layout
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().contiguous(), lambda t: t):
+        loss = checkpoint(lambda x, y: ours(x * 1, y, backend=any_backend), logits, strided, use_reentrant=False)
+    assert_close(*torch.autograd.grad(loss.sum(), logits), *torch.autograd.grad(formula(x, second()).sum(), x))

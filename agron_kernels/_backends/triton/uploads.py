@@ -36,7 +36,10 @@ def _as_they_are(data: bytes) -> tuple[np.ndarray, dict[str, Any]]:
 
 
 class Cache:
-    """The uploads that were used last. The bound is in bytes, as a step may need one large table or many small ones."""
+    """The uploads that were used last. The bound is in bytes, as a step may need one large table or many small ones.
+
+    It leaves out what an upload's notes hold, such as a table's scratch memory, which is of about the same size.
+    """
 
     ENTRY_BYTES = 1024  # what an upload costs beyond its words: the allocator's rounding, and Python's objects
 
