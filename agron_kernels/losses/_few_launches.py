@@ -16,7 +16,7 @@ from .._backends.protocol import FACTOR_COUNT, Measure, Pair, PairStat, ReducedL
 from .._core import dispatch, torch_compat
 from . import _criterion, _objectives, _row_loss, _rows
 from ._criterion import Criterion
-from ._reduced_loss import LossPlan, backend_of, find_plan, is_recorded
+from ._reduced_loss import LossPlan, backend_of, find_plan, is_recorded, outputs_of
 
 _OF_TOKENS = ReducedLoss(mean=False, each=True, of_tokens=True)
 
@@ -40,9 +40,7 @@ class _Tokens(torch.autograd.Function):
         rows = Rows(logits, None, target, *plan.settings)
         outputs, _, saved = dispatch.implementation("triton").reduced_loss(rows, _OF_TOKENS)
         ctx.save_for_backward(logits, target, saved)
-        ctx.plan = plan
-        ctx.set_materialize_grads(False)
-        return outputs
+        return outputs_of(ctx, plan, outputs, None)
 
     @staticmethod
     def backward(ctx: Any, logprob: Any, entropy: Any, logsumexp: Any, _: Any) -> Any:
@@ -97,12 +95,7 @@ class _PairLoss(torch.autograd.Function):
         pair = Pair(logits, other, keep, *plan.settings[0], weight, plan.memo)  # type: ignore[call-arg]
         value, z_term, saved = dispatch.implementation("triton").reduced_loss(pair, plan.loss)
         ctx.save_for_backward(logits, other, keep, weight, saved)
-        ctx.plan = plan
-        ctx.set_materialize_grads(False)
-        if z_term is None:
-            return value
-        ctx.mark_non_differentiable(z_term)
-        return value, z_term
+        return outputs_of(ctx, plan, value, z_term)
 
     @staticmethod
     def backward(ctx: Any, upstream: Any, *_: Any) -> Any:

@@ -116,12 +116,7 @@ class _Function(torch.autograd.Function):
             plan.name = None if name == "reference" else name  # a fallback is looked at again on each call
         value, z_term, saved = dispatch.implementation(name).reduced_loss(rows, plan.loss)
         ctx.save_for_backward(logits, rows.keep, rows.target, weight, saved)
-        ctx.plan = plan
-        ctx.set_materialize_grads(False)
-        if z_term is None:
-            return value
-        ctx.mark_non_differentiable(z_term)
-        return value, z_term
+        return outputs_of(ctx, plan, value, z_term)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor | None, *_: Any) -> Any:
@@ -155,6 +150,16 @@ class _Function(torch.autograd.Function):
 
 apply = torch_compat.quick_apply(_Function)
 """`apply(logits, (plan, mask, target, class_weight))` runs a plan that has been filled in."""
+
+
+def outputs_of(ctx: Any, plan: LossPlan, value: Any, z_term: Tensor | None) -> Any:
+    """Note the plan for backward, and return what a forward pass does."""
+    ctx.plan = plan
+    ctx.set_materialize_grads(False)
+    if z_term is None:
+        return value
+    ctx.mark_non_differentiable(z_term)
+    return value, z_term
 
 
 def is_recorded() -> bool:
