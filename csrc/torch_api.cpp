@@ -179,17 +179,9 @@ void bump_versions(const std::vector<PyObject*>& tensors) {
     py::handle(python.increment_version)(list);
     return;
   }
-  // A tensor of inference_mode has no version, and libtorch throws. That is rare, so only then is each tensor asked.
-  bool asks = false;
   for (size_t i = 0; i < tensors.size(); ++i) {
     prefetch_ahead(tensors.data(), i, tensors.size(), Next::kVersion);
-    const Handle handle = handle_of(tensors[i]);
-    try {
-      if (!asks || !libtorch.is_inference(handle)) libtorch.bump_version(handle);
-    } catch (const std::exception&) {
-      if (!libtorch.is_inference(handle)) throw;
-      asks = true;
-    }
+    if (!libtorch.is_inference(handle_of(tensors[i]))) libtorch.bump_version(handle_of(tensors[i]));
   }
 }
 
@@ -210,6 +202,7 @@ py::tuple gradients(const py::sequence& parameters) {
 void prefetch_ahead(PyObject* const* objects, size_t i, size_t count, Next next, size_t distance) {
   if (!libtorch.in_use) return;
   // The Python object, its TensorImpl, and what that points to. Each stage needs what the one before has loaded.
+  // The offsets touch each cache line of the fields that libtorch will read.
   if (i + 3 * distance < count) prefetch(objects[i + 3 * distance], {8, 23});
   if (i + 2 * distance < count && is_plain(objects[i + 2 * distance])) {
     const char* impl = *handle_of(objects[i + 2 * distance]);

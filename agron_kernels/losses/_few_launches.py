@@ -101,13 +101,13 @@ class _PairLoss(torch.autograd.Function):
     def backward(ctx: Any, upstream: Any, *_: Any) -> Any:
         (logits, other, keep, weight, saved), plan = ctx.saved_tensors, ctx.plan
         request, of_other = plan.settings
-        # Saved-tensor hooks may have changed the layout since forward, and a storage may have been freed.
+        # The planned launch fits only the layouts that forward saw, and a storage may have been freed since.
         if (
             upstream is None
             or is_recorded()
             or _signature(logits, keep, None, None, weight, saved, upstream) != plan.signature
             or _signature(other, None, None, None) != of_other
-            or (plan.inplace and logits.untyped_storage() is other.untyped_storage())  # the plan's launch overwrites
+            or (plan.inplace and logits.untyped_storage() is other.untyped_storage())  # it would spoil `other`
         ):
             criterion = plan.criterion_for(logits, keep, weight)
             return _by_objective(plan, criterion, logits, other, saved, len(PairStat), upstream), None, None

@@ -27,7 +27,6 @@ _HEADER = tl.constexpr(2)
 _RECORD = tl.constexpr(FIELDS.value + 1)  # a summary and the target's logit; even, which aligns the partial sums
 _SUMS = tl.constexpr(3)  # cross-entropy, the squared logsumexps and the number of rows that are kept
 _ENTROPY, _IS_TOP1 = tl.constexpr(int(Stat.ENTROPY)), tl.constexpr(int(Stat.IS_TOP1))
-_EACH_WARPS = 4
 
 
 @triton.jit
@@ -196,9 +195,9 @@ def each_kernel(
 
 def plan_each(rows: Rows, tiling: Tiling, count: int, with_nll_sum: bool, loss: ReducedLoss) -> Launch:
     """The launch, which takes the arguments up to `is_top1`."""
-    sign, smoothing = -1.0 if loss.of_tokens else 1.0, loss.label_smoothing
+    sign, smoothing, warps = -1.0 if loss.of_tokens else 1.0, loss.label_smoothing, SHAPES.finish_warps
     return Launch(
-        each_kernel, rows.logits.device, (math.ceil(tiling.rows / (32 * _EACH_WARPS)), 1), _EACH_WARPS,
+        each_kernel, rows.logits.device, (math.ceil(tiling.rows / (32 * warps)), 1), warps,
         tiling.rows, 0.0 if rows.target is None else sign, sign * (1.0 - smoothing), smoothing / rows.logits.shape[-1],
         loss.z_weight, count, with_nll_sum,
     )  # fmt: skip

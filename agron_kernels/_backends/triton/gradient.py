@@ -17,7 +17,7 @@ from .functions import CURVE_RANGE, LOG2_E, curve, exp
 from .pair_loss import pair_loss_grad
 from .rows import (
     class_weights,
-    is_kept,
+    kept_targets,
     narrow_pointers,
     narrow_tile,
     peel,
@@ -37,7 +37,7 @@ _NLL, _ENTROPY = tl.constexpr(int(Stat.NLL)), tl.constexpr(int(Stat.ENTROPY))
 
 @triton.jit
 def _row_terms(
-    row: tl.tensor, kept: tl.tensor, rows: tl.tensor, width: tl.tensor, target: tl.tensor,
+    row: tl.tensor, kept: tl.tensor, rows: tl.tensor, width: tl.tensor, target: tl.tensor, hit: tl.tensor,
     stats: tl.tensor, factors_at: tl.tensor, softmax: tl.tensor, softmax_stride: tl.tensor,
     onehot: tl.tensor, onehot_stride: tl.tensor, uniform: tl.tensor, uniform_stride: tl.tensor,
     entropy: tl.tensor, entropy_stride: tl.tensor,
@@ -54,9 +54,9 @@ def _row_terms(
     if is_reduced:
         z = tl.load(factors + 1)
         a = tl.where(kept, a * (tl.load(factors) + z * tl.where(z == 0, 0.0, top + log_sum)), 0.0)
-    at_target, hit = tl.zeros_like(a), tl.full(row.shape, -1, tl.int64)
+    at_target = tl.zeros_like(a)
     if address(target) != 0:
-        hit = tl.load(target + row, kept, 0)
+        hit = tl.where(kept, hit, 0)
         a = tl.where((hit >= 0) & (hit < width), a, float("nan"))
         b = tl.load(onehot + row * onehot_stride, kept, 0.0) * tl.load(factors + 2, is_reduced, 1.0)
         nll = tl.load(stats + _NLL * rows + row, kept, 0.0)
@@ -106,9 +106,10 @@ def narrow_grad_kernel(
     logits = narrow_pointers(logits, row_offset(row, inner, outer_stride, inner_stride), column, VECTOR)
     out = narrow_pointers(out, row_offset(row, inner, out_outer_stride, out_inner_stride), column, VECTOR)
     row = row[None, :, None]
-    kept = with_upstream(is_kept(keep, target, ignore_index, row, rows), softmax + row * softmax_stride, factors_at)
+    kept, hit = kept_targets(keep, target, ignore_index, row, rows)
+    kept = with_upstream(kept, softmax + row * softmax_stride, factors_at)
     terms, hit = _row_terms(
-        row, kept, rows, width, target, stats, factors_at,
+        row, kept, rows, width, target, hit, stats, factors_at,
         softmax, softmax_stride, onehot, onehot_stride, uniform, uniform_stride, entropy, entropy_stride,
     )  # fmt: skip
     grad = _gradient(
@@ -147,9 +148,10 @@ def wide_grad_kernel(
     out += row_offset(row, inner, out_outer_stride, out_inner_stride) + first
     if weight is not None:
         weight += first
-    kept = with_upstream(is_kept(keep, target, ignore_index, row, rows), softmax + row * softmax_stride, factors_at)
+    kept, hit = kept_targets(keep, target, ignore_index, row, rows)
+    kept = with_upstream(kept, softmax + row * softmax_stride, factors_at)
     terms, hit = _row_terms(
-        row, kept, rows, width, target, stats, factors_at,
+        row, kept, rows, width, target, hit, stats, factors_at,
         softmax, softmax_stride, onehot, onehot_stride, uniform, uniform_stride, entropy, entropy_stride,
     )  # fmt: skip
     hit = tl.where((hit >= first) & (hit < first + length), hit - first, -1).to(tl.int32)

@@ -44,7 +44,7 @@ def pair_loss(pair: Pair, loss: ReducedLoss) -> tuple[Tensor, Tensor | None, Ten
 
 
 def _plan_loss_grad(pair: Pair, saved: Tensor, out: Tensor) -> Callable[..., None]:
-    return plan_pass(pair, GRADIENT, out, 0, 0, saved.numel() - FACTOR_COUNT)
+    return plan_pass(pair, GRADIENT, out, factors_at=saved.numel() - FACTOR_COUNT)
 
 
 def pair_loss_grad(pair: Pair, saved: Tensor, upstream: Tensor, out: Tensor) -> None:

@@ -36,9 +36,8 @@ from .sweep import sweep
 
 STATS, MIXTURE_SUMS, GRADIENT = map(tl.constexpr, range(3))  # what a pass makes
 _SOFT_TARGET, _FORWARD_KL, _REVERSE_KL, _MIXTURE = (tl.constexpr(int(measure)) for measure in Measure)
-_LOGSUMEXP, _VALUE, _MASS, _OTHER_MAX = (
-    tl.constexpr(stat) for stat in range(PairStat.LOGSUMEXP, PairStat.OTHER_LOG_SUM)
-)
+_LOGSUMEXP, _VALUE = tl.constexpr(int(PairStat.LOGSUMEXP)), tl.constexpr(int(PairStat.VALUE))
+_MASS, _OTHER_MAX = tl.constexpr(int(PairStat.MASS)), tl.constexpr(int(PairStat.OTHER_MAX))
 
 
 @triton.jit
@@ -239,8 +238,10 @@ def pair_kernel(
 _VISITS = (_summarise, _add_mixture, _write_gradient)
 
 
-def plan_pass(pair: Pair, makes: tl.constexpr, written: Tensor, *terms: int) -> Callable[..., None]:
-    """A pass, which takes the pair and then `out, stats, softmax, factor`. `terms` are the arguments after those."""
+def plan_pass(
+    pair: Pair, makes: tl.constexpr, written: Tensor, term_strides: tuple[int, int] = (0, 0), factors_at: int = 0
+) -> Callable[..., None]:
+    """A pass, which takes the pair and then the kernel's `out, stats, softmax, factor`."""
     logits, other, device = pair.logits, pair.other, written.device
     tiling = tiling_for(logits, other, written)
     grid, segment, tile = tiling.grid, logits.shape[-1], tiling.tile
@@ -248,7 +249,7 @@ def plan_pass(pair: Pair, makes: tl.constexpr, written: Tensor, *terms: int) -> 
         grid, segment = (grid, tile[0]) if makes is GRADIENT else ((grid[0], 1), segment)
         tile = 0, SHAPES.pair_loads * 32 * tiling.warps * 16 // logits.itemsize, 0
     launch = Launch(
-        pair_kernel, device, grid, tiling.warps, *(terms or (0, 0, 0)),
+        pair_kernel, device, grid, tiling.warps, *term_strides, factors_at,
         *tiling.layout, other.shape[1] if other.ndim == 3 else tiling.rows, *row_strides(other), *row_strides(written),
         segment, pair.share, pair.spread, pair.scale, pair.softcap or 0.0,
         makes.value, _VISITS[makes.value], int(pair.measure), *tile,
@@ -285,4 +286,4 @@ def mixture_sums(pair: Pair, stats: Tensor) -> Tensor:
 
 
 def pair_grad(pair: Pair, stats: Tensor, softmax: Tensor, factor: Tensor, out: Tensor) -> None:
-    plan_pass(pair, GRADIENT, out, softmax.ndim, factor.ndim, 0)(pair, out, stats, softmax, factor)
+    plan_pass(pair, GRADIENT, out, (softmax.ndim, factor.ndim))(pair, out, stats, softmax, factor)

@@ -105,14 +105,27 @@ def row_offset(row: tl.tensor, inner: tl.tensor, outer_stride: tl.tensor, inner_
 
 
 @triton.jit
-def is_kept(keep: tl.tensor, target: tl.tensor, ignore_index: tl.tensor, row: tl.tensor, rows: tl.tensor) -> tl.tensor:
-    """Whether these rows exist and are kept, by the rule of `Rows`. `keep` and `target` may be null."""
-    kept = row < rows
+def kept_targets(
+    keep: tl.tensor, target: tl.tensor, ignore_index: tl.tensor, row: tl.tensor, rows: tl.tensor
+) -> tl.tuple:
+    """Whether these rows exist and are kept, by the rule of `Rows`, and the target of each kept row or else -1.
+
+    `keep` and `target` may be null.
+    """
+    kept, hit = row < rows, tl.full(row.shape, -1, tl.int64)
     if address(keep) != 0:
         kept = tl.load(keep + row, kept, 0) != 0
-    elif address(target) != 0:
-        kept = kept & (tl.load(target + row, kept, 0) != ignore_index)
-    return kept
+    if address(target) != 0:
+        hit = tl.load(target + row, kept, -1)
+        if address(keep) == 0:
+            kept = kept & (hit != ignore_index)
+            hit = tl.where(kept, hit, -1)
+    return kept, hit
+
+
+@triton.jit
+def is_kept(keep: tl.tensor, target: tl.tensor, ignore_index: tl.tensor, row: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    return kept_targets(keep, target, ignore_index, row, rows)[0]
 
 
 @triton.jit

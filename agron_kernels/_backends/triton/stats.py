@@ -14,11 +14,12 @@ import triton.language as tl
 from torch import Tensor
 
 from ..protocol import FACTOR_COUNT, Pair, ReducedLoss, Rows, Stat
-from .elements import INF, VECTOR_BYTES, address, by_middle, by_thread, load, vector_size
+from .elements import INF, VECTOR_BYTES, by_middle, by_thread, load, vector_size
 from .finish import clear_counter, plan_each, plan_finish, store_segment
 from .pair_loss import pair_loss
 from .rows import (
     class_weights,
+    kept_targets,
     narrow_pointers,
     narrow_tile,
     peel,
@@ -31,22 +32,6 @@ from .rows import (
 )
 from .runtime import Kernel, Launch, null
 from .summary import absorb, empty, merge_all, store_stats
-
-
-@triton.jit
-def _kept_targets(
-    keep: tl.tensor, target: tl.tensor, ignore_index: tl.tensor, row: tl.tensor, rows: tl.tensor
-) -> tl.tuple:
-    """`is_kept`, and the targets of those rows or -1, from one load."""
-    kept, hit = row < rows, tl.full(row.shape, -1, tl.int64)
-    if address(keep) != 0:
-        kept = tl.load(keep + row, kept, 0) != 0
-    if address(target) != 0:
-        hit = tl.load(target + row, kept, -1)
-        if address(keep) == 0:
-            kept = kept & (hit != ignore_index)
-            hit = tl.where(kept, hit, -1)
-    return kept, hit
 
 
 @triton.jit
@@ -67,7 +52,7 @@ def narrow_stats_kernel(
 ) -> None:  # fmt: skip
     row, column, inside = narrow_tile(width, ROWS, COLUMNS, VECTOR, THREADS)
     offset = row_offset(row, inner, outer_stride, inner_stride)
-    kept, hit = _kept_targets(keep, target, ignore_index, row, rows)
+    kept, hit = kept_targets(keep, target, ignore_index, row, rows)
     mask = kept[None, :, None] & inside
     x, _ = shaped(load(narrow_pointers(logits, offset, column, VECTOR), mask, -INF), scale, softcap)
     w, x_earlier = class_weights(weight, column, mask), tl.where(column < hit.to(tl.int32)[None, :, None], x, -INF)
@@ -102,7 +87,7 @@ def wide_stats_kernel(
     TILE: tl.constexpr = LOADS * THREADS * VECTOR
     row, first, length = wide_segment(width, segment)
     logits += row_offset(row, inner, outer_stride, inner_stride)
-    kept, hit = _kept_targets(keep, target, ignore_index, row, rows)
+    kept, hit = kept_targets(keep, target, ignore_index, row, rows)
     length = tl.where(kept, length, 0)
     head, body, edge = peel(logits + first, length, THREADS)
 
