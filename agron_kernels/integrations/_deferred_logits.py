@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from ..linear_loss import linear_cross_entropy
+from ..losses._linear_functions import linear_cross_entropy
 from ._head import answering, fusable_head, refuse, run_in_place_of
 
 
