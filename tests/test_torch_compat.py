@@ -76,6 +76,13 @@ def test_a_dynamic_size_compiles_once():
     assert len(graphs) == 1
 
 
+def test_a_function_can_be_kept_from_the_compiler():
+    seen = []
+    note = torch_compat.never_compiled(lambda: seen.append(torch.compiler.is_compiling()))
+    torch.compile(lambda x: note() or x + 1, backend="eager")(torch.ones(1))
+    assert seen == [False] and hasattr(torch, "_disable_dynamo")
+
+
 def test_the_tables_of_a_module_are_live():
     module = nn.Module()
     tables = torch_compat.child_table(module), torch_compat.parameter_table(module), torch_compat.buffer_table(module)
@@ -121,29 +128,6 @@ def test_step_pre_hooks_are_seen():
         assert not torch_compat.may_have_step_pre_hooks(optimizer)
         with register(print):
             assert torch_compat.may_have_step_pre_hooks(optimizer)
-
-
-def test_a_step_skips_pytorchs_wrapper_only_while_nobody_watches(monkeypatch):
-    from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
-
-    optimizer, heard = ak.AdamW([nn.Parameter(torch.ones(1))]), []
-    assert isinstance(optimizer, torch_compat.SkipsIdleStepWrapper)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        optimizer.step()
-    assert "Optimizer.step#AdamW.step" in [event.name for event in profile.events()]
-
-    monkeypatch.setattr(optimizer, "_optimizer_step_code", lambda: heard.append("wrapper"))
-    optimizer.step()
-    assert not heard
-    own = optimizer.register_step_pre_hook, optimizer.register_step_post_hook
-    for register in (*own, register_optimizer_step_pre_hook, register_optimizer_step_post_hook):
-        with register(lambda *_: heard.append("hook")):
-            optimizer.step()
-    assert heard == ["hook", "wrapper", "wrapper", "hook"] * 2
-
-    heard.clear()
-    optimizer.step(lambda: optimizer.register_step_post_hook(lambda *_: heard.append("hook")))
-    assert heard == ["wrapper", "hook"]
 
 
 def test_grad_scaler_leaves_the_unscaling_to_the_optimizer():

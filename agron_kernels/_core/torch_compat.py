@@ -6,15 +6,16 @@ fails there first. Where a safe answer exists without the name, the function fal
 
 from __future__ import annotations
 
-import functools
 import operator
 import sys
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def _find(path: str) -> Any:
@@ -40,6 +41,11 @@ def is_make_fx_tracing() -> bool:
     # The public way is slower. Nothing can be tracing unless its module has been imported.
     tracer = sys.modules.get("torch.fx.experimental.proxy_tensor")
     return tracer is not None and tracer.get_proxy_mode() is not None
+
+
+def never_compiled(function: _Function) -> _Function:
+    """`torch.compiler.disable` as a decorator that imports the compiler only at the first call, as optimizers do."""
+    return (_find("_disable_dynamo") or torch.compiler.disable)(function)
 
 
 def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -147,43 +153,6 @@ def may_have_step_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
     """Whether a hook, its own or a global one, runs before this optimizer's step. True if that cannot be told."""
     of_all = getattr(_optimizer_module, "_global_optimizer_pre_hooks", True)
     return bool(of_all or getattr(optimizer, "_optimizer_step_pre_hooks", True))
-
-
-class SkipsIdleStepWrapper:
-    """Listed before `Optimizer` among the bases, this calls `step` directly while no hook or profiler is watching.
-
-    PyTorch wraps `step` to call the hooks and to label it in profiles. The label costs as much as four launches.
-    """
-
-    def _patch_step_function(self) -> None:
-        kind: Any = type(self)
-        bare = kind.step
-        super()._patch_step_function()  # type: ignore[misc]
-        if (wrapped := kind.step) is bare:  # it was wrapped for an earlier instance
-            return
-
-        @functools.wraps(bare)
-        def step(self: Any, *args: Any, **kwargs: Any) -> Any:
-            # A closure could still register a hook, so a step with arguments counts as watched.
-            return wrapped(self, *args, **kwargs) if args or kwargs or _is_step_watched(self) else bare(self)
-
-        vars(step).update(vars(wrapped))
-        kind.step = step
-
-
-def _is_step_watched(optimizer: Any) -> bool:
-    of_all = _optimizer_module
-    try:
-        return bool(
-            torch.compiler.is_compiling()
-            or torch.autograd.profiler._is_profiler_enabled
-            or optimizer._optimizer_step_pre_hooks
-            or optimizer._optimizer_step_post_hooks
-            or of_all._global_optimizer_pre_hooks
-            or of_all._global_optimizer_post_hooks
-        )
-    except AttributeError:
-        return True
 
 
 def silence_scheduler_order_warning(optimizer: torch.optim.Optimizer) -> None:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._backends.protocol import Column, Scalar
-from .._core import atomic, checks, dispatch, distributed, modules
+from .._core import atomic, checks, dispatch, distributed, modules, torch_compat
 from .._core.scalars import place, reciprocal_or_zero, widen
 from . import _hooks, _saved_window
 from ._gradient_sums import GradientSums, Weight
@@ -84,6 +84,7 @@ class Window:
         """Whether a DDP wrapper that this window does not know of may read `.grad` at the end of backward."""
         return self.group is None and self.mesh is None and distributed.world_size() > 1
 
+    @torch_compat.never_compiled
     def over(self, parameters: Sequence[Tensor]) -> Window:
         """This window, or a new one if the parameters have changed. Those that are in both lists keep their sums."""
         if _same(parameters, self.parameters) or _same(_without_repeats(parameters), self.parameters):
@@ -110,6 +111,7 @@ class Window:
 
         atomic.commit(empty)
 
+    @torch_compat.never_compiled
     def or_drop(self, work: Callable[..., T], *args: Any) -> T:
         """Run work that writes to the sums. If it raises, the window's gradients are dropped, and so is `.grad`.
 
@@ -127,6 +129,7 @@ class Window:
         for p in self.parameters:
             p.grad = None
 
+    @torch_compat.never_compiled
     def make_room(self) -> None:
         """Raise if the window is full, and prepare the buffers if it is empty."""
         if self.count >= self.steps:
@@ -216,6 +219,7 @@ class Window:
 
         atomic.commit(assign)
 
+    @torch_compat.never_compiled
     def flush(self) -> None:
         """Close the window, put its mean into `.grad` and start a new one."""
         try:

@@ -34,9 +34,7 @@ _FIRST_VALUES = {"_has_stepped": False} | dict.fromkeys(
 )
 
 
-class FusedOptimizer(
-    torch_compat.SkipsIdleStepWrapper, torch.optim.Optimizer, NoiseOwner, torch_compat.HandlesGradScaler
-):
+class FusedOptimizer(torch.optim.Optimizer, NoiseOwner, torch_compat.HandlesGradScaler):
     """Unscaling, overflow check, spike guards, clip, noise, update and EMA in two passes, with no host sync.
 
     Declare an optimizer as `class Name(FusedOptimizer, rule=Rule(...))`.
@@ -128,6 +126,11 @@ class FusedOptimizer(
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        self._fused_step()
+        return loss
+
+    @torch_compat.never_compiled  # It is fused already, and a graph would not see what its kernels write.
+    def _fused_step(self) -> None:
         given = handed_to(self)
         if given is None:
             grad_scale = getattr(self, "grad_scale", None)
@@ -147,7 +150,6 @@ class FusedOptimizer(
         self._has_stepped, self._filled_for = True, None
         norms, gate = take_step(setup, given)
         record(self, norms, gate if given.stabilisers.is_guarded else None)
-        return loss
 
     def state_dict(self) -> dict[str, Any]:
         """The state in PyTorch's layout, with a "version". The first group also holds the noise, `skip` and `clip`."""

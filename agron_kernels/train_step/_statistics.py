@@ -32,6 +32,7 @@ class StatisticsGuard:
         self._places: list[tuple[dict[str, Any], str]] = []  # a module's table of buffers, and a key of it
         self._copies: list[Tensor] = []
 
+    @torch_compat.never_compiled
     def save(self, model: nn.Module) -> None:
         self._search(model)
         live = self._live()
@@ -40,6 +41,7 @@ class StatisticsGuard:
         if live:
             tensor_lists.plan([self._copies, live], _COPY, self._backend).update("blend_", Blend.SCALE, 1.0)
 
+    @torch_compat.never_compiled
     def restore_if_spoilt(self) -> None:
         """On a GPU the choice is made by the kernel's weight, 0 or 1, so that there is no host sync."""
         live = self._live()

@@ -303,6 +303,7 @@ class TrainStep(NoiseOwner):
             self._advance(stages, [ema for ema in stabilisers.ema if ema not in outcome.updated])
         return StepResult(None, outcome.norms.total, outcome.stepped, outcome.overflow, grad_norms=outcome.norms.each)
 
+    @torch_compat.never_compiled
     def _advance(self, stages: frozenset[str], emas: Iterable[EMA]) -> None:
         if self.scheduler is not None and "scheduler" in stages:
             # A scheduler warns if it runs before the optimizer has, but `per_micro_batch` asks for exactly that.
@@ -313,6 +314,7 @@ class TrainStep(NoiseOwner):
 
     # The current settings, which the user may change between calls
 
+    @torch_compat.never_compiled
     def _stabilisers(self) -> Stabilisers:
         found = self._stepper.stabilisers(Stabilisers.of(self))
         if found.is_guarded and found.max_norm is not None and "clip" in self._per_micro_batch:
