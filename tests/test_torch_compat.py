@@ -67,6 +67,12 @@ def test_the_values_of_a_sparse_tensor_are_its_own():
     assert sparse.to_dense().tolist() == [6, 0, 0]
 
 
+def test_a_write_through_a_view_raises_the_version():
+    before = torch_compat.version_of(t := torch.ones(2))
+    t[:1].add_(1)
+    assert torch_compat.version_of(t) > before
+
+
 def test_a_dynamic_size_compiles_once():
     graphs = []
     compiled = torch.compile(lambda x: x + 1, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=False)

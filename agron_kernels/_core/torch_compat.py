@@ -81,6 +81,11 @@ def stall_function(device_module: Any) -> Callable[[int], None] | None:
     return getattr(device_module, "_sleep", None)
 
 
+def version_of(tensor: Tensor) -> int:
+    """A count that every write in place raises. Views share it."""
+    return tensor._version
+
+
 def local_shard(dtensor: Any) -> Tensor:
     """This rank's part of a DTensor. Unlike `to_local()`, it is the tensor itself and not a view in the graph."""
     return dtensor._local_tensor
