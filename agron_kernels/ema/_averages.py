@@ -14,7 +14,6 @@ from .._core.scalars import place, widen
 from .._core.tensor_lists import Scan, Signature
 
 _SIGNATURE = Signature(("averages[{}]", "tensors[{}]"), (True, False), complete=True)
-_LARGEST_STALLING_WEIGHT = 4 * torch.finfo(torch.bfloat16).eps
 
 
 def is_averaged(t: Tensor) -> bool:
@@ -78,9 +77,16 @@ class Averaging:
 def update_(averages: Sequence[Tensor], tensors: Sequence[Tensor], decay: Scalar, backend: str | None) -> None:
     averaging = Averaging(averages, tensors, backend)
     weight = 1 - widen(decay)
-    if (not isinstance(weight, Tensor) or weight.is_cpu) and 0 < weight < _LARGEST_STALLING_WEIGHT:
-        for dtype in averaging.plan.dtypes(0):
-            # With a weight below 4 eps, an average stops moving while it is still an eighth away from its tensor.
-            if dtype.itemsize == 2 and weight < 4 * torch.finfo(dtype).eps:
-                checks.warn_once(f"a {dtype} average stalls at this decay, as its updates round away; use float32")
+    for dtype in averaging.plan.dtypes(0):
+        if dtype.itemsize == 2:
+            _refuse_stalling(dtype, weight)
     averaging.apply(weight)
+
+
+def _refuse_stalling(dtype: torch.dtype, weight: Scalar) -> None:
+    """With a weight below 4 eps, an average stops moving while it is still an eighth away from its tensor."""
+    least, cure = 4 * torch.finfo(dtype).eps, "keep the averages in float32, as agron_kernels.EMA does"
+    if isinstance(weight, Tensor) and not weight.is_cpu:
+        raise TypeError(f"a {dtype} average may stall, and a decay on {weight.device} cannot be checked; {cure}")
+    if 0 < weight < least:
+        raise ValueError(f"a {dtype} average stalls at a decay above {1 - least:.4f}, as updates round away; {cure}")

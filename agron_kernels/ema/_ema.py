@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -13,17 +12,18 @@ from torch import Tensor, nn
 from .._backends.protocol import Scalar, compute_dtype
 from .._core import atomic, checks, dispatch, distributed, modules, torch_compat
 from .._core.scalars import widen
-from . import _warmups
+from . import _checksums, _foreign, _warmups
 from ._averages import is_averaged
 from ._copies import Copies
 from ._finite_buffers import UpdateWithFiniteBuffers
+from ._owners import Owners, emas_of
 from ._swap import OpenSwaps, Swap, SwappedBlock
 from ._tracking import Tracked, matching_tensors
 from ._update import Pairs, Schedule, Update
 
 _STATE_VERSION = 1
 # Pickles leave these attributes out. Those of the first release have the last four, which are no longer used.
-_NOT_PICKLED = ("_tracked", "_open_swaps", "_driver", "_slots", "_sharded_modules", "_outline", "_swaps")
+_NOT_PICKLED = ("_tracked", "_open_swaps", "_owners", "_slots", "_sharded_modules", "_outline", "_swaps")
 
 
 class EMA:
@@ -42,7 +42,8 @@ class EMA:
         update_every: with a value of k, only every k-th call of `update()` moves the averages.
         buffers: "copy" the buffers, "average" the floating-point ones and copy the rest, or "ignore" them all.
             Under "average", an element of a buffer that is not finite leaves its average unchanged.
-        trainable_only: keep only the parameters that require a gradient now, and no buffer. This suits LoRA.
+        trainable_only: keep only the parameters that require a gradient, and no buffer. This suits LoRA.
+            A parameter that is unfrozen later is averaged from then on.
         start_after: so many updates copy the weights, before the averaging and its warm-up begin.
         device: where to keep the averages. By default each is on the device of its tensor.
         backend: "triton", "native" or "reference". None chooses for each tensor.
@@ -67,9 +68,9 @@ class EMA:
 
     # Pickles of earlier releases do not have these.
     _start_after = 0
-    _trained: set[str] | None = None  # under `trainable_only`, the names that did and did not require a gradient
+    _trained: set[str] | None = None  # under `trainable_only`, what did and did not require a gradient at first
     _frozen: set[str] | None = None
-    _driver: weakref.ref[Any] | None = None  # the optimizer or TrainStep that was last seen to have this EMA
+    _mark: _checksums.Checksums | None = None  # of the weights that the averages belong to; see `mark_weights`
 
     def __init__(
         self,
@@ -103,7 +104,7 @@ class EMA:
         self._buffers, self._backend, self._fetch = buffers, backend, device is not None
         self._model = model
         self._tracked: Tracked | None = None
-        self._open_swaps = OpenSwaps()
+        self._open_swaps, self._owners = OpenSwaps(), Owners()
         self.shadow: dict[str, Tensor] = {}
         for name, slot in self._slots_of(model).items():
             self.shadow[name] = _shadow_of(name, slot.tensor, device)
@@ -114,11 +115,13 @@ class EMA:
         self.num_updates = torch.zeros((), dtype=torch.int64, device=next(iter(self.shadow.values())).device)
         self._calls_since_update = torch.zeros_like(self.num_updates)
 
+    @torch_compat.never_compiled  # It is fused already, and a graph would not see what its kernels write.
     def update(self) -> None:
-        """Move the averages towards the model's weights. Call it after each optimizer step."""
-        held = getattr(self._driver and self._driver(), "ema", None)
-        if held is self or (isinstance(held, list | tuple) and self in held):
-            checks.warn_once("this EMA is given to an optimizer or a TrainStep, so update() moves it a second time")
+        """Move the averages towards the model's weights. Call it after each optimizer step.
+
+        An optimizer or a `TrainStep` that has this EMA as its `ema` does that itself, and this then raises.
+        """
+        self._owners.refuse_any(self)
         plan_update(self).finish()
 
     def copy_to(self, model: nn.Module | Iterable[Tensor]) -> None:
@@ -139,6 +142,7 @@ class EMA:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the averages and the counts. As in `nn.Module.state_dict`, the tensors are not copies."""
+        self._add_unfrozen()
         return {
             "version": _STATE_VERSION,
             "shadow": dict(self.shadow),
@@ -151,6 +155,8 @@ class EMA:
 
         Args:
             state: what `state_dict` returned. Without `warmup` and `start_after`, `{"shadow": {...}}` alone is enough.
+                The `state_dict()` of diffusers' `EMAModel` or timm's `ModelEmaV3` also does, but its settings are
+                not taken over. timm saves no count, so add `"num_updates"` to its state if one is needed.
         """
         atomic.commit(plan_load(self, state))
 
@@ -160,7 +166,7 @@ class EMA:
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A copy that is made inside swapped() is not in that block: nothing will ever end the block for it.
         vars(self).update({name: value for name, value in state.items() if name not in _NOT_PICKLED})
-        self._tracked, self._open_swaps = None, OpenSwaps()
+        self._tracked, self._open_swaps, self._owners = None, OpenSwaps(), Owners()
 
     def _slots_of(self, model: nn.Module) -> dict[str, modules.Slot]:
         """The slots of the tensors that are averaged. Under FSDP2 they hold the shards."""
@@ -171,11 +177,32 @@ class EMA:
         if self._trained is None:
             return slots
         # A trainable parameter with a new name is included, so that it is refused as one that has no average.
-        trainable = {name for name, slot in slots.items() if slot.tensor.requires_grad} - self._trained
-        new = set() if self._frozen is None else trainable - self._frozen
-        if model is self._model and (unfrozen := sorted(trainable - new)):
-            checks.warn_once(f"the EMA keeps no average of what was frozen when it was made: {', '.join(unfrozen)}")
-        return {name: slot for name, slot in slots.items() if name in self._trained or name in new}
+        return {
+            n: s for n, s in slots.items() if n in self.shadow or (s.tensor.requires_grad and not self._was_frozen(n))
+        }
+
+    def _was_frozen(self, name: str) -> bool:
+        """Whether `trainable_only` left this tensor out when the EMA was made."""
+        return (
+            self._trained is not None and name not in self._trained and (self._frozen is None or name in self._frozen)
+        )
+
+    def _left_out(self) -> dict[str, Tensor]:
+        """The parameters that have no average, but get one when they are unfrozen."""
+        if self._trained is None:
+            return {}
+        modules.reshard(self._model)
+        slots = modules.slots(self._model).items()
+        return {n: s.tensor for n, s in slots if self._was_frozen(n) and n not in self.shadow and not s.is_buffer}
+
+    def _new_averages(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        device = self.num_updates.device if self._fetch else None
+        with torch.inference_mode(False):  # They are written in later calls.
+            return {name: _shadow_of(name, tensor, device) for name, tensor in tensors.items()}
+
+    def _add_unfrozen(self) -> None:
+        """The average of a frozen weight is the weight itself, so that is where a new one starts."""
+        self.shadow.update(self._new_averages({name: p for name, p in self._left_out().items() if p.requires_grad}))
 
     def _track(self) -> Tracked:
         """The same object for as long as the model and the shadow hold the same tensors. Every step calls this."""
@@ -184,8 +211,9 @@ class EMA:
             return tracked
         modules.reshard(self._model)  # FSDP2 may only have put gathered weights in the place of its shards
         if tracked is None or not tracked.holds(self.shadow):
-            tracked = Tracked(self._model, self._slots_of(self._model), self.shadow, self._buffers == "copy")
-            self._tracked = tracked
+            self._add_unfrozen()
+            slots, frozen = self._slots_of(self._model), list(self._left_out().values())
+            tracked = self._tracked = Tracked(self._model, slots, self.shadow, self._buffers == "copy", frozen)
         return tracked
 
     def _pairs(self) -> Pairs:
@@ -194,24 +222,43 @@ class EMA:
 
 def driven_by(owner: Any) -> tuple[EMA, ...]:
     """The EMAs in `owner.ema`, which is None, one of them or a list. They note that `owner` updates them."""
-    held = owner.ema
-    emas = () if held is None else tuple(held) if isinstance(held, list | tuple) else (held,)
+    emas = emas_of(owner)
     for ema in emas:
         if not isinstance(ema, EMA):
             raise TypeError(f"ema must be an EMA, a list of them or None, got {type(ema).__name__}")
-        ema._driver = weakref.ref(owner)
+        ema._owners.add(owner)
     if len(emas) > 1 and len(set(map(id, emas))) < len(emas):
         raise ValueError("ema lists the same EMA twice")
     return emas
 
 
 def update_as_driver(ema: EMA) -> None:
-    """Call `update()`, which a subclass may have overridden, without its warning."""
-    driver, ema._driver = ema._driver, None
+    """Call `update()`, which a subclass may have overridden, as the owner whose step it follows."""
+    owners = ema._owners
     try:
+        ema._owners = Owners()
         ema.update()
     finally:
-        ema._driver = driver
+        ema._owners = owners
+
+
+def mark_weights(ema: EMA) -> None:
+    """Note the model's parameters as those that the averages belong to. A trainer calls this when training ends."""
+    if not ema._open_swaps:
+        ema._mark = _checksums.of({name: p for name, p in _parameters_of(ema).items() if name in ema.shadow})
+
+
+def has_other_weights(ema: EMA) -> bool:
+    """Whether the model was given other weights since `mark_weights`. An update or a load of the EMA ends the mark.
+
+    The averages then say nothing about the model. They are kept, since the marked weights may return.
+    """
+    return ema._mark is not None and not ema._open_swaps and _checksums.differ(_parameters_of(ema), ema._mark)
+
+
+def _parameters_of(ema: EMA) -> dict[str, Tensor]:
+    modules.reshard(ema._model)
+    return {name: slot.tensor for name, slot in modules.all_slots(ema._model) if not slot.is_buffer}
 
 
 def is_beside_model(ema: EMA) -> bool:
@@ -230,7 +277,8 @@ def plan_update(ema: EMA, parameters: tuple[Tensor, ...] = ()) -> Update:
     """Check the next update, and write nothing. An optimizer passes the parameters whose averages it will move."""
     if ema._open_swaps:
         raise RuntimeError("the EMA cannot be updated inside swapped(), where the model holds the averages")
-    tracked = ema._track()
+    ema._owners.refuse_shared_step(ema)
+    tracked, ema._mark = ema._track(), None
     if parameters and ema._fetch:
         require_beside_model(ema)
     decay = widen(checks.scalar("decay", ema.decay, checks.UNIT))
@@ -254,16 +302,26 @@ def plan_swap(ema: EMA, model: nn.Module) -> Swap:
 
 def plan_load(ema: EMA, state: Mapping[str, Any]) -> Callable[[], None]:
     """Check a saved state, and return the function that loads it. That function cannot fail, and may be repeated."""
+    if _foreign.is_foreign(state):
+        ema._add_unfrozen()
+        state = _foreign.converted(state, ema._model, ema._slots_of(ema._model))
     needs_count = ema._warmup is not None or ema._start_after > 0
     checks.state("EMA", state, _STATE_VERSION, ["shadow", *["num_updates"] * needs_count])
-    checks.instance("shadow", state["shadow"], Mapping)
+    checks.instance("shadow", saved := state["shadow"], Mapping)
     updates, calls = (_count(key, state.get(key, 0)) for key in ("num_updates", "calls_since_update"))
-    copies = Copies("the saved shadow", ema.shadow, state["shadow"])
+    # Under `trainable_only`, the state may be from before or after a parameter was unfrozen.
+    added = ema._new_averages({name: p for name, p in ema._left_out().items() if name in saved})
+    dropped = [name for name in ema.shadow if name not in saved and ema._was_frozen(name)]
+    copies = Copies("the saved shadow", {n: t for n, t in (ema.shadow | added).items() if n not in dropped}, saved)
 
     def load() -> None:
         copies.run()
+        ema.shadow.update(added)
+        for name in dropped:
+            ema.shadow.pop(name, None)
         ema.num_updates.fill_(updates)
         ema._calls_since_update.fill_(calls % ema._update_every)
+        ema._mark = None
 
     return load
 

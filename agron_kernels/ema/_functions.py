@@ -27,7 +27,8 @@ def ema_update_(
     Integer and boolean tensors are copied. An average that equals its tensor stays equal, even if both are infinite.
 
     Args:
-        averages: the tensors to update. Keep them in float32 for 16-bit weights, or small updates will round away.
+        averages: the tensors to update. Keep them in float32 for 16-bit weights: a 16-bit average would stall at a
+            decay above 0.968 in bfloat16 or 0.996 in float16, which raises.
         tensors: the new values, one for each average and of the same shape. They are only read.
         decay: the weight of the old average, in [0, 1]: a number or a 0-d tensor.
         backend: "triton", "native" or "reference". None chooses for each tensor.
@@ -51,7 +52,7 @@ def ema_multi_avg_fn(decay: Scalar, *, backend: str | None = None) -> Callable[[
 
         average += (1 - decay) * (weight - average)
 
-    For a 16-bit model, call `.float()` on the `AveragedModel`, or small updates will round away.
+    For a 16-bit model, call `.float()` on the `AveragedModel`. `ema_update_` refuses an average that would stall.
 
     Args:
         decay: the weight of the old average, in [0, 1]: a number or a 0-d tensor.

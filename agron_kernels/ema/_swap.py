@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._core import atomic, checks, distributed, modules
+from .._core import atomic, distributed, modules
 from ._copies import Copies
 
 
@@ -24,6 +24,7 @@ class Swap:
         self._copies: Copies | None = Copies("the shadow", tensors, averages)
         self._model, self._tensors, self._averages = model, tensors, dict(averages)
         self._backups: dict[str, Tensor] = {}
+        self._resized: list[str] = []
         first_names = {id(tensor): name for name, tensor in tensors.items()}
         # Every slot of a swapped tensor, with the name of its backup. A tied tensor has several slots.
         self._slots = {
@@ -42,12 +43,15 @@ class Swap:
         copies.run()
 
     def end(self) -> None:
-        resized: list[str] = []
-        atomic.commit(functools.partial(self._restore, resized))
-        if resized:
-            checks.warn(f"{', '.join(resized)} changed shape while the model held its averages; that was undone")
+        atomic.commit(self._restore)
 
-    def _restore(self, resized: list[str]) -> None:
+    def report(self) -> None:
+        """After `end`: raise if that had to undo more than values, as the model may now be at odds with itself."""
+        if self._resized:
+            names = ", ".join(self._resized)
+            raise RuntimeError(f"{names} changed shape while the model held its averages, and now has its old one")
+
+    def _restore(self) -> None:
         if not self._backups:
             return
         # The tensors are restored first and by identity, so it does not matter what has become of their modules.
@@ -57,7 +61,7 @@ class Swap:
                 tensor.detach().copy_(backup)
             else:
                 tensor.data = backup.to(tensor)
-                resized.append(name)
+                self._resized.append(name)
         torch.clear_autocast_cache()  # an open autocast block would otherwise keep using its casts of the averages
         try:
             modules.reshard(self._model)  # FSDP2 would otherwise keep using the averages that it has gathered
@@ -157,6 +161,7 @@ class SwappedBlock:
     def __exit__(self, *_: object) -> None:
         swap = self._entered.pop()
         atomic.commit(lambda: self._open_swaps.end(swap))
+        swap.report()
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping
 
 from torch import Tensor, nn
@@ -12,6 +13,8 @@ from ._copies import shapes
 from ._finite_buffers import FiniteBuffers
 from ._update import Pairs
 
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
+
 
 def matching_tensors(slots: Mapping[str, modules.Slot], shadow: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The tensors in these slots. Raises ValueError, with the names that differ, unless they fit the shadow."""
@@ -21,11 +24,12 @@ def matching_tensors(slots: Mapping[str, modules.Slot], shadow: Mapping[str, Ten
 
 
 class Tracked:
-    """The pairs of a model and a shadow. They are valid for as long as both hold the very same tensors."""
+    """The pairs of a model and a shadow. They are valid while both hold the very same tensors, and `frozen` stay so."""
 
     def __init__(
-        self, model: nn.Module, slots: Mapping[str, modules.Slot], shadow: dict[str, Tensor], copy_buffers: bool
-    ) -> None:
+        self, model: nn.Module, slots: Mapping[str, modules.Slot], shadow: dict[str, Tensor], copy_buffers: bool,
+        frozen: list[Tensor],
+    ) -> None:  # fmt: skip
         tensors = matching_tensors(slots, shadow)
         buffers = {name for name, slot in slots.items() if slot.is_buffer}
         averaged = [] if copy_buffers else [name for name in tensors if name in buffers and is_averaged(tensors[name])]
@@ -34,10 +38,11 @@ class Tracked:
         copied = [copy_buffers and name in buffers for name in tensors]
         self.pairs = Pairs([shadow[name] for name in tensors], list(sources.values()), copied)
         self._shadow, self._snapshot = shadow, snapshot.take([shadow, *modules.tables(model)])
+        self._frozen = frozen
         self._beside = [(shadow[name], tensor) for name, tensor in tensors.items()]
 
     def holds(self, shadow: dict[str, Tensor]) -> bool:
-        return shadow is self._shadow and self._snapshot.holds()
+        return shadow is self._shadow and self._snapshot.holds() and not any(map(_REQUIRES_GRAD, self._frozen))
 
     def is_beside_model(self) -> bool:
         """Whether each average is on the device of its tensor."""

@@ -1,7 +1,6 @@
 import copy
 import math
 import pickle
-import warnings
 
 import pytest
 import torch
@@ -87,15 +86,15 @@ def test_integers_are_copied_and_repeats_update_once(any_backend):
     assert torch.equal(counts, torch.arange(512) + 2**40) and flags.all()
 
 
-def test_a_16_bit_average_warns_once_where_it_stalls(any_backend):
-    pair = [torch.ones(2).bfloat16()], [torch.ones(2).bfloat16()]
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        ak.ema_update_(*pair, 0.9, backend=any_backend)
-        assert not caught
-        for _ in range(2):
-            ak.ema_update_(*pair, 0.999, backend=any_backend)
-    assert len(caught) == 1 and "stalls" in str(caught[0].message)
+@pytest.mark.parametrize(("dtype", "highest"), [(torch.bfloat16, 0.968), (torch.float16, 0.996)])
+@pytest.mark.parametrize("decay", [0.999, torch.tensor(0.999)])
+def test_a_16_bit_average_moves_or_is_refused(any_backend, dtype, highest, decay):
+    averages, tensors = [torch.ones(2), torch.ones(2, dtype=dtype)], [torch.full((2,), 2.0)] * 2
+    with pytest.raises(ValueError, match="stalls"):
+        ak.ema_update_(averages, tensors, decay, backend=any_backend)
+    assert all((average == 1).all() for average in averages)
+    ak.ema_update_(averages, tensors, highest, backend=any_backend)
+    assert all((average > 1).all() for average in averages)
 
 
 @pytest.mark.parametrize(

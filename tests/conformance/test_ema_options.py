@@ -1,6 +1,6 @@
 """Several averages in one step, `trainable_only`, `start_after`, and parameters in place of a model."""
 
-import warnings
+import copy
 
 import pytest
 import torch
@@ -36,8 +36,6 @@ def test_train_step_moves_a_list(kind):
     step = ak.TrainStep(model, kind(model.parameters(), 1.0), ema=emas)
     step(torch.ones(1))
     assert [ema.shadow["weight"].item() for ema in emas] == [-0.5, -0.25]
-    with pytest.warns(UserWarning, match="second time"):
-        emas[0].update()
 
 
 @pytest.mark.parametrize(("warmup", "expected"), [(None, [1, 2, 2.5, 3.25]), ("debias", [1, 2, 3, 11 / 3])])
@@ -60,9 +58,38 @@ def test_trainable_only_keeps_no_frozen_weight_and_no_buffer():
     ema.update()
     with ema.swapped():
         assert model[1].weight.tolist() == [2, 2]
-    model[0].requires_grad_()
-    with pytest.warns(UserWarning, match="0.bias, 0.weight"), ema.swapped():
-        pass
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_parameter_that_is_unfrozen_is_averaged_from_then_on(any_backend, fused):
+    params = holding(torch.zeros(1), torch.zeros(1))
+    params[1].requires_grad_(False)
+    ema = ak.EMA(params, 0.5, trainable_only=True, backend=any_backend)
+    kind = ak.SGD if fused else torch.optim.SGD
+    step = ak.TrainStep(params, kind(params, 1.0), loss_fn=lambda params: -sum(params).sum(), ema=ema)
+    step()
+    params[1].requires_grad_()
+    step(), step()
+    assert {name: average.item() for name, average in ema.shadow.items()} == {"0": 2.125, "1": 1.25}
+
+
+def test_a_state_from_before_or_after_the_unfreezing_loads():
+    def made():
+        model = nn.ParameterList([torch.zeros(1), nn.Parameter(torch.ones(1), requires_grad=False)])
+        return model, ak.EMA(model, 0.5, trainable_only=True)
+
+    (model, ema), (resumed_model, resumed) = made(), made()
+    before = copy.deepcopy(ema.state_dict())
+    model[1].requires_grad_()
+    assert list(ema.state_dict()["shadow"]) == ["0", "1"]
+    nn.init.constant_(model[1], 3.0)
+    ema.update()
+    resumed.load_state_dict(ema.state_dict())
+    with resumed.swapped():
+        assert resumed_model[1] == 2
+    ema.load_state_dict(before)
+    ema.update()
+    assert ema.shadow["1"] == 3
 
 
 def test_parameters_in_place_of_a_model():
@@ -75,19 +102,6 @@ def test_parameters_in_place_of_a_model():
     with ema.swapped():
         assert model.weight.item() == twin.weight.item() == 0.5
     assert model.weight.item() == 1
-
-
-def test_a_second_update_warns_only_while_an_optimizer_has_the_average():
-    params = holding(torch.ones(1))
-    ema = ak.EMA(params)
-    optimizer = ak.AdamW(params, ema=ema)
-    optimizer.ema = None
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        ema.update()
-    optimizer.ema = [ema]
-    with pytest.warns(UserWarning, match="second time"):
-        ema.update()
 
 
 @pytest.mark.parametrize(

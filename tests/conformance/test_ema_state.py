@@ -156,9 +156,9 @@ def test_every_swapped_tensor_returns_whatever_happened_to_the_model(change):
     assert frozen(tensors) == run.live
 
 
-def test_a_tensor_that_was_resized_in_place_returns_with_a_warning():
+def test_a_tensor_that_was_resized_in_place_returns_with_an_error():
     run = Run()
-    with pytest.warns(UserWarning, match="head.weight changed shape"), run.ema.swapped():
+    with pytest.raises(RuntimeError, match=r"head\.weight changed shape"), run.ema.swapped():
         run.model.head.weight.data = run.model.head.weight.data[:2].clone()
     run.assert_live()
 
@@ -297,7 +297,10 @@ def test_a_change_of_the_model_is_refused_by_name(name):
     optimizer.step()
     CHANGES[name](run.model)
     before = run.weights(), run.state()
-    for call in (run.ema.update, optimizer.step, lambda: plain_block(run), lambda: run.ema.copy_to(run.model)):
+    with pytest.raises(ValueError, match=f"model has changed.*{name}"):
+        optimizer.step()
+    optimizer.ema = None
+    for call in (run.ema.update, lambda: plain_block(run), lambda: run.ema.copy_to(run.model)):
         with pytest.raises(ValueError, match=f"model has changed.*{name}"):
             call()
     assert (run.weights(), run.state()) == before

@@ -1,7 +1,6 @@
 """Random lists and logits against float64, with guard bytes around everything that is written."""
 
 import math
-import warnings
 
 import oracle
 import pytest
@@ -70,11 +69,11 @@ def test_clip_and_noise(backend, guarded, p, noisy, data):
 @quick
 @given(st.lists(pairs(), min_size=1, max_size=6), st.sampled_from([0.25, 0.5, 0.999]), st.data())
 def test_ema(backend, guarded, decay, data):
+    if any(average.tensor.itemsize == 2 for average, _ in guarded):
+        decay = min(decay, 0.96)  # A higher one is refused.
     truth = [decay * wide(a.tensor) + (1 - decay) * wide(t.tensor) for a, t in guarded]
     listed = with_repeats(data, guarded)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".* stalls")
-        ak.ema_update_([a.tensor for a, _ in listed], [t.tensor for _, t in listed], decay, backend=backend)
+    ak.ema_update_([a.tensor for a, _ in listed], [t.tensor for _, t in listed], decay, backend=backend)
     for (average, tensor), expected in zip(guarded, truth, strict=True):
         overflows = expected.to(average.tensor.dtype).isinf()
         assert_close(average.tensor, torch.where(overflows, expected * math.inf, expected), scale=1)
