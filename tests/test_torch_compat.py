@@ -54,6 +54,28 @@ def test_saved_tensor_hooks_are_noticed_or_assumed(monkeypatch):
     assert torch_compat.may_have_saved_tensor_hooks()
 
 
+def test_a_backward_pass_knows_whether_it_retains_the_graph():
+    y, seen = 2 * torch.ones((), requires_grad=True), []
+    y.register_hook(lambda _: seen.append(torch_compat.may_run_backward_again()))
+    y.backward(retain_graph=True), y.backward()
+    assert seen == [True, False]
+
+
+def test_a_flop_counter_is_noticed():
+    from torch.utils.flop_counter import FlopCounterMode
+
+    with FlopCounterMode(display=False):
+        assert torch_compat.is_counting_flops()
+    assert not torch_compat.is_counting_flops()
+
+
+def test_a_subclass_can_act_as_a_plain_tensor():
+    marked = torch.ones(1).as_subclass(type("Marked", (torch.Tensor,), {}))
+    with torch_compat.without_subclass_overrides():
+        assert type(marked + 1) is torch.Tensor
+    assert type(marked + 1) is type(marked)
+
+
 def test_names_that_only_a_gpu_build_can_run():
     assert "_cuda_getCurrentRawStream" in source_of("_C", "__init__.pyi")
     assert torch_compat.stall_function(torch.cuda) and torch_compat.stall_function(torch.cpu) is None
@@ -226,6 +248,15 @@ def test_quick_apply_skips_the_python_layer_except_under_a_transform(monkeypatch
         torch.func.vmap(lambda y: y * apply(x))(torch.ones(2))
     monkeypatch.setattr(Double, "apply", None)
     assert torch.autograd.grad(apply(x), x) == (2,)
+
+
+def test_a_distributed_checkpoint_is_found_on_the_stack():
+    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+    optimizer, seen = torch.optim.SGD((model := nn.Linear(1, 1)).parameters()), []
+    optimizer.register_state_dict_pre_hook(lambda _: seen.append(torch_compat.is_called_by_distributed_checkpoint()))
+    optimizer.state_dict(), get_optimizer_state_dict(model, optimizer)
+    assert seen == [False, True]
 
 
 def test_a_process_group_is_found_by_its_name(one_rank):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import operator
 import sys
+import traceback
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
@@ -31,6 +32,7 @@ def _find(path: str) -> Any:
 _count_dispatch_modes = _find("_C._len_torch_dispatch_stack")
 _pre_dispatch_modes = _find("_ops.mode_stack_state_for_pre_dispatch")  # its item 0 is the mode of make_fx
 _func_transforms_active = _find("_C._are_functorch_transforms_active")
+_keeps_graph = _find("_C._autograd._get_current_graph_task_keep_graph")
 _saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
 
 
@@ -61,6 +63,17 @@ def may_have_saved_tensor_hooks() -> bool:
     return _saved_tensor_hooks is None or _saved_tensor_hooks(False) is not None
 
 
+def may_run_backward_again() -> bool:
+    """From inside a backward pass: whether it runs under `retain_graph=True`. True if that cannot be told."""
+    return _keeps_graph is None or _keeps_graph()
+
+
+def is_counting_flops() -> bool:
+    """Whether a `FlopCounterMode` is active."""
+    modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+    return any(type(mode).__module__ == "torch.utils.flop_counter" for mode in modes)
+
+
 def after_this_backward(callback: Callable[[], None]) -> None:
     """From inside a backward hook, have `callback` called when the whole backward pass has finished."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
@@ -69,6 +82,9 @@ def after_this_backward(callback: Callable[[], None]) -> None:
 # Tensors and devices
 
 _raw_stream = _find("_C._cuda_getCurrentRawStream")
+
+without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
+"""A context in which a subclass of Tensor acts as a plain tensor."""
 
 
 def current_cuda_stream(device: torch.device) -> int:
@@ -185,6 +201,12 @@ def group_of_constructing_zero_optimizer() -> Any:
             return frame.f_locals["self"].process_group
         frame = frame.f_back
     return None
+
+
+def is_called_by_distributed_checkpoint() -> bool:
+    """Whether `torch.distributed.checkpoint` is on the stack. It asks for a state in order to load into it, too."""
+    names = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(name.startswith("torch.distributed.checkpoint.") for name in names)
 
 
 def process_group_named(name: str) -> Any:
