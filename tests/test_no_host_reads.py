@@ -54,7 +54,9 @@ def test_clip_and_noise():
 
 @pytest.mark.parametrize("warmup", [None, "exponential", "ratio", "power", "debias"])
 def test_ema(warmup):
-    ak.ema_update_([torch.empty(3).half()], [torch.empty(3)], scalar())
+    ak.ema_update_([torch.empty(3)], [torch.empty(3).half()], scalar())
+    with pytest.raises(TypeError, match="cannot be checked"):  # whether a 16-bit average would stall
+        ak.ema_update_([torch.empty(3).half()], [torch.empty(3)], scalar())
     ema = ak.EMA(network(), scalar(), warmup=warmup, update_every=2)
     ema.update()
     with ema.swapped():
