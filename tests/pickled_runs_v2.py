@@ -183,7 +183,11 @@ class Losses(Run):
         loss, own_stats = self.linear(logits, weight, target)
         found = [self.z_loss(logits.mT), self.cross_entropy(logits.mT, target), loss, *own_stats, *self.stats]
         found += [*stats(logits, target), *linear_stats(logits, weight, target)]
-        return [*found, distil(logits, noise(1, 2, 6, 7), dim=-1), linear_distil(logits, weight, logits, noise(2, 7, 7))]
+        return [
+            *found,
+            distil(logits, noise(1, 2, 6, 7), dim=-1),
+            linear_distil(logits, weight, logits, noise(2, 7, 7)),
+        ]
 
 
 class Embedded(LanguageModel):
@@ -191,9 +195,9 @@ class Embedded(LanguageModel):
         return self.embed
 
     def forward(self, input_ids=None, labels=None, attention_mask=None, inputs_embeds=None):
-        if labels is not None:
-            return super().forward(input_ids, labels)
-        return {"logits": self.head(self.embed(input_ids) if inputs_embeds is None else inputs_embeds)}
+        logits = self.head(self.embed(input_ids) if inputs_embeds is None else inputs_embeds)
+        loss = None if labels is None else nn.functional.cross_entropy(logits[:, :-1].mT, labels[:, 1:])
+        return {"loss": loss, "logits": logits}
 
 
 class Algorithms(Run):

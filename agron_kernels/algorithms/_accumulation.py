@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch import Tensor, nn
 
 from .._backends.protocol import Scalar
 from .._core import checks, modules
-from .._core.modules import bare
 from ..accumulate import _ddp
 from ..accumulate._window import Window, check_loss
 from ._builtin import IGNORED_LABEL, Builtin
+from ._next_token import predicts_next_token
 from ._protocol import AlgorithmContext, Batch, forward
 
 
@@ -128,12 +126,6 @@ def _count_targets(model: nn.Module, batch: Batch) -> Tensor:
         labels = batch.get("labels")
         checks.instance('with weight_by_tokens, batch["labels"]', labels, Tensor)
         assert labels is not None
-        if labels.ndim > 1 and _predicts_next_token(bare(model)):
+        if labels.ndim > 1 and predicts_next_token(model):
             labels = labels[..., 1:]
     return (labels != IGNORED_LABEL).sum()
-
-
-def _predicts_next_token(model: Any) -> bool:
-    """Whether the labels are shifted by one. That is assumed, unless a Transformers model says otherwise."""
-    causal = getattr(model, "loss_type", None) in (None, "ForCausalLM", "ForConditionalGeneration")
-    return causal and not getattr(getattr(model, "config", None), "is_encoder_decoder", False)

@@ -12,8 +12,8 @@ from .. import ema
 from .._core import atomic, checks, modules
 from .._core.modules import bare
 from ..ema._ema import plan_swap
-from ._builtin import Builtin
-from ._protocol import AlgorithmContext
+from ._builtin import Builtin, was_skipped
+from ._protocol import AlgorithmContext, Batch
 
 
 class EMA(Builtin):
@@ -21,8 +21,7 @@ class EMA(Builtin):
 
         average += (1 - decay) * (weight - average)
 
-    A run that begins at step 0 starts a new average, unless a state was loaded for it. So does a later run
-    whose model has other names or shapes than in the run before, with a warning.
+    A run that begins at step 0 starts a new average, unless a state was loaded for it.
 
     Args:
         decay: the weight of the old average, in [0, 1].
@@ -67,20 +66,29 @@ class EMA(Builtin):
 
     def on_train_begin(self, ctx: AlgorithmContext) -> None:
         """Start a new average, or continue the one that was loaded or that belongs to a resumed run."""
-        shadow = self.shadow if self._loaded or ctx.step > 0 else {}
-        average = self._copy_of(ctx.model)
+        self._refuse_training(ctx.model)
+        if sum(algorithm is self for algorithm in ctx.get("algorithms") or ()) > 1:
+            raise ValueError("the same EMA is listed twice, so it would move twice a step")
         try:
-            _load(average, shadow, ctx.model)
+            average = self._average_of(ctx.model, self.shadow if self._loaded or ctx.step > 0 else {})
         except ValueError as error:
-            if self._loaded or self._bound() is None:  # the user has asked for these very averages
-                raise
-            checks.warn(f"the model has changed since the last run, so a new average starts: {error}")
+            raise ValueError(f"{error}; to start a new average, set `shadow = {{}}`") from None
         self._follow(ctx.model, average, loaded=False)
 
+    def on_step_begin(self, ctx: AlgorithmContext, batch: Batch) -> Batch:
+        """Refuse to train a model that holds the averages."""
+        self._refuse_training(ctx.model)
+        return batch
+
+    def on_before_optimizer_step(self, ctx: AlgorithmContext) -> None:
+        """Refuse to step a model that holds the averages."""
+        self._refuse_training(ctx.model)
+
     def on_step_end(self, ctx: AlgorithmContext, loss: Tensor | None) -> None:
-        """Move the averages towards the weights."""
-        if self._restorers.pop(bare(ctx.model), None) is not None:
-            checks.warn("the model was trained after apply_shadow() with no restore(); its earlier weights are gone")
+        """Move the averages towards the weights, unless the optimizer has skipped the step."""
+        self._refuse_training(ctx.model)
+        if was_skipped(ctx):
+            return
         average, t = self._bound(), ctx.step + 1
         if average is None:
             self._follow(ctx.model, average := self._average_of(ctx.model, self.shadow), loaded=False)
@@ -137,6 +145,10 @@ class EMA(Builtin):
         # The first release kept a swapped model's own weights as the shadow of a second EMA.
         restorers = {model: functools.partial(old.copy_to, model) for model, old in state.get("_backups", {}).items()}
         vars(self).update({"_restorers": restorers} | {key: state[key] for key in state if key != "_backups"})
+
+    def _refuse_training(self, model: nn.Module) -> None:
+        if bare(model) in self._restorers:
+            raise RuntimeError("the model holds the averages of apply_shadow(); call restore(model) before training")
 
     def _copy_of(self, model: nn.Module) -> ema.EMA:
         return ema.EMA(model, buffers="copy" if self.use_buffers else "ignore", backend=self.backend)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
 from .._core import checks, dispatch
-from ._protocol import AlgorithmContext, BaseAlgorithm, overrides
+from ..optim._frame import FusedOptimizer
+from ._protocol import AlgorithmContext, BaseAlgorithm
 
 IGNORED_LABEL = -100
 REAL = checks.Interval(-math.inf, math.inf, "[)")  # for options that 0 or any negative value switches off
@@ -43,13 +44,6 @@ def parameters_if_any_gradient(ctx: AlgorithmContext) -> list[Tensor]:
     return parameters if any(p.grad is not None for p in parameters) else []
 
 
-def names_with_loss_hooks(algorithms: Iterable[Any]) -> list[str]:
-    return [algorithm.name for algorithm in algorithms if overrides(algorithm, "compute_loss")]
-
-
-def warn_of_unused_loss_hooks(ctx: AlgorithmContext, driver: BaseAlgorithm) -> None:
-    """For a driver that makes its own loss and, as in Agron, shows it to no `compute_loss` hook."""
-    if names := names_with_loss_hooks(ctx.get("loss_hooks") or ()):
-        checks.warn(
-            f"{driver.name} makes the whole loss itself, as in Agron, so {' and '.join(names)} cannot change it"
-        )
+def was_skipped(ctx: AlgorithmContext) -> bool:
+    """Whether a fused optimizer has refused its last step, for a spike or a gradient that is not finite."""
+    return isinstance(ctx.optimizer, FusedOptimizer) and bool(ctx.optimizer.skipped)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from torch import nn
 
-from .._core import checks
 from .._core.modules import bare
 from ._builtin import Builtin
 from ._protocol import AlgorithmContext
@@ -14,7 +13,7 @@ class ActivationCheckpointing(Builtin):
     """Switches the model's activation checkpointing on for the length of a run.
 
     It calls the model's `gradient_checkpointing_enable` and `gradient_checkpointing_disable`, or their successors in
-    Transformers. If that fails, it warns and the run goes on.
+    Transformers. A model that already has it on keeps it on.
 
     Args:
         backend: is checked and otherwise unused, because this algorithm runs no kernel.
@@ -30,29 +29,30 @@ class ActivationCheckpointing(Builtin):
     name = "activation_checkpointing"
     category = "memory"
     description = "Has the model make its activations again in backward, instead of keeping them."
+    _was_on = False  # before the run
 
     def __init__(self, *, backend: str | None = None) -> None:
         super().__init__(backend)
-        self._refused = False
 
     def on_train_begin(self, ctx: AlgorithmContext) -> None:
         """Switch checkpointing on."""
-        self._refused = not _switch(ctx.model, "enable")
+        model = bare(ctx.model)
+        self._was_on = bool(getattr(model, f"is_{_kind(model)}_checkpointing", False))
+        if not self._was_on:
+            _switch(model, "enable")
 
     def on_train_end(self, ctx: AlgorithmContext) -> None:
-        """Switch checkpointing off, if it could be switched on."""
-        if not self._refused:
-            _switch(ctx.model, "disable")
+        """Leave the model as it was."""
+        if not self._was_on:
+            _switch(bare(ctx.model), "disable")
 
 
-def _switch(model: nn.Module, action: str) -> bool:
-    model = bare(model)
-    # Transformers has renamed the methods, and deprecated the old names.
-    kind = "activation" if hasattr(model, f"activation_checkpointing_{action}") else "gradient"
-    try:
-        getattr(model, f"{kind}_checkpointing_{action}")()
-    except Exception as error:  # checkpointing only saves memory, so the run can go on without it
-        cause = f"{type(error).__name__}: {error}"
-        checks.warn(f"cannot {action} activation checkpointing on {type(model).__name__} ({cause})")
-        return False
-    return True
+def _kind(model: nn.Module) -> str:
+    """Transformers has renamed the methods, and deprecated the old names."""
+    return "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"
+
+
+def _switch(model: nn.Module, action: str) -> None:
+    if (switch := getattr(model, name := f"{_kind(model)}_checkpointing_{action}", None)) is None:
+        raise TypeError(f"activation_checkpointing needs a model with {name}(), and {type(model).__name__} has none")
+    switch()

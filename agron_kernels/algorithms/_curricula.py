@@ -16,7 +16,7 @@ from .._core import checks
 from ._builtin import Builtin
 from ._protocol import AlgorithmContext, Batch
 
-_PER_POSITION = ("input_ids", "labels", "attention_mask", "position_ids", "token_type_ids")
+_PER_POSITION = ("input_ids", "labels", "shift_labels", "attention_mask", "position_ids", "token_type_ids")
 
 
 class Curriculum(Builtin):
@@ -57,7 +57,9 @@ class Curriculum(Builtin):
         if self.schedule == "cosine":
             t = (1 - math.cos(math.pi * t)) / 2
         ratio = self.start_ratio + (self.end_ratio - self.start_ratio) * t
-        length = 0 if batch.get("input_ids") is None else batch["input_ids"].shape[1]
+        if batch.get("input_ids") is None:
+            raise ValueError(f"{self.name} needs input_ids to cut, but the batch has {list(batch)}")
+        length = batch["input_ids"].shape[1]
         kept = max(1, round(length * ratio))
         ctx.set("seq_len_ratio", ratio if kept < length else 1.0)
         if kept >= length:
@@ -103,15 +105,13 @@ class DifficultyCurriculum(Builtin):
         self.easy_first = bool(easy_first)
 
     def on_train_begin(self, ctx: AlgorithmContext) -> None:
-        """Sort the dataset. If there is none, or its samples have no length, warn and do nothing."""
+        """Sort the dataset. It is an error if there is none, or its samples have no length."""
         if (dataset := ctx.get("dataset")) is None:
-            checks.warn("DifficultyCurriculum does nothing, as the context has no dataset whose lengths it could sort")
-            return
+            raise ValueError(f'{self.name} needs a "dataset" in the context, which fit() sets if it has a batch_size')
         try:
             lengths = [_length(dataset[i]) for i in range(len(dataset))]
         except (TypeError, KeyError, NotImplementedError) as error:
-            checks.warn(f"DifficultyCurriculum does nothing, as it cannot get the samples' lengths ({error!r})")
-            return
+            raise ValueError(f"{self.name} cannot get the lengths of the dataset's samples ({error!r})") from error
         order = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=not self.easy_first)
         ctx.set("sample_order", order)
         ctx.set("sampler", _ChunkSampler(order, self.chunk_size))

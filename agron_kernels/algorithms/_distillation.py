@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from .._core import checks
-from ..losses import distillation_loss
-from ._builtin import Builtin, warn_of_unused_loss_hooks
-from ._next_token import logits_of, next_token_loss
+from ..losses import cross_entropy, distillation_loss
+from ._builtin import Builtin
+from ._next_token import logits_of, targets_of
+from ._own_loss import SMOOTHING, beyond_cross_entropy, router_term, smoothing_in, with_hooks
 from ._protocol import AlgorithmContext, Batch, output
 
 
@@ -18,11 +19,11 @@ class Distillation(Builtin):
         loss = alpha * temperature ** 2 * sum(KL(teacher || model)) / batch_size + (1 - alpha) * cross_entropy
 
     As in Agron, the divergence is summed over each sequence, padding included, while the cross-entropy is a mean.
-    Other algorithms cannot change this loss, of which it warns.
+    The terms that the model or another algorithm adds apply as usual.
 
     Args:
         teacher: is called with `input_ids` and `attention_mask`. A run freezes it and puts it in evaluation mode.
-            None takes the context's `teacher`. Without that too, it warns and trains on the model's own loss.
+            None takes the context's `teacher`.
         temperature: divides both sets of logits in the divergence.
         alpha: the weight of the divergence, in [0, 1].
         backend: "triton", "native" or "reference". None chooses for each tensor.
@@ -54,34 +55,37 @@ class Distillation(Builtin):
 
     def on_train_begin(self, ctx: AlgorithmContext) -> None:
         """Find the teacher, and freeze it."""
-        teacher = ctx.get("teacher") if self.teacher is None else self.teacher
-        checks.instance("the context's teacher", teacher, nn.Module, optional=True)
-        warn_of_unused_loss_hooks(ctx, self)
-        if teacher is None:
-            checks.warn("distillation has no teacher, so the model trains on its own loss; pass teacher=")
-        else:
-            self.teacher = teacher.eval().requires_grad_(False)
+        if (teacher := ctx.get("teacher") if self.teacher is None else self.teacher) is None:
+            raise ValueError('distillation has no teacher; pass teacher=, or set "teacher" in the context')
+        checks.instance("the context's teacher", teacher, nn.Module)
+        self.teacher = teacher.eval().requires_grad_(False)
 
     def train_step(self, ctx: AlgorithmContext, batch: Batch) -> Tensor | None:
         """Run both models and the student's backward pass, and return the loss."""
-        outputs = ctx.model(**batch)
         if self.teacher is None:
-            if (loss := output(outputs, "loss")) is None:
-                raise ValueError("distillation has no teacher, and the model has returned no loss")
+            self.on_train_begin(ctx)
+        assert self.teacher is not None
+        has_labels, smoothing = batch.get("labels") is not None, smoothing_in(ctx)
+        if smoothing and not has_labels:
+            raise ValueError(f"{SMOOTHING} needs labels, but the batch has {list(batch)}")
+        outputs = ctx.model(**batch)
+        logits = logits_of(outputs, self.name, of_sequences=has_labels)
+        with torch.no_grad():
+            taught = self.teacher(input_ids=batch["input_ids"], attention_mask=batch.get("attention_mask"))
+        loss = self._divergence(logits, logits_of(taught, self.name, of_sequences=False))
+        if has_labels:
+            targets = targets_of(ctx.model, batch, logits)
+            hard = cross_entropy(logits, targets, label_smoothing=smoothing, dim=-1, backend=self.backend)
+            added = beyond_cross_entropy(output(outputs, "loss"), logits, targets, self.backend)
+            loss = loss + (1 - self.alpha) * hard + added
         else:
-            labels = batch.get("labels")
-            logits = logits_of(outputs, self.name, of_sequences=labels is not None)
-            with torch.no_grad():
-                taught = self.teacher(input_ids=batch["input_ids"], attention_mask=batch.get("attention_mask"))
-            loss = self._loss(logits, logits_of(taught, self.name, of_sequences=False), labels)
+            loss = loss + router_term(ctx.model, outputs)
+        loss = with_hooks(ctx, batch, outputs, loss, self)
         loss.backward()
         return loss
 
-    def _loss(self, logits: Tensor, teacher_logits: Tensor, labels: Tensor | None) -> Tensor:
-        divergence = distillation_loss(
+    def _divergence(self, logits: Tensor, teacher_logits: Tensor) -> Tensor:
+        total = distillation_loss(
             logits, teacher_logits, temperature=self.temperature, reduction="sum", dim=-1, backend=self.backend
         )
-        loss = self.alpha * self.temperature**2 / len(logits) * divergence
-        if labels is None:
-            return loss
-        return loss + (1 - self.alpha) * next_token_loss(logits, labels, backend=self.backend)
+        return self.alpha * self.temperature**2 / len(logits) * total

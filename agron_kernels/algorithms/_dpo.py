@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._core import checks
 from ..losses import token_stats
-from ._builtin import IGNORED_LABEL, REAL, Builtin, warn_of_unused_loss_hooks
+from ._builtin import IGNORED_LABEL, REAL, Builtin
 from ._next_token import logits_of, next_labels
+from ._own_loss import SMOOTHING, router_term, smoothing_in, with_hooks
 from ._protocol import AlgorithmContext, Batch
 
 
@@ -22,11 +25,11 @@ class DPO(Builtin):
         loss = mean(-logsigmoid(beta * (the model's preference - the reference's) - label_smoothing))
 
     A batch has `chosen_input_ids` and `rejected_input_ids`, and may have `chosen_attention_mask` and
-    `rejected_attention_mask`. As in Agron, other algorithms cannot change this loss, of which it warns.
+    `rejected_attention_mask`. The terms of other algorithms, and that of a router, are averaged over both sides.
 
     Args:
         beta: the scale of the preferences.
-        reference_model: runs without gradients, in whichever mode it is in. None takes the context's
+        reference_model: runs without gradients, in evaluation mode. None takes the context's
             `reference_model`. Without that too, the reference's preference is 0.
         label_smoothing: despite Agron's name for it, a margin, as in the formula.
         backend: "triton", "native" or "reference". None chooses for each tensor.
@@ -58,7 +61,8 @@ class DPO(Builtin):
 
     def on_train_begin(self, ctx: AlgorithmContext) -> None:
         """Find the reference model."""
-        warn_of_unused_loss_hooks(ctx, self)
+        if smoothing_in(ctx):
+            raise ValueError(f"dpo has no cross-entropy for {SMOOTHING} to smooth; leave that out")
         if self.reference_model is None:
             self.reference_model = ctx.get("reference_model")
 
@@ -69,24 +73,54 @@ class DPO(Builtin):
             raise ValueError(f"dpo needs chosen_input_ids and rejected_input_ids, but the batch has {list(batch)}")
         if len(chosen) != len(rejected):
             raise ValueError(f"dpo needs pairs, got {len(chosen)} chosen and {len(rejected)} rejected sequences")
-        preference = self._preference(ctx.model, batch)
+        sides = _side(batch, "chosen"), _side(batch, "rejected")
+        outputs = [ctx.model(**side) for side in sides]
+        preference = self._preference(sides, outputs)
         if self.reference_model is not None:
-            with torch.no_grad():
-                expected = self._preference(self.reference_model, batch)
+            with torch.no_grad(), _evaluating(self.reference_model):
+                expected = self._preference(sides, (self.reference_model(**side) for side in sides))
             preference = preference - expected
-        loss = F.softplus(self.label_smoothing - self.beta * preference).mean()
+        own = F.softplus(self.label_smoothing - self.beta * preference).mean()
+        first, second = (
+            with_hooks(ctx, side | {"labels": _labels(side)}, out, own + router_term(ctx.model, out), self)
+            for side, out in zip(sides, outputs, strict=True)
+        )
+        loss = (first + second) / 2
         loss.backward()
         return loss
 
-    def _preference(self, model: Any, batch: Batch) -> Tensor:
-        return self._log_likelihood(model, batch, "chosen") - self._log_likelihood(model, batch, "rejected")
+    def _preference(self, sides: Iterable[Batch], outputs: Iterable[Any]) -> Tensor:
+        chosen, rejected = map(self._log_likelihood, sides, outputs)
+        return chosen - rejected
 
-    def _log_likelihood(self, model: Any, batch: Batch, side: str) -> Tensor:
+    def _log_likelihood(self, side: Batch, outputs: Any) -> Tensor:
         """That of each sequence, whose first token is given."""
-        ids, mask = batch[f"{side}_input_ids"], batch.get(f"{side}_attention_mask")
-        if mask is not None and mask.shape != ids.shape:
-            raise ValueError(f"{side}_attention_mask must have shape {tuple(ids.shape)}, got {tuple(mask.shape)}")
-        logits = logits_of(model(input_ids=ids, attention_mask=mask), self.name)
-        labels = ids if mask is None else ids.masked_fill(mask == 0, IGNORED_LABEL)
-        each = token_stats(logits, next_labels(labels, logits), dim=-1, backend=self.backend).logprob[:, :-1]
+        logits, mask = logits_of(outputs, self.name), side["attention_mask"]
+        each = token_stats(logits, next_labels(_labels(side), logits), dim=-1, backend=self.backend).logprob[:, :-1]
         return (each if mask is None else each * mask[:, 1:].to(each)).sum(-1)
+
+
+def _side(batch: Batch, name: str) -> dict[str, Any]:
+    """The model's arguments for the chosen or the rejected sequences."""
+    ids, mask = batch[f"{name}_input_ids"], batch.get(f"{name}_attention_mask")
+    if mask is not None and mask.shape != ids.shape:
+        raise ValueError(f"{name}_attention_mask must have shape {tuple(ids.shape)}, got {tuple(mask.shape)}")
+    return {"input_ids": ids, "attention_mask": mask}
+
+
+def _labels(side: Batch) -> Tensor:
+    ids, mask = side["input_ids"], side["attention_mask"]
+    return ids if mask is None else ids.masked_fill(mask == 0, IGNORED_LABEL)
+
+
+@contextlib.contextmanager
+def _evaluating(model: Any) -> Iterator[None]:
+    """Switches dropout off for a while. The reference may share modules with the model, as it does under LoRA."""
+    training = [module for module in model.modules() if module.training] if isinstance(model, nn.Module) else []
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 from .._core import checks, distributed
 from ..clip import grad_norm
 from ..train_step._statistics import StatisticsGuard
+from ._builtin import was_skipped
 from ._protocol import AlgorithmContext, BaseAlgorithm, Batch, base_classes, forward, overrides
 from ._registry import build_algorithm
 
@@ -34,8 +35,8 @@ def fit(
 ) -> list[float]:
     """Train a model with a list of algorithms, and return the mean loss of each optimizer step's micro-batches.
 
-    A step whose gradient is not finite is skipped with a warning, and is not counted. After 100 skipped steps in a
-    row, this raises RuntimeError.
+    A step whose gradient is not finite, or that the optimizer's `skip` refuses, is skipped with a warning and is not
+    counted. After 100 skipped steps in a row, this raises RuntimeError.
 
     Args:
         model: is called as `model(**batch)`, and returns its loss under the key "loss" or as `.loss`.
@@ -156,9 +157,12 @@ class _Run:
         self._call("on_before_optimizer_step")
         # The norm is taken after the hooks, because a hook may make a gradient finite or non-finite.
         if not math.isfinite(grad_norm([p for group in ctx.optimizer.param_groups for p in group["params"]])):
-            self._skip()
+            self._skip("a non-finite gradient")
             return False
         ctx.optimizer.step()
+        if was_skipped(ctx):
+            self._skip("a spike")
+            return False
         self._clear_gradients()
         if ctx.scheduler is not None:
             ctx.scheduler.step()
@@ -167,15 +171,15 @@ class _Run:
         self._skips = 0
         return True
 
-    def _skip(self) -> None:
+    def _skip(self, cause: str) -> None:
         ctx = self._ctx
         self._clear_gradients()
         self._skips += 1
         ctx.set("skipped_steps", ctx.get("skipped_steps", 0) + 1)
         if self._skips == _MOST_SKIPS_IN_A_ROW:
-            raise RuntimeError(f"the gradient was non-finite {self._skips} times in a row after {ctx.step} steps")
+            raise RuntimeError(f"skipped a step {self._skips} times in a row after {ctx.step} steps, for {cause}")
         if self._skips == 1:
-            checks.warn(f"skipped an optimizer step with a non-finite gradient after {ctx.step} steps")
+            checks.warn(f"skipped an optimizer step with {cause} after {ctx.step} steps")
 
     def _clear_gradients(self) -> None:
         self._ctx.optimizer.zero_grad()

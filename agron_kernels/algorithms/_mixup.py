@@ -10,8 +10,9 @@ from torch import Tensor
 from .._core import checks
 from .._core.modules import bare
 from ..losses import cross_entropy
-from ._builtin import IGNORED_LABEL, REAL, Builtin, warn_of_unused_loss_hooks
-from ._next_token import logits_of, next_labels
+from ._builtin import IGNORED_LABEL, REAL, Builtin
+from ._next_token import logits_of, targets_of
+from ._own_loss import router_term, smoothing_in, with_hooks
 from ._protocol import AlgorithmContext, Batch, DefaultStep
 
 
@@ -22,8 +23,7 @@ class Mixup(Builtin):
         loss = share * cross_entropy(logits, labels) + (1 - share) * cross_entropy(logits, the partners' labels)
 
     Both terms come from one read of the logits. The model needs `get_input_embeddings()`, and is called with only
-    `inputs_embeds` and `attention_mask`. As in Agron, other algorithms cannot change this loss, of which it warns.
-    A batch without `input_ids` or `labels` takes a plain step.
+    `inputs_embeds` and `attention_mask`. The terms of other algorithms, and that of a router, apply as usual.
 
     Args:
         alpha: the larger, the nearer each share is to a half. With 0 or less, every step is a plain one.
@@ -49,16 +49,12 @@ class Mixup(Builtin):
         super().__init__(backend, alpha=alpha)
         self.alpha = checks.number("alpha", alpha, REAL)
 
-    def on_train_begin(self, ctx: AlgorithmContext) -> None:
-        """Warn of algorithms whose loss terms will have no effect."""
-        if self.alpha > 0:
-            warn_of_unused_loss_hooks(ctx, self)
-
     def train_step(self, ctx: AlgorithmContext, batch: Batch) -> Tensor | None:
         """Run forward and backward on the blended batch, and return its loss."""
-        ids, labels = batch.get("input_ids"), batch.get("labels")
-        if ids is None or labels is None or self.alpha <= 0:
+        if self.alpha <= 0:
             return DefaultStep.train_step(self, ctx, batch)
+        if (ids := batch.get("input_ids")) is None or batch.get("labels") is None:
+            raise ValueError(f"mixup needs input_ids and labels, but the batch has {list(batch)}")
         if not hasattr(model := bare(ctx.model), "get_input_embeddings"):
             raise TypeError(f"mixup needs a model with get_input_embeddings(), and {type(model).__name__} has none")
         # These are Agron's two draws in Agron's order, so that a seed gives the same pairs and shares.
@@ -66,18 +62,22 @@ class Mixup(Builtin):
         partners = torch.randperm(len(ids), device=ids.device)
         own = model.get_input_embeddings()(ids)
         blend = own[partners].lerp(own, share)
-        logits = logits_of(ctx.model(inputs_embeds=blend, attention_mask=batch.get("attention_mask")), self.name)
-        targets = next_labels(labels, logits)
-        loss = _blended_loss(logits, targets, targets[partners], share, self.backend)
+        outputs = ctx.model(inputs_embeds=blend, attention_mask=batch.get("attention_mask"))
+        logits = logits_of(outputs, self.name)
+        targets = targets_of(ctx.model, batch, logits)
+        loss = _blended_loss(logits, targets, targets[partners], share, smoothing_in(ctx), self.backend)
+        loss = with_hooks(ctx, batch, outputs, loss + router_term(ctx.model, outputs), self)
         loss.backward()
         return loss
 
 
-def _blended_loss(logits: Tensor, first: Tensor, second: Tensor, share: float, backend: str | None) -> Tensor:
+def _blended_loss(
+    logits: Tensor, first: Tensor, second: Tensor, share: float, smoothing: float, backend: str | None
+) -> Tensor:
     """`share * cross_entropy(first) + (1 - share) * cross_entropy(second)`, for two orders of the same targets.
 
-    The loss of a second label is that of the first plus the gap between their two logits. So one cross-entropy serves
-    both, and nothing of the logits' size is made but the gradient. Soft targets would take one more such matrix.
+    The loss of a second label is that of the first plus the gap between their two logits, less its smoothed share. So
+    one cross-entropy serves both, and nothing of the logits' size is made but the gradient.
     """
     if share < 0.5:  # The gap only corrects, so it gets the smaller share.
         first, second, share = second, first, 1 - share
@@ -86,9 +86,9 @@ def _blended_loss(logits: Tensor, first: Tensor, second: Tensor, share: float, b
     # A label out of range is left for the cross-entropy to report.
     pairs = torch.stack([main, second], dim=-1).clamp(0, logits.shape[-1] - 1)
     logits, picked = _Pick.apply(logits, pairs)
-    losses = cross_entropy(logits, main, reduction="none", dim=-1, backend=backend)
+    losses = cross_entropy(logits, main, reduction="none", label_smoothing=smoothing, dim=-1, backend=backend)
     picked = picked.to(losses.dtype)
-    gaps = torch.where(has_second & (main != second), picked[..., 0] - picked[..., 1], 0)
+    gaps = torch.where(has_second & (main != second), (1 - smoothing) * (picked[..., 0] - picked[..., 1]), 0)
     total = share * (losses * has_first).sum() + (1 - share) * (losses * has_second + gaps).sum()
     return total / has_first.sum().clamp(min=1)
 

@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._core import checks
-from ..losses import cross_entropy
+from .._core.modules import bare
 from ._builtin import IGNORED_LABEL
-from ._protocol import output
+from ._protocol import Batch, output
 
 
 def logits_of(outputs: Any, user: str, *, of_sequences: bool = True) -> Tensor:
@@ -25,8 +25,26 @@ def logits_of(outputs: Any, user: str, *, of_sequences: bool = True) -> Tensor:
     return logits
 
 
+def predicts_next_token(model: Any) -> bool:
+    """Whether the labels are shifted by one. That is assumed, unless a Transformers model says otherwise."""
+    model = bare(model)
+    causal = getattr(model, "loss_type", None) in (None, "ForCausalLM", "ForConditionalGeneration")
+    return causal and not getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+
+
+def targets_of(model: Any, batch: Batch, logits: Tensor) -> Tensor:
+    """The target of each position, as the model's own loss reads it from the batch."""
+    if (shifted := batch.get("shift_labels")) is not None:
+        return _checked(shifted, logits)
+    return (next_labels if predicts_next_token(model) else _checked)(batch["labels"], logits)
+
+
 def next_labels(labels: Tensor, logits: Tensor) -> Tensor:
-    """The target of each position. That of the last one is ignored."""
+    """The next label at each position. That of the last one is ignored."""
+    return F.pad(_checked(labels, logits), (0, 1), value=IGNORED_LABEL)[..., 1:].contiguous()
+
+
+def _checked(labels: Tensor, logits: Tensor) -> Tensor:
     checks.instance("labels", labels, Tensor)
     if labels.is_floating_point() or labels.is_complex():
         raise TypeError(f"labels must hold token indices, got {labels.dtype}")
@@ -34,8 +52,4 @@ def next_labels(labels: Tensor, logits: Tensor) -> Tensor:
         raise ValueError(
             f"labels must have shape {tuple(logits.shape[:-1])}, as the logits do; got {tuple(labels.shape)}"
         )
-    return F.pad(labels.to(logits.device).long(), (0, 1), value=IGNORED_LABEL)[..., 1:].contiguous()
-
-
-def next_token_loss(logits: Tensor, labels: Tensor, smoothing: float = 0.0, backend: str | None = None) -> Tensor:
-    return cross_entropy(logits, next_labels(labels, logits), label_smoothing=smoothing, dim=-1, backend=backend)
+    return labels.to(logits.device).long()

@@ -29,7 +29,8 @@ class SAM(Builtin):
         rho: the distance to the nearby point.
         adaptive: multiply each weight's move by its magnitude. As in Agron, the norm stays that of the gradients.
         backend: "triton", "native" or "reference". None chooses for each tensor.
-        **kwargs: are kept in `config` and have no effect, as in Agron. Any gets a warning.
+        **kwargs: the settings of the run's other algorithms, since Agron's trainer hands one set of keywords to all.
+            One that none of those has is refused when the run begins.
 
     Example:
         >>> class Model(nn.Linear):
@@ -50,8 +51,12 @@ class SAM(Builtin):
         super().__init__(backend, rho=rho, adaptive=adaptive, **kwargs)
         self.rho = checks.number("rho", rho, checks.NON_NEGATIVE)
         self.adaptive = bool(adaptive)
-        if kwargs:  # Agron's trainer hands one set of keywords to all algorithms, and its SAM takes any.
-            checks.warn(f"sam has no use for {', '.join(kwargs)}")
+
+    def on_train_begin(self, ctx: AlgorithmContext) -> None:
+        """Refuse a keyword that no algorithm of the run applies."""
+        others = [getattr(other, "config", {}) for other in ctx.get("algorithms") or () if other is not self]
+        if unused := set(self.config).difference(("rho", "adaptive"), *others):
+            raise TypeError(f"neither sam nor another algorithm has a setting {', '.join(sorted(unused))}")
 
     def train_step(self, ctx: AlgorithmContext, batch: Batch) -> Tensor | None:
         """Leave the gradient of the nearby point in `.grad`, and return the loss there."""

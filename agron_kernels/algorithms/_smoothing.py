@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-import itertools
 from typing import Any
 
 from torch import Tensor
 
 from .._core import checks
-from ._builtin import Builtin, names_with_loss_hooks
-from ._next_token import logits_of, next_token_loss
-from ._protocol import AlgorithmContext, Batch, output
+from ..losses import cross_entropy
+from ._builtin import Builtin
+from ._next_token import logits_of, targets_of
+from ._own_loss import SMOOTHING, beyond_cross_entropy
+from ._protocol import AlgorithmContext, Batch
 
 
 class LabelSmoothing(Builtin):
-    """Replaces the loss so far by the smoothed cross-entropy of each next token.
+    """Replaces the cross-entropy in the loss by a smoothed one.
 
-        loss = mean((1 - epsilon) * -log p[label] + epsilon * mean over the vocabulary of -log p)
+        loss = mean((1 - epsilon) * -log p[label] + epsilon * mean over the vocabulary of -log p) + other terms
 
-    As in Agron, this discards any term that the model or an earlier algorithm has added, so list it before "z_loss".
-    It warns if it discards an algorithm's term. A batch without labels keeps its loss.
+    The terms that the model or another algorithm adds are kept, wherever that is listed.
 
     Args:
         epsilon: the share of each label's probability that is spread over the vocabulary, in [0, 1].
@@ -31,28 +31,25 @@ class LabelSmoothing(Builtin):
         tensor(1.3863)
     """
 
-    name = "label_smoothing"
+    name = SMOOTHING
     category = "regularisation"
-    description = "Takes the next-token loss again with smoothed labels, from one read of the logits."
+    description = "Takes the cross-entropy again with smoothed labels, and keeps the other terms."
 
     def __init__(self, epsilon: float = 0.1, *, backend: str | None = None) -> None:
         super().__init__(backend, epsilon=epsilon)
         self.epsilon = checks.number("epsilon", epsilon, checks.UNIT)
-        self._has_warned = False
+
+    def on_train_begin(self, ctx: AlgorithmContext) -> None:
+        """Go first among the loss hooks, so that the others work on the smoothed loss."""
+        ctx.set("loss_hooks", sorted(ctx.get("loss_hooks") or (), key=lambda hook: hook is not self))
 
     def compute_loss(self, ctx: AlgorithmContext, batch: Batch, outputs: Any, loss: Tensor | None) -> Tensor | None:
-        """Return the smoothed loss of the logits in `outputs`, in place of `loss`."""
-        if (labels := batch.get("labels")) is None:
-            return loss
-        if not self._has_warned and loss is not output(outputs, "loss"):
-            self._warn_of_discarded_terms(ctx)
-        return next_token_loss(logits_of(outputs, self.name), labels, self.epsilon, self.backend)
-
-    def _warn_of_discarded_terms(self, ctx: AlgorithmContext) -> None:
-        earlier = itertools.takewhile(lambda algorithm: algorithm is not self, ctx.get("loss_hooks") or ())
-        if names := names_with_loss_hooks(earlier):
-            checks.warn(
-                f"{self.name} computes the loss anew, as in Agron, and so discards {' and '.join(names)}, listed "
-                f"before it; to keep every term, use the order {[self.name, *names]}"
-            )
-            self._has_warned = True
+        """Return `loss` with its cross-entropy smoothed."""
+        if batch.get("labels") is None:
+            if loss is not None:
+                raise ValueError(f"{self.name} needs labels, but the batch has {list(batch)}")
+            return None
+        logits = logits_of(outputs, self.name)
+        targets = targets_of(ctx.model, batch, logits)
+        smoothed = cross_entropy(logits, targets, label_smoothing=self.epsilon, dim=-1, backend=self.backend)
+        return smoothed + beyond_cross_entropy(loss, logits, targets, self.backend)

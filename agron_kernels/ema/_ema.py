@@ -326,6 +326,12 @@ def plan_load(ema: EMA, state: Mapping[str, Any]) -> Callable[[], None]:
     return load
 
 
+def plan_restart(ema: EMA) -> Callable[[], None]:
+    """The function that starts the averages again from the model's weights, as if the EMA were new."""
+    ema._add_unfrozen()
+    return plan_load(ema, {"shadow": _tensors_in(ema, ema._model), "num_updates": 0})
+
+
 def _as_module(model: Any) -> nn.Module:
     if isinstance(model, nn.Module):
         return model

@@ -8,14 +8,16 @@ from typing import Any
 from torch import Tensor
 
 from .._core import checks
-from ..algorithms._next_token import next_token_loss
+from ..algorithms._next_token import next_labels
 from ..clip import grad_norm
 from ..losses import cross_entropy
 from ..optim._frame import FusedOptimizer
 
 
 def causal_lm_loss(logits: Tensor, labels: Tensor | None, label_smoothing: float = 0.0) -> Tensor | None:
-    return None if labels is None else next_token_loss(logits, labels, label_smoothing)
+    if labels is None:
+        return None
+    return cross_entropy(logits, next_labels(labels, logits), label_smoothing=label_smoothing, dim=-1)
 
 
 def model_loss(

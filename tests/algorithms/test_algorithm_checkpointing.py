@@ -38,12 +38,18 @@ def test_it_finds_the_model_under_a_wrapper():
     assert model.events == ["enable"]
 
 
-@pytest.mark.parametrize(("broken", "events"), [("enable", ["forward"]), ("disable", ["enable", "forward"])])
+def test_a_model_that_has_it_on_keeps_it_on():
+    (model := Switchable()).is_gradient_checkpointing = True
+    assert train(model).events == ["forward"]
+
+
+@pytest.mark.parametrize(("broken", "events"), [("enable", []), ("disable", ["enable", "forward"])])
 def test_an_error_is_not_swallowed(broken, events):
-    with pytest.warns(UserWarning, match=f"cannot {broken} .*ValueError: no layers to wrap"):
-        assert train(Switchable(broken)).events == events
+    with pytest.raises(ValueError, match="no layers to wrap"):
+        train(model := Switchable(broken))
+    assert model.events == events
 
 
-def test_a_model_without_the_methods_is_reported():
-    with pytest.warns(UserWarning, match="cannot enable activation checkpointing on TinyLM"):
+def test_a_model_without_the_methods_is_refused():
+    with pytest.raises(TypeError, match=r"gradient_checkpointing_enable\(\), and TinyLM has none"):
         train(TinyLM())

@@ -51,9 +51,9 @@ def test_what_goes_by_position_is_cut_in_a_copy_of_the_batch(key, shape, cut):
     assert batch[key] is values and batch["input_ids"].shape == (4, 8)
 
 
-def test_a_batch_without_input_ids_passes():
-    ctx, batch = AlgorithmContext(), {"labels": torch.zeros(4, 8)}
-    assert Curriculum().on_step_begin(ctx, batch) is batch and ctx.get("seq_len_ratio") == 1
+def test_a_batch_without_input_ids_is_refused():
+    with pytest.raises(ValueError, match="needs input_ids"):
+        Curriculum().on_step_begin(AlgorithmContext(), {"pixels": torch.ones(2, 8)})
 
 
 def test_growing_lengths_compile_no_new_triton_kernel(monkeypatch):
@@ -114,9 +114,9 @@ def test_samples_are_sorted_stably_by_length(sample):
 @pytest.mark.parametrize(
     "dataset", [None, iter([[1]]), [1, 2], [{"text": "a"}], [(torch.zeros(3), 1)], torch.utils.data.Dataset()]
 )
-def test_lengths_that_cannot_be_had_are_reported(dataset):
-    with pytest.warns(UserWarning, match="DifficultyCurriculum does nothing"):
-        assert order(dataset) == (None, None)
+def test_lengths_that_cannot_be_had_are_refused(dataset):
+    with pytest.raises(ValueError, match=r"difficulty_curriculum (needs|cannot)"):
+        order(dataset)
 
 
 def test_the_shuffle_follows_the_seed_and_leaves_the_generator_alone():

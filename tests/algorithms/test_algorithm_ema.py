@@ -3,7 +3,8 @@ import torch
 from algorithm_support import TinyLM, assert_same_weights, batches, sgd, through_a_file
 from torch import nn
 
-from agron_kernels.algorithms import EMA, AlgorithmContext, fit
+import agron_kernels as ak
+from agron_kernels.algorithms import EMA, AlgorithmContext, BaseAlgorithm, fit
 
 
 def scalar_model(value=1.0, dtype=torch.float32):
@@ -117,11 +118,34 @@ def test_it_follows_the_trained_model_after_it_was_applied_to_another():
     assert ema.shadow["w"] == 4
 
 
-def test_training_on_from_the_averages_is_reported_and_not_undone():
-    model = scalar_model()
-    ema = run(EMA(0.5), model, [3.0])
-    ema.apply_shadow(model)
-    with pytest.warns(UserWarning, match="no restore"):
-        run(ema, model, [8.0], start=1)
+@pytest.mark.parametrize("hook", [None, "on_epoch_begin", "should_step", "on_step_end"])
+def test_training_a_model_that_holds_the_averages_is_refused_and_loses_nothing(hook):
+    def apply(*_):
+        live.load_state_dict(model.state_dict())
+        ema.apply_shadow(model)
+        return True
+
+    model, live, ema, other = TinyLM(), TinyLM(), EMA(0.5), BaseAlgorithm()
+    fit(model, sgd(model), batches(2), [ema], max_steps=2)
+    setattr(other, hook, apply) if hook else apply()
+    with pytest.raises(RuntimeError, match=r"call restore\(model\)"):
+        fit(model, sgd(model), batches(2), [ema, other], max_steps=2)
+    torch.testing.assert_close(dict(model.named_parameters()), ema.shadow, rtol=0, atol=0)
     ema.restore(model)
-    assert model.w == 8
+    assert_same_weights(model, live, atol=0)
+
+
+def test_it_cannot_be_listed_twice():
+    with pytest.raises(ValueError, match="twice"):
+        fit(model := TinyLM(), sgd(model), batches(1), [EMA()] * 2, max_steps=1)
+
+
+def test_a_step_that_the_optimizers_guard_skips_advances_nothing():
+    def trained(data):
+        optimizer = ak.SGD((model := TinyLM()).parameters(), 0.5, skip=lambda norm: norm > 100)
+        losses = fit(model, optimizer, data, [ema := EMA(0.5)], max_steps=3)
+        return losses, [average.tolist() for average in ema.shadow.values()]
+
+    data = batches(3)
+    with pytest.warns(UserWarning, match="skipped an optimizer step with a spike"):
+        assert trained([data[0], data[0] | {"gain": 1e4}, *data[1:]]) == trained(data)

@@ -1,15 +1,27 @@
-"""Label smoothing, mixup, distillation and DPO against float64, and what they say of terms that they leave out."""
+"""Label smoothing, mixup, distillation and DPO against float64, alone and with the terms of others."""
 
+import itertools
 import math
 import types
 
 import pytest
 import torch
 import torch.nn.functional as F
-from algorithm_support import TinyLM, assert_same_weights, batches, pairs, sgd
+from algorithm_support import TinyLM, assert_same_weights, batches, joined, pairs, sgd
 from torch import nn
 
-from agron_kernels.algorithms import DPO, AlgorithmContext, Distillation, LabelSmoothing, Mixup, ZLoss, fit
+from agron_kernels.algorithms import (
+    DPO,
+    SAM,
+    AlgorithmContext,
+    Distillation,
+    GradientAccumulation,
+    LabelSmoothing,
+    Mixup,
+    ZLoss,
+    compose_loss,
+    fit,
+)
 
 pytestmark = pytest.mark.filterwarnings("error:these shapes fit")
 SIZE = 6  # of the batch, the sequences and the vocabulary, so that no dimension can be told by its size
@@ -100,44 +112,129 @@ def test_the_z_loss_takes_the_last_dimension_without_a_warning():
     assert loss.item() == pytest.approx(logits.double().logsumexp(-1)[batch["labels"] >= 0].square().mean().item())
 
 
-def trained(recipe, data=None):
+def z_term(logits):
+    return 0.5 * logits.logsumexp(-1).square().mean()
+
+
+class Routed(TinyLM):
+    """Like a mixture of experts in Transformers, it adds a term to its loss if it has labels."""
+
+    router_aux_loss_coef = 0.25
+
+    def forward(self, *args, **kwargs):
+        outputs, term = super().forward(*args, **kwargs), self.head.weight.square().mean()
+        loss = None if outputs["loss"] is None else outputs["loss"] + self.router_aux_loss_coef * term
+        return outputs | {"loss": loss, "aux_loss": term}
+
+
+def plain_formula(model, batch):
+    logits = model(batch["input_ids"])["logits"]
+    return shifted_loss(logits, batch["labels"], 0.1) + z_term(logits)
+
+
+def mixup_formula(model, batch):
+    share, partners = torch.distributions.Beta(2.0, 2.0).sample().item(), torch.randperm(len(batch["labels"]))
+    assert partners.tolist() != sorted(partners.tolist())
+    own, labels = model.embed(batch["input_ids"]), batch["labels"]
+    logits = model(inputs_embeds=share * own + (1 - share) * own[partners])["logits"]
+    first, second = shifted_loss(logits, labels, 0.1), shifted_loss(logits, labels[partners], 0.1)
+    return share * first + (1 - share) * second + z_term(logits)
+
+
+def distillation_formula(model, batch):
+    logits, taught = (own(batch["input_ids"])["logits"] for own in (model, TinyLM(1).double()))
+    log_p, log_q = (logits / 2).log_softmax(-1), (taught / 2).log_softmax(-1)
+    divergence = (log_q.exp() * (log_q - log_p)).sum() / len(logits)
+    return 0.5 * 4 * divergence + 0.5 * shifted_loss(logits, batch["labels"], 0.1) + z_term(logits)
+
+
+def dpo_formula(model, batch):
+    likelihoods, z_terms = [], []
+    for side in ("chosen", "rejected"):
+        ids, mask = batch[f"{side}_input_ids"], batch[f"{side}_attention_mask"]
+        z_terms.append(z_term(logits := model(ids)["logits"]))
+        likelihoods.append(-(F.cross_entropy(logits[:, :-1].mT, ids[:, 1:], reduction="none") * mask[:, 1:]).sum(1))
+    return -F.logsigmoid(0.1 * (likelihoods[0] - likelihoods[1])).mean() + sum(z_terms) / 2
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", [TinyLM, Routed])
+@pytest.mark.parametrize(
+    ("recipe", "formula"),
+    [
+        (["label_smoothing"], plain_formula),
+        (["label_smoothing", Mixup(0.0)], plain_formula),
+        (["label_smoothing", GradientAccumulation(1)], plain_formula),
+        (["label_smoothing", SAM(0.0)], plain_formula),
+        (["label_smoothing", Mixup(2.0)], mixup_formula),
+        (["label_smoothing", Distillation(TinyLM(1))], distillation_formula),
+        ([DPO()], dpo_formula),
+    ],
+)
+def test_every_term_is_applied_in_any_order(kind, recipe, formula):
+    batch, truth = pairs(1)[0] if formula is dpo_formula else joined(batches(3)), kind().double()
     torch.manual_seed(0)
-    fit(model := TinyLM(), sgd(model), data or batches(3), recipe, max_steps=3)
-    return model
+    expected = formula(truth, batch) + (0.25 * truth.head.weight.square().mean() if kind is Routed else 0)
+    expected.backward()
+    sgd(truth).step()
+    for order in itertools.permutations([ZLoss(0.5), *recipe]):
+        model = kind()
+        torch.manual_seed(0)
+        assert fit(model, sgd(model), [batch], order, max_steps=1) == [pytest.approx(expected.item(), rel=1e-5)]
+        assert_same_weights(model.double(), truth)
 
 
-def test_smoothing_discards_a_z_loss_before_it_and_names_the_order_that_works():
-    with pytest.warns(UserWarning, match=r"discards z_loss.*order \['label_smoothing', 'z_loss'\]") as caught:
-        stable = trained(["gradient_clip", ZLoss(0.5), "label_smoothing"])
-    assert len(caught) == 1
-    assert_same_weights(stable, trained(["gradient_clip", "label_smoothing"]), atol=0)
-
-
-@pytest.mark.filterwarnings("error")
-def test_the_order_that_works_keeps_both_terms():
+def test_smoothing_keeps_an_earlier_term_when_the_hooks_are_called_by_hand():
     (batch,), model = batches(1), TinyLM()
-    logits = model(**batch)["logits"].double()
-    truth = shifted_loss(logits, batch["labels"], 0.1) + 0.5 * logits.logsumexp(-1).square().mean()
-    assert fit(model, sgd(model), [batch], ["label_smoothing", ZLoss(0.5)], max_steps=1) == [
-        pytest.approx(truth.item())
-    ]
+    ctx, outputs = AlgorithmContext(extra={"loss_hooks": [ZLoss(0.5), LabelSmoothing()]}), model(**batch)
+    loss = compose_loss(ctx, batch, outputs, outputs["loss"])
+    assert loss.item() == pytest.approx(plain_formula(model.double(), batch).item())
 
 
-@pytest.mark.parametrize(("driver", "data"), [(Mixup(), None), (Distillation(TinyLM(1)), None), (DPO(), pairs(3))])
-def test_a_driver_that_leaves_out_the_loss_hooks_says_so(driver, data):
-    with pytest.warns(UserWarning, match=f"{driver.name} makes the whole loss.*z_loss and label_smoothing cannot"):
-        model = trained([ZLoss(0.5), driver, "label_smoothing"], data)
-    assert_same_weights(model, trained([driver], data), atol=0)
+def test_smoothing_shifts_the_labels_only_as_the_model_does():
+    batch, model = padded_batch(), Fixed()
+
+    def unshifted(x):
+        return F.cross_entropy(x.mT, batch["labels"], label_smoothing=0.1)
+
+    assert_step(LabelSmoothing(), model, batch | {"shift_labels": batch["labels"]}, unshifted)
+    model.config = types.SimpleNamespace(is_encoder_decoder=True)
+    assert_step(LabelSmoothing(), model, batch, unshifted)
 
 
-@pytest.mark.filterwarnings("error")
-def test_mixup_that_is_switched_off_applies_the_loss_hooks():
-    assert_same_weights(trained([Mixup(0.0), ZLoss(0.5)]), trained([ZLoss(0.5)]), atol=0)
+class Unlabelled(TinyLM):
+    def forward(self, input_ids):
+        return super().forward(input_ids, input_ids)
 
 
-def test_distillation_without_a_teacher_warns_and_trains_plainly():
-    with pytest.warns(UserWarning, match="no teacher"):
-        assert_same_weights(trained(["distillation"]), trained([]), atol=0)
+@pytest.mark.parametrize(
+    ("recipe", "message"),
+    [
+        (["distillation"], "no teacher"),
+        (["label_smoothing", "dpo"], "no cross-entropy"),
+        (["label_smoothing"], "needs labels"),
+        (["label_smoothing", Distillation(TinyLM(1))], "needs labels"),
+        (["mixup"], "needs input_ids and labels"),
+    ],
+)
+def test_an_algorithm_that_cannot_be_applied_is_refused(recipe, message):
+    with pytest.raises(ValueError, match=message):
+        fit(model := Unlabelled(), sgd(model), [{"input_ids": batches(1)[0]["input_ids"]}], recipe, max_steps=1)
+    assert_same_weights(model, TinyLM(), atol=0)
+
+
+def test_a_routers_term_of_unknown_weight_is_refused(monkeypatch):
+    monkeypatch.delattr(Routed, "router_aux_loss_coef")
+    with pytest.raises(ValueError, match="router_aux_loss_coef"):
+        Mixup().train_step(AlgorithmContext(Routed()), batches(1)[0])
+
+
+def test_the_reference_of_dpo_runs_without_dropout():
+    reference, batch, ctx = TinyLM(1), pairs(1)[0], AlgorithmContext(TinyLM())
+    expected = DPO(reference_model=reference).train_step(ctx, batch)
+    reference.head = nn.Sequential(nn.Dropout(), reference.head.eval())
+    assert DPO(reference_model=reference).train_step(ctx, batch) == expected
+    assert [module.training for module in reference.head] == [True, False]
 
 
 def test_the_teacher_and_the_reference_may_come_from_the_context():

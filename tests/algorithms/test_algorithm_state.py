@@ -72,14 +72,18 @@ def test_a_pickle_of_the_first_release_with_the_shadow_applied_restores():
     assert run.weights() == run.live
 
 
-@pytest.mark.filterwarnings("ignore:.*(checkpointing|DifficultyCurriculum|no teacher)")
 @pytest.mark.parametrize("name", CLASSES)
 def test_a_corrupted_state_works_or_changes_nothing(name):
-    def train():
-        fit(model, sgd(model, 0.01), data, [StartAt(1), algorithm], max_steps=2)
+    def next_one(samples):
+        return samples[0]
 
-    options = {"swa": {"start_step": 0, "interval": 1}, "lookahead": {"k": 1}}.get(name, {})
+    def train():
+        fit(model, sgd(model, 0.01), data, [StartAt(1), algorithm], max_steps=2, batch_size=1, collate_fn=next_one)
+
+    options = {"swa": {"start_step": 0, "interval": 1}, "lookahead": {"k": 1}, "distillation": {"teacher": TinyLM(1)}}
+    options = options.get(name, {})
     model, data, algorithm = TinyLM(), [batches(1)[0] | pairs(1)[0]], algorithms.build_algorithm(name, **options)
+    model.gradient_checkpointing_enable = model.gradient_checkpointing_disable = model.train
     train()
     good, refused = copy.deepcopy(algorithm.state_dict()), 0
     for description, state in corrupted(good):
@@ -102,9 +106,11 @@ def test_a_bad_value_is_refused_before_there_is_a_model(spoil):
     assert ema.shadow == {}
 
 
-def test_a_later_run_of_a_resized_model_starts_a_new_average():
+def test_a_later_run_of_a_resized_model_starts_a_new_average_only_if_told_to():
     run = Run()
     run.model.weight.data = torch.ones(1, 5)
-    with pytest.warns(UserWarning, match=r"a new average starts.*weight \(1, 2\)"):
+    with pytest.raises(ValueError, match=r"weight \(1, 2\).*to start a new average"):
         run.ema.on_train_begin(AlgorithmContext(run.model, step=3))
+    run.ema.shadow = {}
+    run.ema.on_train_begin(AlgorithmContext(run.model, step=3))
     assert frozen(run.ema.shadow) == run.weights()

@@ -77,9 +77,11 @@ def test_sam_takes_sparse_gradients():
     torch.testing.assert_close(sparse.embed.weight.grad.to_dense(), dense.embed.weight.grad)
 
 
-def test_sam_warns_of_keywords_that_it_does_not_use():
-    with pytest.warns(UserWarning, match="no use for radius"):
-        assert SAM(radius=1.0).rho == 0.05
+def test_sam_takes_only_the_keywords_of_the_runs_other_algorithms():
+    sam = SAM(k=3)
+    with pytest.raises(TypeError, match="has a setting k"):
+        sam.on_train_begin(AlgorithmContext(extra={"algorithms": [sam]}))
+    sam.on_train_begin(AlgorithmContext(extra={"algorithms": [sam, Lookahead(k=3)]}))
 
 
 def follow(algorithm, model, values, first_step=0):

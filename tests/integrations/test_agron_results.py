@@ -63,12 +63,37 @@ def assert_follows(make, data, share=1e-4):
     return run, truth
 
 
-@pytest.mark.filterwarnings("ignore:label_smoothing computes")
 @pytest.mark.parametrize("name", RECIPES)
 def test_each_recipe(name):
     optimizer, recipe = RECIPES[name]
-    run, _ = assert_follows(lambda dtype: trainer(optimizer, recipe, dtype), batches(4 * STEPS), tolerance(optimizer))
+
+    def make(dtype):
+        """The float64 run is Agron's own, which keeps the z term only if it comes after the smoothing."""
+        order = sorted(recipe, key=lambda name: name == "z_loss") if dtype is torch.float64 else recipe
+        return trainer(optimizer, order, dtype)
+
+    run, _ = assert_follows(make, batches(4 * STEPS), tolerance(optimizer))
     assert (type(run.optimizer) is agron_stand_in.Unmatched) == (optimizer in ("adafactor", "kahan", "sophia"))
+
+
+@pytest.mark.parametrize("recipe", [["z_loss", "label_smoothing"], ["z_loss", "mixup"]])
+def test_the_z_term_is_applied_where_agron_drops_it(recipe):
+    patch()
+    losses = []
+    for own in (recipe, recipe[1:]):
+        (run := trainer(recipe=own)).fit(batches(1))
+        losses.append(run.history[0]["loss"])
+    assert losses[0] - losses[1] > 1e-4 * math.log(19) ** 2 / 2
+
+
+def test_the_average_stays_when_the_optimizer_skips_a_step():
+    patch()
+    (run := trainer("adamw", ["ema"])).fit(batches(1))
+    before = frozen(run.algorithms[0].shadow)
+    run.model.lm_head.bias.register_hook(lambda grad: grad * math.nan)
+    with pytest.warns(UserWarning, match="skips this step"):
+        run.fit(batches(1))
+    assert frozen(run.algorithms[0].shadow) == before
 
 
 def without(data, word):
