@@ -3,6 +3,7 @@
 import codecs
 import copy
 import json
+import signal
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -125,12 +126,28 @@ def test_files_as_users_save_them_read_like_clean_ones(form, folder_of, tmp_path
         (LLAMA | {"vocab_size": -3}, "-3"),
         (LLAMA | {"vocab_size": 0}, "empty output layer"),
         (LLAMA | {"num_hidden_layers": 10**9}, "1000000000 layers"),
+        (LLAMA | {"parts": [{"text_config": {"n_layer": 10**6}}]}, 'layers in "n_layer", and the limit is 2000'),
+        (LLAMA | {"vision_config": {"depths": [2, 1e6]}}, "limit is 2000"),
+        ({"model_type": "switch_transformers", "num_experts": 10**6}, "1000000 experts"),
+        (LLAMA | {"num_labels": 10**9}, "limit is 100000"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:Initializing zero-element")
 def test_a_bad_config_gets_one_line(config, cause, folder_of, refusal):
     line = refusal("--model", folder_of(config))
     assert cause in line and "config.json" in line
+
+
+def test_a_config_that_is_too_large_in_any_other_way_is_refused(folder_of, refusal, monkeypatch):
+    monkeypatch.setattr(model_shapes, "_MOST_SECONDS", 0.2)
+    config = {
+        "model_type": "switch_transformers",
+        "num_experts": 10_000,
+        "num_layers": 2000,
+        "num_sparse_encoder_layers": 2000,
+    }
+    assert "the limit for building it is 0.2 s" in refusal("--model", folder_of(config))
+    assert signal.getitimer(signal.ITIMER_VIRTUAL) == (0, 0) and signal.getsignal(signal.SIGVTALRM) == signal.SIG_DFL
 
 
 def test_a_missing_file_gets_one_line(folder_of, tmp_path, refusal):

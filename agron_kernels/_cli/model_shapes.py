@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import json
 import os
+import re
+import signal
 import tempfile
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,7 +20,11 @@ from . import reading
 from .cases.work import Shape
 from .reading import InputError
 
-_MOST_LAYERS = 2000  # even without memory, each layer takes milliseconds to build
+# Even without memory, each part of a model takes time to build. The usual counts are refused at once, by the last word
+# of their key. Whatever else makes a config too large runs into the limit on time.
+_MOST = {"layer": 2000, "block": 2000, "depth": 2000, "stage": 2000, "expert": 100_000, "label": 100_000}
+_COUNT = re.compile(rf"(?:^|_)({'|'.join(_MOST)})s?$")
+_MOST_SECONDS = 10.0  # of the processor's time, so that a busy machine refuses nothing more
 
 
 class ModelShapes(NamedTuple):
@@ -34,11 +42,16 @@ def find(name: str) -> ModelShapes:
     config = reading.json_object(path)
     if not isinstance(config.get("model_type"), str):
         raise InputError(f'{path} has no "model_type", so it is not the config of a Transformers model')
-    if (layers := max(_layer_counts(config), default=0)) > _MOST_LAYERS:
-        raise InputError(f"{path} asks for {layers} layers, and at most {_MOST_LAYERS} fit")
+    for key, count in _numbers(config):
+        if (match := _COUNT.search(key)) and count > (most := _MOST[match[1]]):
+            raise InputError(f'{path} asks for {count} {match[1]}s in "{key}", and the limit is {most}')
     try:
         model = _without_weights(config)
         classes, features = model.get_output_embeddings().weight.shape
+    except _TooSlow:
+        raise InputError(
+            f"{path} describes too large a model: the limit for building it is {_MOST_SECONDS} s"
+        ) from None
     except Exception as error:  # each architecture fails in its own way on a bad value
         raise InputError(f"{path} does not describe a language model that can be built: {_one_line(error)}") from error
     if not classes or not features:
@@ -59,12 +72,34 @@ def _config_path(name: str) -> Path:
         raise InputError(f"{name} is no folder, and the Hub gives no config for it: {_one_line(error)}") from error
 
 
-def _layer_counts(config: dict[str, Any]) -> Iterator[int]:
-    for key, value in config.items():
+def _numbers(config: dict[str, Any]) -> Iterator[tuple[str, float]]:
+    """Each number at any depth, with the key that it or its list stands under."""
+    waiting = list(config.items())
+    while waiting:
+        key, value = waiting.pop()
         if isinstance(value, dict):
-            yield from _layer_counts(value)
-        elif isinstance(value, int) and key.endswith(("_layer", "_layers")):
-            yield value
+            waiting += value.items()
+        elif isinstance(value, list):
+            waiting += [(key, item) for item in value]
+        elif isinstance(value, int | float):
+            yield key, value
+
+
+class _TooSlow(BaseException):
+    """It is no `Exception`, which the code that it interrupts might catch."""
+
+
+@contextlib.contextmanager
+def _time_limit() -> Iterator[None]:
+    def interrupt(*_: Any) -> None:
+        raise _TooSlow
+
+    with contextlib.ExitStack() as undo:
+        if hasattr(signal, "setitimer") and threading.current_thread() is threading.main_thread():
+            undo.callback(signal.signal, signal.SIGVTALRM, signal.signal(signal.SIGVTALRM, interrupt))
+            undo.callback(signal.setitimer, signal.ITIMER_VIRTUAL, 0)
+            signal.setitimer(signal.ITIMER_VIRTUAL, _MOST_SECONDS)
+        yield
 
 
 def _without_weights(settings: dict[str, Any]) -> Any:
@@ -73,12 +108,14 @@ def _without_weights(settings: dict[str, Any]) -> Any:
 
     if settings["model_type"] not in hf.CONFIG_MAPPING:
         raise ValueError(f"Transformers {hf.__version__} has no model type {settings['model_type']!r}")
+    hf.CONFIG_MAPPING[settings["model_type"]]  # imports it
     verbosity = hf.logging.get_verbosity()
     hf.logging.set_verbosity_error()  # its advice on tokens and generation has no bearing on shapes
     try:
         with tempfile.TemporaryDirectory() as folder:  # Transformers itself refuses a byte-order mark
             Path(folder, "config.json").write_text(json.dumps(settings), encoding="utf-8")
-            config = hf.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            with _time_limit():
+                config = hf.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         # Many encoder-decoders have a causal form too, which is only their decoder.
         kinds: list[tuple[Any, Any]] = [
             (hf.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, hf.AutoModelForImageTextToText),
@@ -89,7 +126,8 @@ def _without_weights(settings: dict[str, Any]) -> Any:
         ]
         for mapping, auto in kinds:
             if type(config) in mapping:
-                with torch.device("meta"):
+                mapping[type(config)]  # imports the model's code, whose time is not the config's fault
+                with torch.device("meta"), _time_limit():
                     return auto.from_config(config, trust_remote_code=False, attn_implementation="eager")
     finally:
         hf.logging.set_verbosity(verbosity)
