@@ -242,10 +242,15 @@ def update_as_driver(ema: EMA) -> None:
         ema._owners = owners
 
 
-def mark_weights(ema: EMA) -> None:
-    """Note the model's parameters as those that the averages belong to. A trainer calls this when training ends."""
-    if not ema._open_swaps:
-        ema._mark = _checksums.of({name: p for name, p in _parameters_of(ema).items() if name in ema.shadow})
+def mark_weights(ema: EMA, mark: _checksums.Checksums | None = None) -> _checksums.Checksums | None:
+    """Note the model's parameters as those that the averages belong to. A trainer calls this when training ends.
+
+    The result may be given as `mark` to an EMA that has loaded this one's state.
+    """
+    if mark is None and not ema._open_swaps:
+        mark = _checksums.of({name: p for name, p in _parameters_of(ema).items() if name in ema.shadow})
+    ema._mark = mark or ema._mark
+    return ema._mark
 
 
 def has_other_weights(ema: EMA) -> bool:

@@ -1,7 +1,11 @@
-"""EMACallback with PyTorch's optimizers. The example's tests cover it with ours."""
+"""EMACallback moves once a step, and scores what it saves."""
 
 import copy
 import math
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -92,10 +96,132 @@ def test_a_checkpoint_from_inside_a_validation_has_the_live_weights(tmp_path):
     assert seen[0].equal(flat(average.shadow.values())) and seen[1].equal(seen[0])
 
 
-def test_a_weights_only_checkpoint_is_not_evaluated_with_a_later_average(tmp_path):
-    (run := trainer(max_epochs=1)).fit(module := with_optimizer(), TRAIN, VALIDATION)
-    run.save_checkpoint(tmp_path / "weights.ckpt", weights_only=True)
-    (with_weights := classifier()).load_state_dict(module.state_dict())
-    (expected,) = trainer().validate(with_weights, VALIDATION, verbose=False)
-    with pytest.warns(UserWarning, match="no state of EMACallback"):
-        assert run.validate(module, VALIDATION, tmp_path / "weights.ckpt", verbose=False) == [expected]
+def loss_of(weights):
+    """With no average in the way."""
+    (module := classifier()).load_state_dict(weights)
+    return trainer().validate(module, VALIDATION, verbose=False)
+
+
+def fitted(**options):
+    (run := trainer(max_epochs=1, **options)).fit(module := with_optimizer(), TRAIN, VALIDATION)
+    return run, module
+
+
+def test_a_checkpoint_without_an_average_is_not_evaluated_with_one(tmp_path):
+    run, module = fitted()
+    run.save_checkpoint(path := tmp_path / "weights.ckpt")
+    torch.save({key: value for key, value in torch.load(path).items() if key != "callbacks"}, path)
+    assert run.validate(module, VALIDATION, path, verbose=False) == loss_of(module.state_dict())
+
+
+def test_the_best_weights_only_checkpoint_earns_its_score(tmp_path):
+    best = L.pytorch.callbacks.ModelCheckpoint(tmp_path, monitor="val_loss", save_weights_only=True)
+    _, module = fitted(callbacks=[best])
+    (metrics,) = trainer().validate(with_optimizer(seed=1), VALIDATION, best.best_model_path, verbose=False)
+    assert metrics["val_loss"] == best.best_model_score.item()
+    torch.testing.assert_close(torch.load(best.best_model_path)["state_dict"], module.state_dict(), rtol=0, atol=0)
+
+
+def test_predictions_are_those_of_the_average():
+    run, module = fitted()
+    module.predict_step = lambda batch: module.net(batch[0])
+    (found, *_), (inputs, _) = run.predict(module, VALIDATION), next(iter(VALIDATION))
+    assert not found.equal(module.net(inputs))
+    with module.averaging.ema.swapped():
+        assert found.equal(module.net(inputs))
+
+
+def test_weights_that_are_loaded_after_training_are_evaluated_saved_and_trained_as_they_are(tmp_path):
+    (run, module), other = fitted(), classifier(seed=1).state_dict()
+    trained, averaged = copy.deepcopy(module.state_dict()), run.validate(module, VALIDATION, verbose=False)
+    module.load_state_dict(other)
+    assert run.validate(module, VALIDATION, verbose=False) == loss_of(other)
+    run.save_checkpoint(tmp_path / "other.ckpt")
+    assert trainer().validate(classifier(), VALIDATION, tmp_path / "other.ckpt", verbose=False) == loss_of(other)
+    module.load_state_dict(trained)
+    assert run.validate(module, VALIDATION, verbose=False) == averaged != loss_of(trained)
+    module.load_state_dict(other)
+    trainer(max_steps=1).fit(module, TRAIN, VALIDATION)
+    expected = 0.9 * flat(other.values()) + 0.1 * flat(module.parameters())
+    torch.testing.assert_close(flat(module.averaging.ema.shadow.values()), expected)
+
+
+def test_a_resumed_run_keeps_its_average_when_a_callback_changes_the_weights(tmp_path):
+    fitted()[0].save_checkpoint(tmp_path / "last.ckpt")
+    (pruning := L.Callback()).on_train_start = lambda _, module: module.net[0].bias.data.zero_()
+    trainer(max_epochs=2, callbacks=[pruning]).fit(module := with_optimizer(), TRAIN, ckpt_path=tmp_path / "last.ckpt")
+    assert module.averaging.ema.num_updates == 8
+
+
+class FineTuneLearningRateFinder(L.pytorch.callbacks.LearningRateFinder):
+    """Searches again at the start of each epoch, as in Lightning's manual."""
+
+    def on_fit_start(self, *_):
+        pass
+
+    def on_train_epoch_start(self, trainer, module):
+        self.lr_find(trainer, module)
+
+
+class NewOptimizers(L.Callback):
+    def __init__(self, hook):
+        setattr(self, hook, lambda trainer, *_: trainer.strategy.setup_optimizers(trainer))
+
+
+def assert_is_the_average(module, weights):
+    average = flat(classifier().parameters()).double()
+    for own in weights:
+        average = 0.9 * average + 0.1 * own
+    assert module.averaging.ema.num_updates == len(weights)
+    torch.testing.assert_close(flat(module.averaging.ema.shadow.values()), average.float())
+
+
+each_optimizer = pytest.mark.parametrize("cls", [torch.optim.SGD, ak.SGD])
+
+
+@each_optimizer
+@pytest.mark.parametrize("when", ["search", "on_train_epoch_start", "on_train_batch_start", "on_train_batch_end"])
+def test_it_follows_optimizers_that_are_replaced_in_mid_fit(cls, when, tmp_path):
+    (module := with_optimizer(cls)).lr, weights = 0.1, []
+    change = FineTuneLearningRateFinder(num_training_steps=3) if when == "search" else NewOptimizers(when)
+    (steps := L.Callback()).on_train_batch_end = lambda *_: weights.append(flat(module.parameters()))
+    callbacks = [module.averaging, change, steps]
+    module.configure_callbacks = list
+    trainer(max_epochs=3, callbacks=callbacks, default_root_dir=tmp_path).fit(module, TRAIN, VALIDATION)
+    assert len(weights) == 12
+    assert_is_the_average(module, weights)
+
+
+@each_optimizer
+@pytest.mark.parametrize("count", [1, 2])
+def test_under_manual_optimization_it_moves_once_for_each_step_of_the_model(cls, count):
+    def training_step(batch):
+        for optimizer in module.trainer.optimizers * (2 // count):
+            module.zero_grad()
+            module.net(batch[0]).square().mean().backward()
+            optimizer.step()
+            if count == 1 or optimizer is module.trainer.optimizers[-1]:
+                weights.append(flat(module.parameters()))
+        with pytest.raises(RuntimeError, match="second time"):
+            module.averaging.ema.update()
+
+    module, weights = classifier(), []
+    module.automatic_optimization, module.training_step = False, training_step
+    module.configure_optimizers = lambda: [cls(list(module.parameters())[i::count], 0.1) for i in range(count)]
+    trainer(max_epochs=1).fit(module, TRAIN, VALIDATION)
+    assert_is_the_average(module, weights)
+    module.averaging.ema.update()  # It is the user's again.
+
+
+@pytest.mark.parametrize("strategy", ["ddp_fork", "ddp_spawn"])
+def test_the_average_outlives_the_worker_processes(strategy, tmp_path):
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        "TMPDIR": str(tmp_path),
+        "OMP_NUM_THREADS": "1",
+    }
+    script = Path(__file__).with_name("lightning_workers.py")
+    subprocess.run(
+        [sys.executable, script, strategy], env=environment | {"GLOO_SOCKET_IFNAME": "lo"}, check=True, timeout=300
+    )
+    assert not list(tmp_path.glob("agron_kernels_*"))
