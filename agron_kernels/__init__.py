@@ -23,7 +23,7 @@ from .losses import (
     token_stats,
     z_loss,
 )
-from .optim import LAMB, SGD, Adam, AdamW, Lion, Muon
+from .optim import LAMB, SGD, Adam, AdamW, Lion, Muon, muon_groups
 from .train_step import StepResult, TrainStep
 
 __all__ = [
@@ -61,6 +61,7 @@ __all__ = [
     "linear_distillation_loss",
     "linear_token_stats",
     "logsumexp",
+    "muon_groups",
     "token_stats",
     "z_loss",
 ]

@@ -55,6 +55,8 @@ class PreparedStep {
       const auto [slots, storage] = checked_state(entry);
       const bool same_rule = entry && entries.back().rule->slots == slots;
       const cpu::RuleKernels* rule = same_rule ? entries.back().rule : find_rule(step.rule, slots);
+      const bool has_direction = step.has_directions && table.cell(entry, 3 + step.slots).dtype != Dtype::None;
+      require(rule->preview || !has_direction, "this rule takes no direction");
       const size_t position = table.entries[entry].position, width = kFrameSettings + rule->hyperparameters;
       require(position < group_of.size() && group_of[position] < settings.size() / width, "a parameter has no group");
       const double* own = &settings[group_of[position] * width];
@@ -77,7 +79,7 @@ class PreparedStep {
     run.size = piece.size, run.storage = entry.storage, run.adjust = adjuster_(piece), run.factors = entry.factors;
     if (entry.maximize) run.adjust.second *= -1, run.adjust.noise.std *= -1;
     const double* norms = norms_ ? norms_ + 2 * position : nullptr;
-    if (norms && norms[0] > 0 && norms[1] > 0) run.factors.rate *= norms[0] / norms[1];
+    if (norms && run.factors.own[0] != 0 && norms[0] > 0 && norms[1] > 0) run.factors.rate *= norms[0] / norms[1];
     const auto t = static_cast<uint32_t>(std::fmin(std::fmax(entry.t, 0), 0x1p31));
     run.dither = mixed(mixed(t) + position) + static_cast<uint32_t>(piece.begin) * cpu::kGoldenRatio;
 
@@ -121,7 +123,7 @@ class PreparedStep {
       require(width > 1 || !table_.entries[entry].size || table_.scales(entry, slot), "8-bit codes have no scales");
     }
     const Dtype direction = step_.has_directions ? dtype(3 + step_.slots) : Dtype::None;
-    require(direction == Dtype::None || direction == Dtype::BFloat16, "a direction must be bfloat16");
+    require(direction <= Dtype::Float32 || direction == Dtype::BFloat16, "a direction must be float32 or bfloat16");
     for (size_t column = first_average(); column < table_.columns; ++column) {
       require(dtype(column) <= Dtype::Float32, "an average must be float32");
     }

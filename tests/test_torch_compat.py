@@ -259,6 +259,12 @@ def test_a_distributed_checkpoint_is_found_on_the_stack():
     assert seen == [False, True]
 
 
+def test_an_assert_on_the_device_raises_its_message():
+    torch_compat.assert_on_device(torch.tensor(True), "yes")
+    with pytest.raises(RuntimeError, match="no"):
+        torch_compat.assert_on_device(torch.tensor(False), "no")
+
+
 def test_a_process_group_is_found_by_its_name(one_rank):
     assert torch_compat.process_group_named(dist.group.WORLD.group_name) is dist.group.WORLD
 

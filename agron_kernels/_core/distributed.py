@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -90,10 +92,10 @@ def refuse_hidden_shards(parameters: Sequence[Tensor]) -> None:
                 )
 
 
-def _coordinate(mesh: Any) -> Sequence[int]:
-    if (coordinate := mesh.get_coordinate()) is None:
+def coordinate(mesh: Any) -> Sequence[int]:
+    if (here := mesh.get_coordinate()) is None:
         raise ValueError(f"rank {dist.get_rank()} holds a DTensor, but is not part of its {mesh}")
-    return coordinate
+    return here
 
 
 def _groups(mesh: Any) -> list[Any]:
@@ -109,6 +111,30 @@ def gather(values: Tensor, group: Any) -> Tensor:
     table[dist.get_rank(group)] = values
     dist.all_reduce(table, group=group)
     return table
+
+
+def exchange(flat: Tensor, sent: list[int], expected: list[int], group: Any) -> Tensor:
+    """An all-to-all. Each rank in turn gets so many elements of `flat`, and gives so many of the result."""
+    received = flat.new_empty(sum(expected))
+    dist.all_to_all_single(received, flat, expected, sent, group=group)
+    return received
+
+
+def concatenated(own: Tensor, sizes: list[int], group: Any) -> Tensor:
+    """Every rank's vector in rank order, given all their sizes.
+
+    An all-gather needs equal sizes, and padding to the largest can multiply the traffic. So the ranks first even out.
+    """
+    rank, chunk, ends = dist.get_rank(group), math.ceil(sum(sizes) / len(sizes)), list(itertools.accumulate(sizes))
+
+    def overlap(giver: int, taker: int) -> int:
+        return max(0, min(ends[giver], (taker + 1) * chunk) - max(ends[giver] - sizes[giver], taker * chunk))
+
+    sent, expected = [overlap(rank, k) for k in range(len(sizes))], [overlap(k, rank) for k in range(len(sizes))]
+    even, whole = own.new_empty(chunk), own.new_empty(chunk * len(sizes))
+    dist.all_to_all_single(even[: sum(expected)], own, expected, sent, group=group)
+    (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(whole, even, group=group)  # its old name
+    return whole[: ends[-1]]
 
 
 def gather_over(mesh: Any, value: Scalar) -> Tensor:
@@ -134,7 +160,7 @@ def meshes(tensors: Iterable[Any]) -> list[Any]:
 def _counts_here(t: Any, mesh: Any) -> bool:
     """Whether this rank is the first of those that hold the same elements. A plain tensor is a replica."""
     replicated = [p.is_replicate() for p in t.placements] if is_dtensor(t) else [True] * mesh.ndim
-    return not any(index and copy for index, copy in zip(_coordinate(mesh), replicated, strict=True))
+    return not any(index and copy for index, copy in zip(coordinate(mesh), replicated, strict=True))
 
 
 def whole_norms(norms: Tensor, tensors: Sequence[Any], p: float, is_wide: bool) -> Tensor:
@@ -170,6 +196,26 @@ def is_chunked(placement: Any, dim: int) -> bool:
     return type(placement) is _api().Shard and placement.dim == dim
 
 
+def held_indices(
+    shape: Sequence[int], dim: int, placements: Sequence[Any], mesh_shape: Sequence[int], rank: Sequence[int]
+) -> Any:
+    """The indices along `dim` that the rank at this coordinate holds, as an ascending array.
+
+    A strided shard, as of FSDP2 over tensor parallel, has a chunk of each of `split_factor` chunks.
+    """
+
+    def chunk(indices: Any, count: int, k: int) -> Any:  # as torch.chunk cuts
+        size = math.ceil(len(indices) / count)
+        return indices[k * size : (k + 1) * size]
+
+    held = np.arange(shape[dim])
+    for placement, count, k in zip(placements, mesh_shape, rank, strict=True):
+        if getattr(placement, "dim", None) in (dim, dim - len(shape)):
+            runs = getattr(placement, "split_factor", 1)
+            held = np.concatenate([chunk(chunk(held, runs, run), count, k) for run in range(runs)])
+    return held
+
+
 def stream_start(t: Any) -> int:
     """Where a shard's noise starts in its tensor's stream.
 
@@ -179,7 +225,7 @@ def stream_start(t: Any) -> int:
     if not is_dtensor(t) or not t.numel():
         return 0
     mesh, size = t.device_mesh, t.numel() * (2 if t.is_complex() else 1)
-    places = zip(t.placements, _coordinate(mesh), mesh.shape, strict=True)
+    places = zip(t.placements, coordinate(mesh), mesh.shape, strict=True)
     cuts = [(p, index, parts) for p, index, parts in places if not p.is_replicate()]
     start = 0
     if cuts and all(is_chunked(p, 0) for p, _, _ in cuts):
@@ -223,7 +269,7 @@ def summed(grads: Column) -> list[Any]:
 
 def store_partial(partial: Any, value: Tensor) -> None:
     """Make the ranks' parts of a `Partial` tensor add up to `value`: the first rank holds it, and the others 0."""
-    places = zip(partial.placements, _coordinate(partial.device_mesh), strict=True)
+    places = zip(partial.placements, coordinate(partial.device_mesh), strict=True)
     if any(p.is_partial("sum") and index for p, index in places):
         local(partial).zero_()
     else:

@@ -209,6 +209,11 @@ def is_called_by_distributed_checkpoint() -> bool:
     return any(name.startswith("torch.distributed.checkpoint.") for name in names)
 
 
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Raise a `RuntimeError` unless the 0-d condition holds. On a GPU it is a device-side assert, with no host sync."""
+    torch._assert_async(condition, message)  # type: ignore[attr-defined]
+
+
 def process_group_named(name: str) -> Any:
     """The group whose `group_name` this is. An operator's schema can carry only the name."""
     return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]

@@ -9,13 +9,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
+import torch
+
 from .. import optim
 from .._backends.protocol import Blend, Column
 from .._core import checks
 from ..algorithms._blending import blend_
 from ..optim._frame import FusedOptimizer
 from ..optim._muon import _RULE as _MUON
-from ..optim._orthogonal import Iteration, Orthogonalise
+from ..optim._newton_schulz import Iteration
+from ..optim._orthogonal import Orthogonalise
 from ..optim._parameters import Parameters
 from ..optim._rule import BETAS, Group, Hyperparameter
 
@@ -114,7 +117,7 @@ class LAMB(_AgronLayout, optim.LAMB):
         self, params: Iterable[Any], lr: float = 1e-3, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-6,
         weight_decay: float = 0.01,
     ) -> None:  # fmt: skip
-        optim.LAMB.__init__(self, params, lr, betas, eps, weight_decay)
+        optim.LAMB.__init__(self, params, lr, betas, eps, weight_decay, always_adapt=True)
 
 
 _MUON_MOMENTUM = checks.Interval(0.0, 1.0, "[)")
@@ -136,8 +139,10 @@ def _check_muon_group(group: Group) -> None:
 
 
 class _Orthogonalise(Orthogonalise):
-    def __init__(self, parameters: Parameters, groups: Sequence[Group], grads: Column) -> None:
-        super().__init__(parameters, list(map(_with_our_eps, groups)), grads)
+    dtype = torch.float32  # as Agron's. The iteration would amplify bfloat16's rounding of a gradient of low rank
+
+    def __init__(self, parameters: Parameters, groups: Sequence[Group], grads: Column, replicas: Any) -> None:
+        super().__init__(parameters, list(map(_with_our_eps, groups)), grads, replicas)
 
 
 class _AdamEps(Hyperparameter):

@@ -5,8 +5,9 @@ from ._adam import Adam, AdamW
 from ._lamb import LAMB
 from ._lion import Lion
 from ._muon import Muon
+from ._muon_groups import muon_groups
 from ._sgd import SGD
 
-__all__ = ["LAMB", "SGD", "Adam", "AdamW", "Lion", "Muon"]
+__all__ = ["LAMB", "SGD", "Adam", "AdamW", "Lion", "Muon", "muon_groups"]
 
 publish(__name__)

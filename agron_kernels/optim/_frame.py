@@ -146,7 +146,8 @@ class FusedOptimizer(torch.optim.Optimizer, NoiseOwner, torch_compat.HandlesGrad
             self._drop_unused_state(parameters)
             columns = self._columns = Columns(self._rule, parameters, shaping)
         found_inf = getattr(self, "found_inf", None)
-        setup = Setup(self._rule, columns, groups, self.state, settings, self._backend, found_inf, self._partition)
+        ranks = self._partition, getattr(self, "process_group", None)
+        setup = Setup(self._rule, columns, groups, self.state, settings, self._backend, found_inf, *ranks)
         self._has_stepped, self._filled_for = True, None
         norms, gate = take_step(setup, given)
         record(self, norms, gate if given.stabilisers.is_guarded else None)

@@ -12,7 +12,7 @@ from .._backends.protocol import Adjustment, Scalar, Step, real_dtype, widest_dt
 from .._core import distributed
 from .._core.tensor_lists import Part, Plan
 from ._frame import Averages, FusedOptimizer
-from ._rule import BETAS, LR, MEAN, MEAN_SQUARE, WEIGHT_DECAY, Group, Hyperparameter, Preview, Rule
+from ._rule import BETAS, LR, MEAN, MEAN_SQUARE, WEIGHT_DECAY, Choice, Group, Hyperparameter, Preview, Rule
 from ._stabilisers import Guard
 
 
@@ -39,7 +39,7 @@ def _refuse_amsgrad(group: Group) -> None:
 _RULE = Rule(
     "lamb",
     (MEAN, MEAN_SQUARE),
-    (LR, *BETAS, Hyperparameter("eps"), WEIGHT_DECAY),
+    (LR, *BETAS, Hyperparameter("eps"), WEIGHT_DECAY, Choice("always_adapt")),
     preview=_TrustRatios,
     switches={"amsgrad": False},
     check_group=_refuse_amsgrad,
@@ -52,26 +52,35 @@ class LAMB(FusedOptimizer, rule=_RULE):
         u = (m / (1 - beta1 ** t)) / (sqrt(v / (1 - beta2 ** t)) + eps) + weight_decay * p
         p = p - lr * u * norm(p) / norm(u)
 
-    The norms are those of the whole tensor, over all its shards. Where either is 0, their ratio is taken as 1.
+    The norms are those of the whole tensor, over all its shards. Where either is 0, their ratio is taken as 1. So it is
+    in a group without weight decay, where a bias that starts at 0 would otherwise hardly move.
 
     Args:
         params, lr, betas, eps, weight_decay: as for `AdamW`.
+        always_adapt: apply the ratio without weight decay too. Also a key of a group. A saved group that lacks it, from
+            before there was a choice, loads as True.
         maximize, max_norm, clip, skip, noise_std, ema, state_dtype, generator, backend: as for `AdamW`.
 
     Example:
         >>> weight = nn.Parameter(torch.full((2,), 10.0))
         >>> weight.grad = torch.tensor([3.0, -4.0])
-        >>> ak.LAMB([weight], lr=0.1, weight_decay=0.0).step()
+        >>> ak.LAMB([weight], lr=0.1, weight_decay=0.0, always_adapt=True).step()
         >>> weight.detach().round()
         tensor([ 9., 11.])
     """
 
     def __init__(
         self, params: Iterable[Any], lr: Scalar = 1e-3, betas: tuple[Scalar, Scalar] = (0.9, 0.999), eps: float = 1e-6,
-        weight_decay: Scalar = 1e-2, *, maximize: bool = False,
+        weight_decay: Scalar = 1e-2, *, always_adapt: bool = False, maximize: bool = False,
         max_norm: Scalar | None = None, clip: Guard | None = None, skip: Guard | None = None, noise_std: Scalar = 0.0,
         ema: Averages = None, state_dtype: str = "float32",
         generator: torch.Generator | None = None, backend: str | None = None,
     ) -> None:  # fmt: skip
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "maximize": maximize}
+        defaults["always_adapt"] = always_adapt
         super().__init__(params, defaults, max_norm, clip, skip, noise_std, ema, state_dtype, generator, backend)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for settings in (state.get("defaults", {}), *state["param_groups"]):
+            settings.setdefault("always_adapt", True)
+        super().__setstate__(state)

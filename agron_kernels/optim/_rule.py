@@ -59,8 +59,8 @@ class Preview:
 
     directions: Column | None = None  # the step's column of them, if it has one
 
-    def __init__(self, parameters: Parameters, groups: Sequence[Group], grads: Column) -> None:
-        """Check and allocate all that `run` needs."""
+    def __init__(self, parameters: Parameters, groups: Sequence[Group], grads: Column, replicas: Any) -> None:
+        """Check and allocate all that `run` needs. `replicas` is that of the step's `Setup`."""
         self._parameters = parameters
 
     def run(self, plan: Plan, arguments: Mapping[Part, tuple[Adjustment, Step]]) -> Tensor | None:

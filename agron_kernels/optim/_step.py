@@ -37,6 +37,7 @@ class Setup(NamedTuple):
     backend: str | None
     found_inf: Any  # from a GradScaler, which may have seen an overflow elsewhere; None without one
     partition: Any  # the process group whose ranks each step other parameters, or None
+    replicas: Any  # the process group whose ranks have equal gradients; None if unknown, False to share no work
 
 
 def take_step(setup: Setup, given: StepInput) -> tuple[Norms, Tensor | None]:
@@ -57,7 +58,9 @@ def take_step(setup: Setup, given: StepInput) -> tuple[Norms, Tensor | None]:
         averages.append(update.averages)
     updates += map(plan_update, stabilisers.ema[MOST_AVERAGES:])
     averages = averages or [(None,) * len(grads)]
-    preview = None if setup.rule.preview is None else setup.rule.preview(parameters, setup.groups, grads)
+    preview = (
+        None if setup.rule.preview is None else setup.rule.preview(parameters, setup.groups, grads, setup.replicas)
+    )
     directions = None if preview is None else preview.directions
     scan = setup.columns.scan(setup.groups, setup.state, grads, directions, averages, noisy=stream is not None)
     plan = scan.plan(setup.backend)

@@ -5,7 +5,8 @@
 //   kName, kSlots   its name, and how many values of state it keeps for each weight. One name may have several counts
 //   kHasPreview     whether the frame looks at its direction before the step
 //   Settings        a parameter group's hyperparameters, as doubles in the order of its `Rule` in Python
-//   Factors         the float32 numbers that all elements of a tensor share. The first two are the rate and the decay
+//   Factors         the float32 numbers that all elements of a tensor share. The first two are the rate and the decay.
+//                   If the step has norms, the third is 0 unless their ratio applies
 //   prepare         turns the settings and the tensor's step count t, which is 1 at the first step, into Factors
 //   direction       changes the state, and returns the direction of the weights p, given their gradients g
 #pragma once
@@ -147,16 +148,16 @@ struct LAMB {
   static constexpr bool kHasPreview = true;
 
   struct Settings {
-    double lr, beta1, beta2, eps, weight_decay;
+    double lr, beta1, beta2, eps, weight_decay, always_adapt;
   };
 
   struct Factors {
-    float rate, decay;
+    float rate, decay, adapts;
     Adam<2>::Factors adam;  // at a learning rate of 1
   };
 
   static Factors prepare(const Settings& s, double t) {
-    return {static_cast<float>(s.lr), 0,
+    return {static_cast<float>(s.lr), 0, s.always_adapt || s.weight_decay ? 1.0f : 0.0f,
             Adam<2>::prepare({1, s.beta1, s.beta2, s.eps, s.weight_decay, false, true}, t)};
   }
 

@@ -31,7 +31,7 @@ SquareSums step_loop(const StepRun& run) {
   const Weights<P, R> weights{data_of<P>(run, StepRun::kParam), data_of<R>(run, StepRun::kResidual)};
   S* slots[kSlots + 1] = {};
   for (int k = 0; k < kSlots; ++k) slots[k] = data_of<S>(run, StepRun::kSlots + k);
-  BFloat16* const direction = Rule::kHasPreview ? data_of<BFloat16>(run, StepRun::kDirection) : nullptr;
+  const Span direction = Rule::kHasPreview ? run.spans[StepRun::kDirection] : Span{};
   float* const average = kPreview ? nullptr : data_of<float>(run, StepRun::kAverages);
   const float first = run.adjust.first, second = run.adjust.second, ema_weight = run.ema_weights[0];
   const int averages = run.averages;
@@ -54,13 +54,13 @@ SquareSums step_loop(const StepRun& run) {
 
     if constexpr (kPreview) {
       const auto squares = [](F32 x) { return fma(low_doubles(x), low_doubles(x), high_doubles(x) * high_doubles(x)); };
-      if (direction) {
-        store(direction + i, Whole{}, u);
+      if (direction.data) {
+        typed(direction, [=](auto* x) AGRON_LAMBDA { store(x + i, Whole{}, u); });
       } else {
         weight_squares += squares(p), direction_squares += squares(u);
       }
     } else {
-      if (direction) u = load(direction + i, Whole{});
+      if (direction.data) u = typed(direction, [=](auto* x) AGRON_LAMBDA { return load(x + i, Whole{}); });
       for (int k = 0; k < kSlots; ++k) store_slot(slots[k] + i, state[k], dither, k == 0);
       const F32 stored = weights.write(i, p - fma(splat(f.decay), p, f.rate * u), dither);
       if (average) store(average + i, Whole{}, moved(old_average, stored, ema_weight));

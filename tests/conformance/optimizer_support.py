@@ -11,7 +11,7 @@ GROUPS = {
     "Adam": ({"weight_decay": 0.1, "eps": 1e-4}, {"betas": (0.8, 0.7), "eps": 1e-3, "amsgrad": True}),
     "SGD": ({"momentum": 0.9, "nesterov": True}, {"momentum": 0.7, "dampening": 0.2, "weight_decay": 0.1}),
     "Lion": ({"weight_decay": 0.1}, {"betas": (0.613, 0.8)}),
-    "LAMB": ({"weight_decay": 0.1}, {"betas": (0.8, 0.9), "eps": 1e-3, "weight_decay": 0.0}),
+    "LAMB": ({"weight_decay": 0.1}, {"betas": (0.8, 0.9), "eps": 1e-3, "weight_decay": 0.03}),
     "Muon": (
         {"adjust_lr_fn": "match_rms_adamw", "adam_eps": 1e-4, "ns_steps": 3},
         {"momentum": 0.7, "nesterov": False, "weight_decay": 0.2, "betas": (0.6, 0.8), "adam_eps": 1e-3},

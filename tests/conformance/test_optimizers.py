@@ -31,9 +31,9 @@ def assert_moved_alike(name, found, truth, start, tolerance=2e-5):
     assert (found - truth).norm() <= tolerance * (truth - start).norm() + 4e-7 * truth.norm()
 
 
-def check_steps(name, params, backend, steps, noise_std=0.0, maximize=False, make_grad=torch.randn_like):
+def check_steps(name, params, backend, steps, noise_std=0.0, maximize=False, make_grad=torch.randn_like, **options):
     (groups, settings), (generator, key), ema = grouped(name, params), seeded(), ak.EMA(params, 0.9, backend=backend)
-    options = {"max_norm": 2.0, "noise_std": noise_std, "ema": ema, "generator": generator, "backend": backend}
+    options |= {"max_norm": 2.0, "noise_std": noise_std, "ema": ema, "generator": generator, "backend": backend}
     optimizer = getattr(ak, name)(groups, 0.01, maximize=maximize, **options)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
     truths = [getattr(oracle, name)(p, **own) for p, own in zip(params, settings, strict=True)]
@@ -83,7 +83,8 @@ def test_whole_tensor_arithmetic_with_any_strides(name, any_backend):
         return Guarded(torch.randn(3, 4, 5), order=(2, 0, 1)).tensor
 
     guarded = [Guarded(torch.randn(3, 4, 5), **layout) for layout in [*LAYOUTS.values(), {"order": (0, 2, 1)}]]
-    check_steps(name, holding(*(g.tensor for g in guarded)), any_backend, 3, make_grad=make_grad)
+    options = {"flatten": True} if name == "Muon" else {}
+    check_steps(name, holding(*(g.tensor for g in guarded)), any_backend, 3, make_grad=make_grad, **options)
     for g in guarded:
         g.assert_intact()
 
@@ -192,7 +193,7 @@ def test_a_setting_that_needs_state_is_switched_on_and_off_in_mid_run(name, key,
 def test_lamb_takes_a_ratio_of_1_where_a_norm_is_0(any_backend):
     params = holding(torch.zeros(3), torch.ones(3))
     params[0].grad, params[1].grad = torch.ones(3), torch.zeros(3)
-    ak.LAMB(params, 0.1, eps=0.0, weight_decay=0.0, backend=any_backend).step()
+    ak.LAMB(params, 0.1, eps=0.0, weight_decay=0.0, always_adapt=True, backend=any_backend).step()
     assert_close(torch.cat(list(params)), [-0.1] * 3 + [1] * 3)
 
 

@@ -25,6 +25,7 @@ class Move(NamedTuple):
     state: State
     rate: Scalar
     decay: Scalar = 0.0
+    adapts: Tensor | bool = True  # whether the ratio of the step's `norms` multiplies the rate
 
 
 def _least_root(dtype: torch.dtype) -> float:
@@ -67,10 +68,10 @@ def lion(
 
 def lamb(
     g: Tensor, p: Tensor, state: State, t: Tensor, *,
-    lr: Scalar, beta1: Scalar, beta2: Scalar, eps: float, weight_decay: Scalar,
+    lr: Scalar, beta1: Scalar, beta2: Scalar, eps: float, weight_decay: Scalar, always_adapt: float,
 ) -> Move:  # fmt: skip
-    u, state, rate, _ = adam(g, p, state, t, lr=1.0, beta1=beta1, beta2=beta2, eps=eps, weight_decay=0.0)
-    return Move(rate * u + weight_decay * p, state, lr)
+    u, state, rate, *_ = adam(g, p, state, t, lr=1.0, beta1=beta1, beta2=beta2, eps=eps, weight_decay=0.0)
+    return Move(rate * u + weight_decay * p, state, lr, adapts=bool(always_adapt) or weight_decay != 0)
 
 
 def muon(

@@ -69,12 +69,12 @@ def step_(batch: Batch, adjustment: Adjustment, step: Step) -> None:
     assert adjustment.norm is not None
     finite, ema_weights = adjustment.norm.isfinite(), [wide(weight, batch.device) for weight in step.ema_weights]
     for entry in _entries(batch, adjustment, step):
-        p, (u, _, rate, decay) = entry.master, entry.move
+        p, (u, _, rate, decay, adapts) = entry.master, entry.move
         if entry.direction is not None:
             u = load(entry.direction).to(p.dtype)
         if step.norms is not None:
             norms = step.norms[entry.position]
-            rate = rate * torch.where(norms.min() > 0, norms[0] / norms[1], 1)
+            rate = rate * torch.where((norms.min() > 0) & adapts, norms[0] / norms[1], 1)
         for out, value in list(_outputs(entry, p - (decay * p + rate * u))):
             store(out, value, finite)
         for average, weight in zip(entry.averages, ema_weights, strict=True):

@@ -2,8 +2,9 @@
 
 A rule is two functions, and step.py does everything else. `prepare` runs once for each tensor, in float64. It takes the
 step count `t`, which is 1 at the first step, and the hyperparameters in the order of the optimizer's `Rule`. It returns
-the factors that all the tensor's elements share, of which the first two are the rate and the decay. `direction` gets
-them as float32, with the slots that the tensor has. It returns the direction and the new state.
+the factors that all the tensor's elements share, of which the first two are the rate and the decay. If the step has
+`norms`, the third is 0 unless their ratio applies. `direction` gets the factors as float32, with the slots that the
+tensor has. It returns the direction and the new state.
 """
 
 from __future__ import annotations
@@ -88,16 +89,16 @@ def _prepare_adamw(t: tl.tensor, settings: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def _prepare_lamb(t: tl.tensor, settings: tl.tuple) -> tl.tuple:
-    """Its own rate and decay, and then AdamW's factors at a learning rate of 1."""
-    lr, beta1, beta2, eps, weight_decay = settings
+    """Its own three factors, and then AdamW's at a learning rate of 1."""
+    lr, beta1, beta2, eps, weight_decay, always_adapt = settings
     adamw = _prepare_adamw(t, (tl.zeros_like(t) + 1, beta1, beta2, eps, weight_decay))
-    return (lr, tl.zeros_like(lr)) + adamw  # noqa: RUF005
+    return (lr, tl.zeros_like(lr), tl.where(weight_decay != 0, 1.0, always_adapt)) + adamw  # noqa: RUF005
 
 
 @triton.jit
 def _lamb(g: tl.tensor, p: tl.tensor, state: tl.tuple, factors: tl.tuple) -> tl.tuple:
-    u, state = _adam(g, p, state, factors[2:])
-    return tl.fma(factors[3], p, factors[2] * u), state
+    u, state = _adam(g, p, state, factors[3:])
+    return tl.fma(factors[4], p, factors[3] * u), state
 
 
 @triton.jit
@@ -131,6 +132,6 @@ RULES = {
     "adam": TritonRule(_prepare_adam, _adam, factors=9),
     "sgd": TritonRule(_prepare_sgd, _sgd, factors=7),
     "lion": TritonRule(_prepare_lion, _lion, factors=6),
-    "lamb": TritonRule(_prepare_lamb, _lamb, factors=11),
+    "lamb": TritonRule(_prepare_lamb, _lamb, factors=12),
     "muon": TritonRule(_prepare_muon, _muon, factors=14),
 }

@@ -81,7 +81,8 @@ def prepare_step_kernel(
     line = workspace + HEADER + position * (FACTORS + RULE_FACTORS)
     frame = (t, first_dither(t.to(tl.float32), position).to(tl.float32, bitcast=True), sign)
     weight_norm, direction_norm = _or_one(norms, 2 * position, mask), _or_one(norms, 2 * position + 1, mask)
-    rate = factors[0] * tl.where((weight_norm > 0) & (direction_norm > 0), weight_norm / direction_norm, 1.0)
+    adapts = (factors[2] != 0) & (weight_norm > 0) & (direction_norm > 0)
+    rate = factors[0] * tl.where(adapts, weight_norm / direction_norm, 1.0)
     fields = frame + split_factor(sign * value) + (rate,) + factors[1:]
     for k in tl.static_range(len(fields)):
         tl.store(line + k, fields[k].to(tl.float32), mask)
