@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ._core import checks
+from ._core.fixed import FixedSettings
 
 __all__ = ["LossScale"]
 
@@ -16,7 +17,7 @@ _STATE_VERSION = 1
 _LARGEST = torch.finfo(torch.float32).max
 
 
-class LossScale:
+class LossScale(FixedSettings):
     """A dynamic loss scale for `TrainStep`, which keeps float16 gradients from underflowing.
 
     The loss is multiplied by `value` before the backward pass, and the gradients are divided by it afterwards.
@@ -40,6 +41,8 @@ class LossScale:
         (True, 512.0)
     """
 
+    _fixed = ("init", "factor", "window", "minimum")
+
     def __init__(self, init: float = 65536.0, factor: float = 2.0, window: int = 2000, minimum: float = 1.0) -> None:
         self._minimum = checks.number("minimum", minimum, checks.POSITIVE)
         self._factor = checks.number("factor", factor, checks.Interval(1.0, math.inf, "()"))
@@ -58,7 +61,7 @@ class LossScale:
             value, clean = max(self._minimum, value / self._factor), 0
         elif clean >= self._window:
             value, clean = value * self._factor if value * self._factor <= _LARGEST else value, 0
-        self.value, self._clean, self._stuck = value, clean, stuck  # One assignment, so that no interrupt splits it.
+        vars(self).update(value=value, _clean=clean, _stuck=stuck)  # One call, so that no interrupt splits it.
 
     def state_dict(self) -> dict[str, Any]:
         """The value, and the number of micro-batches since it last changed."""
@@ -68,4 +71,4 @@ class LossScale:
         """Load what `state_dict` returned. A bad state raises, and nothing is changed."""
         checks.state("LossScale", state, _STATE_VERSION, ("value", "clean"))
         value = checks.number("value", state["value"], checks.Interval(0.0, _LARGEST, "(]"))
-        self.value, self._clean = value, checks.integer("clean", state["clean"], 0)
+        vars(self).update(value=value, _clean=checks.integer("clean", state["clean"], 0))

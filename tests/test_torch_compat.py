@@ -164,7 +164,7 @@ def test_grad_scaler_leaves_the_unscaling_to_the_optimizer():
     assert isinstance(optimizer, torch_compat.HandlesGradScaler)
     scaler.scale(weight.sum()).backward()
     scaler.step(optimizer)
-    assert weight.grad == 8 and optimizer.grad_norm == 1
+    assert weight.grad == 1 and optimizer.grad_norm == 1
 
 
 def test_a_scheduler_may_step_first():

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from .._backends.protocol import Scalar
 from .._core import atomic, checks, distributed
+from .._core.fixed import FixedSettings
 from ._window import Window, check_loss
 
 
-class GradAccumulator:
+class GradAccumulator(FixedSettings):
     """Averages the gradients of several micro-batches, in one flat float32 buffer for each device.
 
     A window is `steps` micro-batches. At its end, `flush()` sets
@@ -41,6 +42,8 @@ class GradAccumulator:
         >>> p.grad.item()
         7.0
     """
+
+    _fixed = ("parameters", "process_group", "backend")
 
     def __init__(
         self,

@@ -57,7 +57,8 @@ class FlatBuffer:
             else _PlainLayout([m.numel() for m in models])
         )
         size = self._layout.size
-        flat = like.new_empty(size + spare)
+        with torch.inference_mode(False):  # Later windows write to it.
+            flat = like.new_empty(size + spare)
         self.flat, self.tail = extension.prefer_huge_pages(flat), flat[size:]
         self.slots = [
             flat.as_strided(m.shape, m.stride(), at) for m, at in zip(models, self._layout.offsets, strict=True)

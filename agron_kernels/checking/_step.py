@@ -24,6 +24,7 @@ from ._call import FLOAT32, Call, rounding, widened
 from ._lists import adjusted_piece, alone, compare_blend, entries, flat, is_skipped, spans
 
 _GRADIENT_ERROR = 8 * FLOAT32.eps
+_FLUSHED = 1e-32  # A kernel may flush a denormal to 0, so that Lion sees no sign where float64 does.
 _LARGEST_GRADIENT = 1e18  # The square of a larger one can overflow in float32.
 
 Tensors = dict[str, Tensor]
@@ -75,7 +76,7 @@ class _Piece:
         names = [name for name in before if name.startswith("slot")]
         self.old_slots = {name: _slot(before, name, span).double() for name in names}
         first = self.old_slots[names[0]].abs().nan_to_num(0.0, 0.0) if names else 0.0
-        error = _GRADIENT_ERROR * (grad.abs() + first) + noise_error
+        error = _GRADIENT_ERROR * (grad.abs() + first) + noise_error + _FLUSHED
         self._grads = torch.stack([grad, grad + error, grad - error])
         self.master = self.old_master.repeat(3, 1)
         self.slots = {name: old.repeat(3, 1) for name, old in self.old_slots.items()}

@@ -36,11 +36,10 @@ def _source(grads: Column, std: Scalar, generator: torch.Generator | NoiseStream
         return None
     if isinstance(generator, NoiseStream):
         return generator
-    eager = not torch.compiler.is_compiling()
-    if eager and generator is None and distributed.world_size() > 1 and not distributed.any_dtensor(grads):
-        checks.warn_once(
-            "gradient noise without a generator follows each rank's own seed, so replicas drift apart unless "
-            "the seeds are equal; pass a generator that is seeded alike on all ranks"
+    if generator is None and distributed.world_size() > 1 and not distributed.any_dtensor(grads):
+        raise ValueError(
+            "with several ranks, gradient noise needs a generator that is seeded alike on all of them; "
+            "each rank's own seed would make the replicas drift apart"
         )
     return fresh_key(generator, first.device)
 
@@ -112,7 +111,8 @@ def clip_grad_norm_(
         foreach: ignored, and accepted so that calls of PyTorch's function keep working.
         clip_value: also limit the magnitude of each element to this.
         noise_std: the standard deviation of the noise.
-        generator: one key is drawn from this for the call's noise, or else from torch's default generator.
+        generator: one key is drawn from this for the call's noise, or else from torch's default generator. With
+            several ranks and no DTensor, it is required: seed it alike on all replicas.
         backend: "triton", "native" or "reference". None chooses for each tensor.
 
     Example:
@@ -144,7 +144,8 @@ def add_grad_noise_(
     Args:
         parameters: a tensor or an iterable of tensors, whose `.grad` is used. One without a gradient is passed over.
         std: the standard deviation of the noise, as a number or a 0-d tensor.
-        generator: one key is drawn from this for the call's noise, or else from torch's default generator.
+        generator: one key is drawn from this for the call's noise, or else from torch's default generator. With
+            several ranks and no DTensor, it is required: seed it alike on all replicas.
         backend: "triton", "native" or "reference". None chooses for each tensor.
 
     Example:

@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import json
 import math
+import operator
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,21 +19,25 @@ from torch import Tensor
 
 from .._backends.protocol import widest_dtype
 from .._core import checks
+from .._core.fixed import FixedSettings
 
-_STATE_VERSION = 1
+_WARMUP_RATE = 0.2  # A level then forgets its start within the warm-up, whatever the first gradient was.
+_LEAST_EXCESS = 0.6  # A level falls slowly, so that tiny norms between the usual ones do not drag it down.
+_LARGEST_EXCESS = 1e30
 
 
-class SpikeSkip:
+class SpikeSkip(FixedSettings):
     """Skips a step whose gradient norm stands out from the recent ones. Give it to an optimizer as `skip`.
 
-        skip if norm > mean + sigmas * std        of the last `window` finite norms before this one
+        skip if norm > mean + sigmas * std        of the last `window` norms before this one
 
-    It skips nothing until it has seen `window // 2` norms. A skipped norm enters the window too, so a lasting change
-    is accepted after a few steps. `std` is the sample standard deviation.
+    `std` is the sample standard deviation. So that one spike cannot hide the next, the largest sixteenth of the window
+    counts as at most twice the largest of the rest. Skipped norms enter the window too, so a lasting rise is accepted
+    once it fills more than that sixteenth. Nothing is skipped until the window is half full.
 
     Args:
         sigmas: how many standard deviations above the mean a spike begins.
-        window: how many norms it remembers, at least 4.
+        window: how many norms it remembers, at least 4. A norm that is 0 or not finite is not remembered.
 
     Example:
         >>> skip = ak.SpikeSkip(window=4)
@@ -39,43 +45,50 @@ class SpikeSkip:
         [False, False, False, True]
     """
 
+    _fixed = ("sigmas", "window")
+
     def __init__(self, sigmas: float = 6.0, window: int = 128) -> None:
         self._sigmas = checks.number("sigmas", sigmas, checks.POSITIVE)
         self._norms = _vector([math.nan] * checks.integer("window", window, 4))  # the newest last; NaN is no norm yet
 
     def __call__(self, norm: Tensor) -> Tensor:
-        """Whether this 0-d norm is a spike, as a 0-d boolean. One that is not finite is none, and is not remembered."""
+        """Whether this 0-d norm is a spike, as a 0-d boolean. One that is not finite is none."""
         _check_norms("norm", norm, dimensions=0)
         self._norms = norms = _beside(norm, self._norms)
         norm, window = norm.detach().to(norms.dtype), len(norms)
-        is_finite, count = norm < math.inf, (norms == norms).sum()
-        gaps = norm - norms  # These are exactly 0 for a constant norm, which a rounded mean would not give.
+        counts, count = (norm > 0) & (norm < math.inf), (norms == norms).sum()
+        cap = 2 * norms.nan_to_num(0.0).topk(max(1, window // 16) + 1).values[-1]
+        gaps = norm - norms.minimum(cap)  # exactly 0 for a constant norm, which a rounded mean would not give
         lead = gaps.nansum() / count
         spread = ((gaps - lead).square().nansum() / (count - 1)).sqrt()
-        is_spike = is_finite & (count >= window // 2) & (lead > self._sigmas * spread)
-        torch.where(is_finite, torch.cat([norms[1:], norm[None]]), norms, out=norms)
+        is_spike = counts & (count >= window // 2) & (lead > self._sigmas * spread)
+        torch.where(counts, torch.cat([norms[1:], norm[None]]), norms, out=norms)
         return is_spike
 
     def state_dict(self) -> dict[str, Any]:
         """The remembered norms as JSON text, oldest first."""
         norms = [norm for norm in self._norms.tolist() if not math.isnan(norm)]
-        return {"version": _STATE_VERSION, "norms": json.dumps(norms)}
+        return {"version": 1, "norms": json.dumps(norms)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Load what `state_dict` returned, for any `window`."""
-        checks.state("SpikeSkip", state, _STATE_VERSION, ["norms"])
+        checks.state("SpikeSkip", state, 1, ["norms"])
         window = len(self._norms)
-        self._norms = _vector(([math.nan] * window + _saved_norms("norms", state["norms"]))[-window:])
+        self._norms = _vector(([math.nan] * window + _saved_numbers("norms", state["norms"]))[-window:])
 
 
-class AdaGC:
+class AdaGC(FixedSettings):
     """Clips each tensor's gradient to a little above its own usual norm. Give it to an optimizer as `clip`.
 
         factor = min(1, ratio * level / norm)
-        level = decay * level + (1 - decay) * factor * norm
+        level = level * max(norm / level, 0.6) ** (1 - decay)
 
-    During the warm-up nothing is clipped, and the level is the least norm so far. A gradient that is zero or missing
-    leaves the level alone. A tensor that has no level yet is not clipped, and takes its first norm.
+    The level is a moving average of the logarithm of the unclipped norm. At the defaults, a lone 100-fold spike lifts
+    it by 10%, and a lasting rise of any size is accepted within 400 steps. The paper's level averages the clipped
+    norms, from the least of the warm-up. That grows by 0.1% a step at most, and so stalls tensors that start at 0.
+
+    Each tensor has its own warm-up, which begins with its first gradient. It is not clipped then, and its level moves
+    with a `decay` of at most 0.8. A gradient that is zero or missing changes nothing.
 
     Args:
         ratio: how far above its level a norm may be, at least 1.
@@ -90,42 +103,118 @@ class AdaGC:
         tensor([1.0000, 0.2500])
     """
 
+    _fixed = ("ratio", "decay", "warmup_steps")
+
+    # The optimizer whose norms this gets, and the parameter of each level. Copies and pickles leave both out.
+    _optimizer: weakref.ref[torch.optim.Optimizer] | None = None
+    _tensors: list[Tensor] | None = None
+
     def __init__(self, ratio: float = 1.05, decay: float = 0.98, warmup_steps: int = 100) -> None:
         self._ratio = checks.number("ratio", ratio, checks.Interval(1.0, math.inf, "[)"))
         self._decay = checks.number("decay", decay, checks.UNIT)
         self._warmup_steps = checks.integer("warmup_steps", warmup_steps, 0)
-        self._levels = _vector([])  # 0 is no level yet
-        self._steps = _vector([0])
+        self._levels, self._steps = _vector([]), _vector([])  # both 0 before a tensor's first gradient
 
     def __call__(self, norms: Tensor) -> Tensor:
         """The factor for each of these norms. If any is not finite, all factors are 1 and the state stays."""
         _check_norms("norms", norms, dimensions=1)
+        self._follow_parameters()
+        if (known := len(self._levels)) > len(norms):
+            raise ValueError(f"this AdaGC has levels for {known} tensors, but got {len(norms)} norms")
+        if known < len(norms):
+            self._rearrange([*range(known), *[-1] * (len(norms) - known)], self._tensors)
         levels, steps = _beside(norms, self._levels), _beside(norms, self._steps)
-        if len(levels) > len(norms):
-            raise ValueError(f"this AdaGC has levels for {len(levels)} tensors, but got {len(norms)} norms")
-        if len(levels) < len(norms):  # parameters were added
-            levels = torch.cat([levels, levels.new_zeros(len(norms) - len(levels))])
-        self._levels, self._steps = levels, steps
+        vars(self).update(_levels=levels, _steps=steps)
 
-        sizes = norms.detach().to(levels.dtype)
-        is_finite, is_early = sizes.sum() < math.inf, steps < self._warmup_steps
-        counts, old = is_finite & (sizes > 0), torch.where(levels > 0, levels, sizes)
-        clipped = torch.minimum(sizes, self._ratio * old)
-        factors = torch.where(counts & ~is_early, clipped / sizes, 1)
-        new = torch.where(is_early, torch.minimum(old, sizes), clipped.lerp(old, self._decay))
-        torch.where(counts, new, levels, out=levels)
-        steps += is_finite
+        sizes, rate = norms.detach().to(levels.dtype), 1 - self._decay
+        counts, is_early = (sizes > 0) & (sizes.sum() < math.inf), steps < self._warmup_steps
+        old = torch.where(levels > 0, levels, sizes)
+        excess = sizes / old
+        factors = torch.where(counts > is_early, self._ratio / excess, 1).clamp(max=1)
+        excess = excess.clamp(_LEAST_EXCESS, _LARGEST_EXCESS)
+        growth = torch.where(is_early, excess ** max(rate, _WARMUP_RATE), excess**rate)
+        torch.where(counts, old * growth, levels, out=levels)
+        steps += counts
         return factors.to(norms.dtype)
 
     def state_dict(self) -> dict[str, Any]:
-        """The levels as JSON text, and the count of steps."""
-        return {"version": _STATE_VERSION, "levels": json.dumps(self._levels.tolist()), "steps": int(self._steps)}
+        """The levels as JSON text, and their counts of steps: one number if all agree, and in version 2 each."""
+        self._follow_parameters()
+        levels, steps = json.dumps(self._levels.tolist()), list(map(int, self._steps.tolist()))
+        if len(set(steps) - {0}) > 1:
+            return {"version": 2, "levels": levels, "steps": json.dumps(steps)}
+        return {"version": 1, "levels": levels, "steps": max(steps, default=0)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Load what `state_dict` returned."""
-        checks.state("AdaGC", state, _STATE_VERSION, ["levels", "steps"])
-        levels, steps = _saved_norms("levels", state["levels"]), checks.integer("steps", state["steps"], 0)
-        self._levels, self._steps = _vector(levels), _vector([steps])
+        checks.state("AdaGC", state, 2, ["levels", "steps"])
+        levels = _saved_numbers("levels", state["levels"])
+        if state.get("version") == 2:
+            steps = _saved_numbers("steps", state["steps"])
+        else:
+            steps = [checks.integer("steps", state["steps"], 0) * (level > 0) for level in levels]
+        if len(steps) != len(levels):
+            raise ValueError(f"this state of AdaGC has {len(levels)} levels, but {len(steps)} counts of steps")
+        vars(self).update(_levels=_vector(levels), _steps=_vector(steps), _tensors=self._parameters())
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._follow_parameters()
+        return {name: value for name, value in vars(self).items() if name not in ("_optimizer", "_tensors")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        with torch.inference_mode(False):  # A pickle may hold one count for all levels, and inference tensors.
+            self._levels, self._steps = self._levels.clone(), self._steps * (self._levels > 0)
+
+    def _parameters(self) -> list[Tensor] | None:
+        return _parameters_of(self._optimizer and self._optimizer())
+
+    def _follow_parameters(self) -> None:
+        """Keep each level with its tensor when parameters are added, removed or reordered."""
+        old, new = self._tensors, self._parameters()
+        if new is None or (old is not None and len(old) == len(new) and all(map(operator.is_, old, new))):
+            return
+        if old is not None and len(self._levels):
+            positions = dict(zip(map(id, old), range(len(self._levels)), strict=False))
+            self._rearrange([positions.get(id(p), -1) for p in new], new)
+        self._tensors = new
+
+    def _rearrange(self, positions: list[int], tensors: list[Tensor] | None) -> None:
+        """Take the state of each tensor from this old position. -1 starts afresh."""
+        with torch.inference_mode(False):
+            index = _beside(self._levels, _vector(positions)).long()
+            levels, steps = (torch.cat([t, t.new_zeros(1)])[index] for t in (self._levels, self._steps))
+        vars(self).update(_levels=levels, _steps=steps, _tensors=tensors)
+
+
+def has_history(guard: Any) -> bool:
+    """Whether this is one of the two guards above, and has seen a norm or loaded one."""
+    if isinstance(guard, SpikeSkip):
+        return not guard._norms.isnan().all()
+    return isinstance(guard, AdaGC) and bool(guard._steps.any())
+
+
+def attach(guard: Any, optimizer: torch.optim.Optimizer) -> None:
+    """Tell an `AdaGC` that its norms are those of this optimizer's parameters from now on."""
+    if isinstance(guard, AdaGC):
+        guard._follow_parameters()
+        guard._optimizer = weakref.ref(optimizer)
+        guard._follow_parameters()
+
+
+def require_attached(guard: Any, optimizer: torch.optim.Optimizer) -> None:
+    """Refuse an `AdaGC` that has since been given to an optimizer of other parameters, whose levels it now holds."""
+    if isinstance(guard, AdaGC) and not (guard._optimizer and guard._optimizer() is optimizer):
+        others = set(map(id, guard._parameters() or ()))
+        if others and others.isdisjoint(map(id, _parameters_of(optimizer) or ())):
+            raise ValueError("clip is one AdaGC for two optimizers; give each its own")
+        attach(guard, optimizer)
+
+
+def _parameters_of(optimizer: Any) -> list[Tensor] | None:
+    """None also for an optimizer that is still being built or unpickled."""
+    groups = getattr(optimizer, "param_groups", None)
+    return None if groups is None else [p for group in groups for p in group["params"]]
 
 
 def _vector(values: Sequence[float]) -> Tensor:
@@ -138,7 +227,8 @@ def _beside(norms: Tensor, state: Tensor) -> Tensor:
         return state
     if norms.is_cuda and torch.cuda.is_current_stream_capturing():
         raise RuntimeError("a CUDA graph would reset the state of skip or clip on every replay; take a step first")
-    return state.to(norms.device, widest_dtype(norms.device), non_blocking=state.is_cpu)
+    with torch.inference_mode(False):
+        return state.to(norms.device, widest_dtype(norms.device), non_blocking=state.is_cpu)
 
 
 def _check_norms(name: str, value: Any, dimensions: int) -> None:
@@ -149,7 +239,7 @@ def _check_norms(name: str, value: Any, dimensions: int) -> None:
         )
 
 
-def _saved_norms(name: str, text: Any) -> list[float]:
+def _saved_numbers(name: str, text: Any) -> list[float]:
     checks.instance(name, text, str)
     checks.instance(name, values := json.loads(text), list)
     return [checks.number(f"{name}[{i}]", value, checks.NON_NEGATIVE) for i, value in enumerate(values)]

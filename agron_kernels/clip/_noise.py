@@ -32,7 +32,8 @@ class NoiseStream:
 
     def __init__(self, generator: torch.Generator | None = None) -> None:
         self._key = int(fresh_key(generator, torch.device("cpu")))
-        self._count = torch.zeros((), dtype=torch.int64, device="cpu")
+        with torch.inference_mode(False):  # Later steps write to it.
+            self._count = torch.zeros((), dtype=torch.int64, device="cpu")
         self._agreed = False
 
     @property
@@ -54,11 +55,9 @@ class NoiseStream:
     def noise(self, std: Scalar, device: torch.device, starts: Sequence[int] | None = None) -> Noise:
         """This step's noise. Its `step` is the stream's own count, which a kernel may advance in place of `advance`."""
         self.agree()
-        if self._loaded and self._agreed:  # No collective can compare the streams: perhaps only this rank has loaded.
-            self._loaded = False
-            checks.warn("a noise stream was loaded in mid-run; unless every rank loaded the same one, replicas diverge")
         if self._count.device != device:
-            self._count = as_tensor(self._count, device, torch.int64)
+            with torch.inference_mode(False):
+                self._count = as_tensor(self._count, device, torch.int64)
         return Noise(std, self._key, self._count, 0, starts)
 
     def advance(self, stepped: Tensor | None = None) -> None:

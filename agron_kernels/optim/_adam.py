@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from ._frame import Averages, FusedOptimizer
 from ._rule import BETAS, LR, MEAN, MEAN_SQUARE, WEIGHT_DECAY, Choice, Group, Hyperparameter, Rule, Slot
 from ._stabilisers import Guard
 
+_DECOUPLED = "decoupled_weight_decay"
 _SLOTS = (MEAN, MEAN_SQUARE, Slot("max_exp_avg_sq", non_negative=True, optional=True))
 _SETTINGS: tuple[Hyperparameter | Choice, ...] = (LR, *BETAS, Hyperparameter("eps"), WEIGHT_DECAY, Choice("amsgrad"))
 
@@ -21,18 +22,24 @@ def _slots_for(group: Group, p: Tensor, kept: Collection[str]) -> tuple[Slot, ..
     return _SLOTS if group.get("amsgrad") or _SLOTS[2].key in kept else _SLOTS[:2]
 
 
+def _refuse_muons(group: Group) -> None:
+    if group.get("adam_eps") is not None:
+        raise ValueError("adam_eps is a setting of Muon, whose eps is not that of Adam")
+
+
 def _refuse_coupled_decay(group: Group) -> None:
+    _refuse_muons(group)
     decay = group.get("weight_decay")
-    if not group.get("decoupled_weight_decay", True) and (isinstance(decay, Tensor) or decay):
+    if not group.get(_DECOUPLED, True) and (isinstance(decay, Tensor) or decay):
         raise ValueError("these are settings of Adam, whose weight decay is not that of AdamW")
 
 
-_ADAM = Rule("adam", _SLOTS, (*_SETTINGS, Choice("decoupled_weight_decay")), _slots_for, shaping="amsgrad")
-_ADAM = _ADAM._replace(own_keys=("decoupled_weight_decay",))  # a state of our AdamW does not name it
+_ADAM = Rule("adam", _SLOTS, (*_SETTINGS, Choice(_DECOUPLED)), _slots_for, shaping="amsgrad")
+_ADAM = _ADAM._replace(own_keys=(_DECOUPLED,), switches={"adam_eps": None}, check_group=_refuse_muons)
 _ADAMW = _ADAM._replace(
     own_keys=(),
-    settings=(*_SETTINGS, Choice("decoupled_weight_decay", True, is_fixed=True)),
-    switches={"decoupled_weight_decay": True},
+    settings=(*_SETTINGS, Choice(_DECOUPLED, True, is_fixed=True)),
+    switches={_DECOUPLED: True, "adam_eps": None},
     check_group=_refuse_coupled_decay,
 )
 
@@ -48,8 +55,8 @@ class AdamW(FusedOptimizer, rule=_ADAMW):
         p = p - lr * weight_decay * p - lr * (m / (1 - beta1 ** t)) / (sqrt(v / (1 - beta2 ** t)) + eps)
 
     where `norm` is the 2-norm of the gradients of all groups together, and `factor` comes from `clip`. The gradients
-    are only read. If their norm is not finite, the step is skipped and changes nothing. A 16-bit parameter has a
-    residual in the state, which keeps what rounding would lose.
+    are only read, unless a `GradScaler` has left their unscaling to the step. If their norm is not finite, the step is
+    skipped and changes nothing. A 16-bit parameter has a residual in the state, which keeps what rounding would lose.
 
     Args:
         params: the parameters, or dictionaries of them with their own values of the arguments up to `maximize`, and
@@ -100,6 +107,11 @@ class AdamW(FusedOptimizer, rule=_ADAMW):
             params, defaults, max_norm, clip, skip, noise_std, ema, state_dtype, generator, backend, differentiable
         )
 
+    def _loaded_group(self, group: dict[str, Any], is_ours: bool) -> dict[str, Any]:
+        if isinstance(group.get(_DECOUPLED), Mapping):
+            del group[_DECOUPLED]
+        return group
+
 
 class Adam(FusedOptimizer, rule=_ADAM):
     """`torch.optim.Adam`, with all that `AdamW` adds. Its weight decay goes into the gradient, after clip and noise:
@@ -135,3 +147,8 @@ class Adam(FusedOptimizer, rule=_ADAM):
         super().__init__(
             params, defaults, max_norm, clip, skip, noise_std, ema, state_dtype, generator, backend, differentiable
         )
+
+    def _loaded_group(self, group: dict[str, Any], is_ours: bool) -> dict[str, Any]:
+        """This class always saves the key. Of ours, only those that decouple their decay may leave it out."""
+        is_decoupled = isinstance(group[_DECOUPLED], Mapping) if _DECOUPLED in group else is_ours
+        return group | {_DECOUPLED: True} if is_decoupled else group

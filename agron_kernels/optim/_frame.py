@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
+import math
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from .._backends.protocol import Scalar
+from .._backends.protocol import Adjustment, Scalar
 from .._core import atomic, checks, dispatch, distributed, snapshot, torch_compat
 from .._core.scalars import widen
-from ..clip._gradients import Norms, is_finite
+from .._core.tensor_lists import gradients_of
+from ..clip._gradients import Gradients, Norms, is_finite
+from ..clip._guards import attach, require_attached
 from ..ema import EMA
 from ..ema._ema import require_beside_model
 from . import _saving, _storage
 from ._columns import Columns
-from ._guarding import plan_guard_loads, saved_guards
+from ._guarding import GuardOwner, plan_guard_loads, saved_guards
 from ._handover import StepInput, handed_to
-from ._hyperparameters import Reader
+from ._hyperparameters import Reader, drop_step_options, refuse_differentiable
 from ._parameters import Parameters
 from ._rule import Rule
+from ._skips import SkipWatch
 from ._stabilisers import Guard, NoiseOwner, Stabilisers, noise_stream_of
 from ._step import Setup, no_norms, take_step
 
@@ -29,12 +34,12 @@ Averages = EMA | Sequence[EMA] | None
 
 # The first values of the attributes that a pickle may lack. They are not class attributes, because a wrapper such as
 # Lightning's inherits from the optimizer's class, and forwards only what it does not find there.
-_FIRST_VALUES = {"_has_stepped": False} | dict.fromkeys(
+_FIRST_VALUES: dict[str, Any] = {"_has_stepped": False, "_waiting": {}} | dict.fromkeys(
     ("clip", "skip", "grad_norms", "_gate", "_columns", "_filled_for", "_partition", "_loading", "_stream")
 )
 
 
-class FusedOptimizer(torch.optim.Optimizer, NoiseOwner, torch_compat.HandlesGradScaler):
+class FusedOptimizer(GuardOwner, torch.optim.Optimizer, NoiseOwner, torch_compat.HandlesGradScaler):
     """Unscaling, overflow check, spike guards, clip, noise, update and EMA in two passes, with no host sync.
 
     Declare an optimizer as `class Name(FusedOptimizer, rule=Rule(...))`.
@@ -42,7 +47,9 @@ class FusedOptimizer(torch.optim.Optimizer, NoiseOwner, torch_compat.HandlesGrad
 
     _rule: ClassVar[Rule]
     _reader: ClassVar[Reader]
+    _fixed = ("state_dtype", "generator", "backend")
 
+    clip: Guard | None
     grad_norm: Tensor
     grad_norms: Tensor
     _gate: Tensor | None  # where a guard was consulted in the last step: finite unless that was skipped
@@ -51,6 +58,8 @@ class FusedOptimizer(torch.optim.Optimizer, NoiseOwner, torch_compat.HandlesGrad
     _has_stepped: bool  # since a group was last added
     _partition: Any
     _loading: object
+    _itself: weakref.ref[FusedOptimizer]  # Through a wrapper, this still leads to the optimizer that steps.
+    _watch: SkipWatch
 
     def __init_subclass__(cls, rule: Rule | None = None, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -62,10 +71,9 @@ class FusedOptimizer(torch.optim.Optimizer, NoiseOwner, torch_compat.HandlesGrad
         max_norm: Scalar | None, clip: Guard | None, skip: Guard | None, noise_std: Scalar, ema: Averages,
         state_dtype: str, generator: torch.Generator | None, backend: str | None, differentiable: bool = False,
     ) -> None:  # fmt: skip
-        if differentiable:
-            raise ValueError("differentiable=True is not supported: autograd cannot see inside the fused step")
-        vars(self).update(_FIRST_VALUES)
-        self.max_norm, self.clip, self.skip, self.noise_std, self.ema = max_norm, clip, skip, noise_std, ema
+        refuse_differentiable(differentiable)
+        vars(self).update(_FIRST_VALUES, _itself=weakref.ref(self), _watch=SkipWatch(), clip=clip)
+        self.max_norm, self.skip, self.noise_std, self.ema = max_norm, skip, noise_std, ema
         self._generator, self._backend = generator, backend
         self._partition = torch_compat.group_of_constructing_zero_optimizer()
         self._check_partition(stabilisers := Stabilisers.of(self))
@@ -75,8 +83,16 @@ class FusedOptimizer(torch.optim.Optimizer, NoiseOwner, torch_compat.HandlesGrad
         super().__init__(params, defaults if state_dtype == "float32" else defaults | {"state_dtype": state_dtype})
         for average in stabilisers.ema:
             require_beside_model(average)
+        attach(clip, self)
         _saving.note_helpers(self.param_groups, noise_stream_of(self), saved_guards(self))
         record(self, no_norms(Parameters.of(self.param_groups)))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A setting that is assigned to a wrapper which inherits from this class, as Lightning's does, is passed on."""
+        if name in Stabilisers._fields and (stepping := self._guarded_optimizer()) is not self:
+            setattr(stepping, name, value)
+        else:
+            super().__setattr__(name, value)
 
     @property  # type: ignore[override]
     def state(self) -> Any:
@@ -131,11 +147,12 @@ class FusedOptimizer(torch.optim.Optimizer, NoiseOwner, torch_compat.HandlesGrad
 
     @torch_compat.never_compiled  # It is fused already, and a graph would not see what its kernels write.
     def _fused_step(self) -> None:
-        given = handed_to(self)
+        given = handed = handed_to(self)
+        grad_scale = None if handed else getattr(self, "grad_scale", None)
         if given is None:
-            grad_scale = getattr(self, "grad_scale", None)
             scale = 1.0 if grad_scale is None else 1 / widen(grad_scale.reshape(()))
             given = StepInput(None, scale, Stabilisers.of(self), noise_stream_of(self))
+        require_attached(given.stabilisers.clip, self)
         self._check_partition(given.stabilisers)
 
         groups, columns = self.param_groups, self._columns
@@ -148,15 +165,33 @@ class FusedOptimizer(torch.optim.Optimizer, NoiseOwner, torch_compat.HandlesGrad
         found_inf = getattr(self, "found_inf", None)
         ranks = self._partition, getattr(self, "process_group", None)
         setup = Setup(self._rule, columns, groups, self.state, settings, self._backend, found_inf, *ranks)
+        scaled = None if grad_scale is None else Gradients(gradients_of(parameters.tensors), self._backend, write=True)
         self._has_stepped, self._filled_for = True, None
         norms, gate = take_step(setup, given)
         record(self, norms, gate if given.stabilisers.is_guarded else None)
+        if scaled is not None:  # `GradScaler.step` leaves `.grad` unscaled. That comes last, as it rounds float16.
+            scaled.adjust_(Adjustment(None, math.inf, given.scale))
+        if handed is None and gate is not None:
+            self._watch.note(gate, norms.each, self._name_at)
 
     def state_dict(self) -> dict[str, Any]:
         """The state in PyTorch's layout, with a "version". The first group also holds the noise, `skip` and `clip`."""
         self._drop_unused_state(Parameters.of(self.param_groups))
-        _saving.note_helpers(self.param_groups, self._stream, saved_guards(self))
-        return {"version": _saving.version_of(self.param_groups), **_saving.with_byte_pairs(super().state_dict())}
+        # This is the first post-hook, so that a user's own see the state as it is saved, and have the last word.
+        with self.register_state_dict_post_hook(_finish_saving, prepend=True):
+            return super().state_dict()
+
+    def _saved_form(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """What `state_dict` returns for PyTorch's packed state. It must not change the live state's dictionaries."""
+        guards = saved_guards(self)
+        for groups in (self.param_groups, saved["param_groups"]):
+            _saving.note_helpers(groups, self._stream, guards)
+        states = {index: _saving.as_saved(state) for index, state in saved["state"].items()}
+        return {"version": _saving.version_of(self.param_groups), **saved, "state": states}
+
+    def _loaded_group(self, group: dict[str, Any], is_ours: bool) -> dict[str, Any]:
+        """Undoes what `_saved_form` does to a group. `is_ours` tells whether this package wrote the state."""
+        return group
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a state of this class or of PyTorch's class of the same name, or raise with nothing changed."""
@@ -168,14 +203,15 @@ class FusedOptimizer(torch.optim.Optimizer, NoiseOwner, torch_compat.HandlesGrad
         def convert(_: Any, saved: dict[str, Any]) -> dict[str, Any] | None:
             if self._loading is not token:
                 return None
-            return _saving.Loader(self, self._rule, self._check_group).converted(saved, self._stream)
+            loader = _saving.Loader(self, self._rule, self._check_group, self._loaded_group)
+            return loader.converted(saved, self._stream)
 
         with self.register_load_state_dict_pre_hook(convert):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
         public = ("max_norm", "clip", "skip", "noise_std", "ema", "grad_norm", "grad_norms")
-        own = (*public, "_gate", "_generator", "_backend", "_stream")
+        own = (*public, "_gate", "_generator", "_backend", "_stream", "_waiting")
         return super().__getstate__() | {name: getattr(self, name) for name in own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -185,18 +221,33 @@ class FusedOptimizer(torch.optim.Optimizer, NoiseOwner, torch_compat.HandlesGrad
         state = {name: value for name, value in _FIRST_VALUES.items() if not hasattr(self, name)} | state
         if "grad_norms" in state and state["grad_norms"] is None:
             state["grad_norms"] = no_norms(Parameters.of(state["param_groups"])).each
+        if not hasattr(self, "_itself"):
+            drop_step_options(state["param_groups"])
+            state |= {"_itself": weakref.ref(self), "_watch": SkipWatch()}
         assign = super().__setstate__
 
         def commit() -> None:
             assign(state if stream is None else state | {"_stream": stream})
+            attach(self.clip, self._guarded_optimizer())
             for load in guard_loads:
                 load()
 
         atomic.commit(commit)
 
+    def _guarded_optimizer(self) -> Any:
+        return self._itself() if hasattr(self, "_itself") else self
+
     def _options(self) -> dict[str, Any]:
+        """What `ZeroRedundancyOptimizer` has passed to the constructor. It also writes all of that into each group."""
+        if self._partition is None:
+            return {}
         own = {name: getattr(self, name) for name in Stabilisers._fields}
         return own | {"generator": self._generator, "backend": self._backend}
+
+    def _name_at(self, position: int) -> str:
+        names = [name for group in self.param_groups for name in group.get("param_names", ())]
+        parameters = Parameters.of(self.param_groups)
+        return names[position] if len(names) == len(parameters.tensors) else parameters.label(position)
 
     def _check_group(self, group: Mapping[str, Any]) -> None:
         self._reader.checked(group, self._options())
@@ -234,6 +285,11 @@ class FusedOptimizer(torch.optim.Optimizer, NoiseOwner, torch_compat.HandlesGrad
                 del state[p]
 
 
+def _finish_saving(optimizer: Any, saved: dict[str, Any]) -> dict[str, Any]:
+    """An interrupt can leave this hook registered, so it must be harmless the second time."""
+    return saved if "version" in saved else optimizer._saved_form(saved)
+
+
 def record(optimizer: FusedOptimizer, norms: Norms, gate: Tensor | None = None) -> None:
     """Note what a step has measured."""
-    (optimizer.grad_norm, optimizer.grad_norms), optimizer._gate = norms, gate
+    vars(optimizer._guarded_optimizer()).update(grad_norm=norms.total, grad_norms=norms.each, _gate=gate)

@@ -15,9 +15,11 @@ from torch import Tensor
 from .._backends.protocol import Adjustment, Noise, Scalar
 from .._backends.reference.lists import clip_coefficient
 from .._core import checks
+from .._core.fixed import FixedSettings
 from .._core.scalars import place
 from ..clip._gradients import Norms, is_finite
-from ._stabilisers import Stabilisers
+from ..clip._guards import attach, has_history
+from ._stabilisers import Stabilisers, check_guard
 
 STATE_KEYS = {"skip": "skip_state", "clip": "clip_state"}
 
@@ -57,17 +59,49 @@ def _factors(returned: Any, norms: Tensor) -> Tensor:
     return torch.where(norms > 0, returned, torch.ones_like(norms)).float()
 
 
+class GuardOwner(FixedSettings):
+    """A base for classes with a `skip` and a `clip`. A loaded state of either waits until that guard is assigned."""
+
+    _waiting: dict[str, Any]  # by the key in a saved state
+
+    def _guarded_optimizer(self) -> Any:
+        raise NotImplementedError
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in STATE_KEYS and (key := STATE_KEYS[name]) in (waiting := getattr(self, "_waiting", {})):
+            check_guard(name, value)
+            if hasattr(value, "load_state_dict") and not has_history(value):
+                try:
+                    copy.deepcopy(value).load_state_dict(waiting[key])
+                except (ValueError, TypeError, KeyError) as error:
+                    raise ValueError(
+                        f"the loaded state is another {name}'s; to drop it, first set {name} = None"
+                    ) from error
+                attach(value, self._guarded_optimizer())
+                value.load_state_dict(waiting[key])
+            self._waiting = {other: state for other, state in waiting.items() if other != key}
+        super().__setattr__(name, value)
+        if name == "clip":
+            attach(value, self._guarded_optimizer())
+
+
 def saved_guards(owner: Any) -> dict[str, Any]:
-    """The states of `owner.skip` and `owner.clip`, for those that have one."""
+    """The states of `owner.skip` and `owner.clip`, for those that have one, and any that waits for its guard."""
     guards = {key: getattr(owner, name) for name, key in STATE_KEYS.items()}
-    return {key: copy.deepcopy(guard.state_dict()) for key, guard in guards.items() if hasattr(guard, "state_dict")}
+    states = {key: guard.state_dict() for key, guard in guards.items() if hasattr(guard, "state_dict")}
+    return copy.deepcopy(owner._waiting | states)
 
 
-def plan_guard_loads(owner: Any, saved: Mapping[str, Any]) -> list[Callable[[], None]]:
+def plan_guard_loads(owner: Any, saved: Mapping[str, Any]) -> list[Callable[[], object]]:
     """Try the saved states on copies of the guards, and return the functions that load them."""
-    loads: list[Callable[[], None]] = []
+    loads: list[Callable[[], object]] = []
+    waiting = {}
     for name, key in STATE_KEYS.items():
-        if key in saved and hasattr(guard := getattr(owner, name), "load_state_dict"):
+        if key in saved and (guard := getattr(owner, name)) is None:
+            waiting[key] = copy.deepcopy(saved[key])
+        elif key in saved and hasattr(guard, "load_state_dict"):
             copy.deepcopy(guard).load_state_dict(saved[key])
             loads.append(functools.partial(guard.load_state_dict, saved[key]))
+    if waiting:
+        loads.append(functools.partial(setattr, owner, "_waiting", owner._waiting | waiting))
     return loads

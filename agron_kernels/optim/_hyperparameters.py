@@ -35,11 +35,11 @@ class Reader:
         self._shaping = None if rule.shaping is None else self._names.index(rule.shaping)
         self._fast = None
         if extension.module is not None:
-            switches = {**rule.switches, **dict.fromkeys(_WHOLE_STEP_OPTIONS, object())}
+            switches = {**rule.switches, **dict.fromkeys(_WHOLE_STEP_OPTIONS, object()), "differentiable": False}
             self._fast = extension.module.GroupReader(list(map(_field, self._settings)), switches)
 
     def read(self, groups: list[dict[str, Any]], group_of: bytes, options: Callable[[], Group]) -> GroupSettings:
-        """`options` gives the optimizer's own value of each of the `_WHOLE_STEP_OPTIONS`."""
+        """`options` gives those of the `_WHOLE_STEP_OPTIONS` that a group may repeat, with their values."""
         width = len(self._names)
         if self._fast is not None and isinstance(groups, list):
             values, unread = self._fast.read(groups)
@@ -55,9 +55,12 @@ class Reader:
     def checked(self, group: Group, options: Group) -> Sequence[Scalar]:
         """The settings of one group, in the kernels' order."""
         self._rule.check_group(group)
-        for key, own in options.items():
-            if key in group and group[key] is not own and (torch.is_tensor(own) or group[key] != own):
-                checks.warn_once(f"{key} has no effect in a parameter group; it is one setting for the whole optimizer")
+        for key in filter(group.__contains__, _WHOLE_STEP_OPTIONS):
+            if key not in options or not _is_same(group[key], options[key]):
+                raise ValueError(
+                    f"{key} is one setting for the whole optimizer; pass it there, not in a parameter group"
+                )
+        refuse_differentiable(group.get("differentiable"))
         return [_chosen(s, group) if isinstance(s, Choice) else _checked(s, group) for s in self._settings]
 
     def shaping(self, settings: GroupSettings) -> bytes:
@@ -67,6 +70,24 @@ class Reader:
         return (
             state_dtypes if self._shaping is None else state_dtypes + bytes(map(bool, values[self._shaping :: width]))
         )
+
+
+def refuse_differentiable(differentiable: Any) -> None:
+    if differentiable:
+        raise ValueError("differentiable=True is not supported: autograd cannot see inside the fused step")
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    return a is b or (not torch.is_tensor(a) and not torch.is_tensor(b) and a == b)
+
+
+def drop_step_options(groups: Sequence[dict[str, Any]]) -> None:
+    """Remove from stored groups what only the constructor decides, and what `Reader` would therefore refuse."""
+    for group in groups:
+        for key in _WHOLE_STEP_OPTIONS:
+            group.pop(key, None)
+        if "differentiable" in group:
+            group["differentiable"] = False
 
 
 def placed(settings: GroupSettings, device: torch.device) -> GroupSettings:

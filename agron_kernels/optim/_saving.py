@@ -1,7 +1,7 @@
 """The saved form of a fused optimizer: PyTorch's layout with a version, and its helpers' states in the first group.
 
-The helpers are the noise stream, `skip` and `clip`. Version 2 adds compact state and the last two. A state that has
-none of those is written as version 1, so that earlier releases read it.
+The helpers are the noise stream, `skip` and `clip`. Version 2 adds compact state and the last two, and version 3 some
+settings of LAMB and Muon. A state has the least version that holds it, so that earlier releases read what they can.
 """
 
 from __future__ import annotations
@@ -16,13 +16,14 @@ from torch import Tensor
 from .._core import checks, distributed, memory
 from ..clip._noise import NoiseStream
 from . import _storage
-from ._forms import Form, State, all_keys, scales_key
+from ._forms import Form, State, all_keys, scales_key, slots_in
 from ._guarding import STATE_KEYS, plan_guard_loads, saved_guards
+from ._hyperparameters import drop_step_options
 from ._rule import Group, Rule
 
-VERSION = 2
+VERSION = 3
 
-_WORDS = "residual_int16"
+_WORDS, _MOMENTUM = "residual_int16", "momentum_buffer"
 _HELPERS = "_loaded_helpers"  # the key under which `Helpers` pass through PyTorch's `load_state_dict`
 
 
@@ -49,24 +50,45 @@ def take_helpers(groups: Sequence[dict[str, Any]]) -> Helpers:
 
 
 def version_of(groups: Sequence[Group]) -> int:
-    return VERSION if any(key in group for group in groups for key in ("state_dtype", *STATE_KEYS.values())) else 1
+    if any(g.get("always_adapt") is False or g.get("flatten") is False or g.get("split") for g in groups):
+        return 3
+    return 2 if any(key in group for group in groups for key in ("state_dtype", *STATE_KEYS.values())) else 1
 
 
-def with_byte_pairs(saved: dict[str, Any]) -> dict[str, Any]:
-    """A state dict in which each int16 residual is viewed as int8, with a last dimension of 2.
+def remark(text: str) -> dict[str, Any]:
+    """A value for a key that only PyTorch's optimizers need to find in a saved state. It counts as true.
 
-    Neither NCCL nor gloo can send int16, and a checkpoint may have to gather its tensors.
+    A distributed checkpoint must have every leaf of the state into which it is loaded, and those on disk lack the key.
+    A nest of dictionaries has no leaf.
     """
-    states = dict(saved["state"])
-    for index, state in states.items():
-        whole: Any = state.get(_WORDS) if isinstance(state, Mapping) else None
-        if getattr(whole, "dtype", None) is torch.int16:
-            pairs = distributed.local(whole).unsqueeze(-1).view(torch.int8)
-            states[index] = {**state, _WORDS: distributed.like(whole, pairs, shape=torch.Size((*whole.shape, 2)))}
-    return saved | {"state": states}
+    return {text: {}}
 
 
-def _without_byte_pairs(name: str, state: State, p: Tensor) -> State:
+def as_saved(state: Any) -> Any:
+    """The saved form of one parameter's state, which shares its tensors.
+
+    An int16 residual is viewed as int8, with a last dimension of 2: a checkpoint may have to gather its tensors, and
+    neither NCCL nor gloo can send int16. PyTorch's SGD and Muon would take a missing buffer for a momentum of 0, so
+    an 8-bit one leaves something in its place on which their step raises.
+    """
+    if not isinstance(state, Mapping):
+        return state
+    whole: Any = state.get(_WORDS)
+    if getattr(whole, "dtype", None) is torch.int16:
+        pairs = distributed.local(whole).unsqueeze(-1).view(torch.int8)
+        state = {**state, _WORDS: distributed.like(whole, pairs, shape=torch.Size((*whole.shape, 2)))}
+    if f"{_MOMENTUM}_codes" in state:
+        state = {
+            _MOMENTUM: remark('in 8 bits; to convert it, load it into agron_kernels with state_dtype="float32"'),
+            **state,
+        }
+    return state
+
+
+def as_live(name: str, state: State, p: Tensor) -> State:
+    """Undoes `as_saved`. A state that needs no change is returned itself."""
+    if f"{_MOMENTUM}_codes" in state and isinstance(state.get(_MOMENTUM), Mapping):
+        state = {key: value for key, value in state.items() if key != _MOMENTUM}
     whole: Any = state.get(_WORDS)
     if getattr(whole, "dtype", None) is not torch.int8 or whole.shape[-1:] != (2,):
         return state
@@ -83,6 +105,7 @@ class Loader(NamedTuple):
     optimizer: Any
     rule: Rule
     check_group: Callable[[Group], None]
+    loaded_group: Callable[[dict[str, Any], bool], dict[str, Any]]
 
     @property
     def owner(self) -> str:
@@ -97,7 +120,7 @@ class Loader(NamedTuple):
         checks.state(self.owner, saved, VERSION, ("state", "param_groups"))
         checks.instance('the saved "state"', saved["state"], Mapping)
         own_groups = self.optimizer.param_groups
-        groups = self._checked_groups(saved["param_groups"], own_groups)
+        groups = self._checked_groups(saved["param_groups"], own_groups, is_ours="version" in saved)
         key, count = groups[0].pop("noise_key", None), groups[0].pop("noise_count", 0)
         if key is not None:
             stream = NoiseStream.from_state({"key": key, "count": count}, replacing=stream)
@@ -108,15 +131,17 @@ class Loader(NamedTuple):
                 name = own["param_names"][i] if "param_names" in own else f"param_groups[{k}]['params'][{i}]"
                 state = saved["state"].get(index, {})
                 checks.instance(f"the saved state of {name}", state, Mapping)
-                if state := _without_byte_pairs(name, state, p):
+                if state := as_live(name, state, p):
                     self._check_state(name, state, group, p)
+                    if self.rule.shaping not in saved["param_groups"][k]:
+                        self._check_all_kept(name, state, group, p)
                 if state or needs_state(p):
                     found.append((group, p, state))
         made: dict[Any, Any] = {p: self._made_for(group, p, state) for group, p, state in found}
         indices = {index for group in groups for index in group["params"]}
         made |= {key: value for key, value in saved["state"].items() if isinstance(key, str) and key not in indices}
 
-        guards = {key: groups[0].get(key, own) for key, own in saved_guards(self.optimizer).items()}
+        guards = saved_guards(self.optimizer) | {key: groups[0][key] for key in STATE_KEYS.values() if key in groups[0]}
         plan_guard_loads(self.optimizer, guards)  # raises for a state that a guard refuses
         note_helpers(groups, stream, guards)
         groups[0][_HELPERS] = Helpers(stream, guards)
@@ -125,12 +150,14 @@ class Loader(NamedTuple):
     def _made_for(self, group: Group, p: Tensor, saved: State) -> dict[str, Any]:
         """As in PyTorch, a tensor that a subclass has added to the state goes to the device of its parameter."""
         state = _storage.made_for(self.rule, group, p, saved)
+        if self.rule.slots[0].optional and _has_momentum(saved):  # PyTorch's SGD hands a count back as it got it.
+            state["step"].clamp_(min=1)
         for key, value in saved.items():
             if state.get(key) is value and isinstance(value, Tensor):
                 state[key] = value.to(p.device, copy=True)
         return state
 
-    def _checked_groups(self, saved: Any, own_groups: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    def _checked_groups(self, saved: Any, own_groups: Sequence[dict[str, Any]], is_ours: bool) -> list[dict[str, Any]]:
         checks.instance('the saved "param_groups"', saved, Sequence)
         for group in saved:
             checks.state(self.owner, group, VERSION, ["params"])
@@ -143,6 +170,8 @@ class Loader(NamedTuple):
             raise ValueError(f"the saved state has parameter groups of sizes {sizes[0]}, this optimizer of {sizes[1]}")
         groups = []
         for group, own in zip(saved, own_groups, strict=True):
+            group = self.loaded_group(dict(group), is_ours)
+            drop_step_options([group])
             merged = {key: own[key] for key in self.rule.own_keys if key in own} | dict(group)
             merged.pop("state_dtype", None)  # The state is converted to the form that this optimizer was given.
             groups.append(merged | {key: own[key] for key in ["state_dtype"] if key in own})
@@ -175,6 +204,21 @@ class Loader(NamedTuple):
                 _check_values(f"{key} of {name}", value, p, key in squares | scales, may_overflow=key in squares)
         shapes = {f"{key} of {name}": value.shape for key, value in parts.items() if key not in scales}
         checks.same_shapes("the saved state", dict.fromkeys(shapes, p.shape), shapes)
+
+    def _check_all_kept(self, name: str, state: State, group: Group, p: Tensor) -> None:
+        """Refuse moments that this optimizer's group, which decides where the saved one is silent, would throw away."""
+        kept, count = Form.of(self.rule, group, p, state).slots, state.get("step", 1)
+        unused = [slot.key for slot in slots_in(self.rule, state) if slot not in kept]
+        if unused and not getattr(count, "is_meta", False) and count != 0:
+            raise ValueError(
+                f"the saved state of {name} holds {unused[0]!r}, which it has no use for here; make the groups as they "
+                f"were, with the same {self.rule.shaping}"
+            )
+
+
+def _has_momentum(state: State) -> bool:
+    buffer = distributed.local(state.get(_MOMENTUM))
+    return isinstance(buffer, Tensor) and not buffer.is_meta and bool(buffer.any())
 
 
 def _check_tensor(what: str, value: Any, p: Tensor) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._backends.protocol import Scalar
+from .._core import distributed, torch_compat
 from .._core.checks import UNIT
 from ._frame import Averages, FusedOptimizer
 from ._rule import LR, WEIGHT_DECAY, Choice, Group, Hyperparameter, Rule, Slot
@@ -61,3 +62,19 @@ class SGD(FusedOptimizer, rule=Rule("sgd", _SLOTS, _SETTINGS, _slots_for, shapin
         super().__init__(
             params, defaults, max_norm, clip, skip, noise_std, ema, state_dtype, generator, backend, differentiable
         )
+
+    def _saved_form(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """The first step is not dampened, and PyTorch knows it by a buffer of None.
+
+        A distributed checkpoint needs a tensor to load into, so there the zeros stay.
+        """
+        saved = super()._saved_form(saved)
+        dampened = [index for group in saved["param_groups"] if group["dampening"] for index in group["params"]]
+        for index in dampened if not torch_compat.is_called_by_distributed_checkpoint() else ():
+            state = saved["state"].get(index, {})
+            count = state.get("step")
+            is_first = isinstance(count, Tensor) and not count.is_meta and count == 0
+            if is_first and "momentum_buffer" in state and not distributed.any_dtensor(state.values()):
+                rest = {key: value for key, value in state.items() if not key.startswith("momentum_buffer")}
+                saved["state"][index] = rest | {"momentum_buffer": None}
+        return saved

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -34,8 +34,8 @@ class Stabilisers(NamedTuple):
         max_norm = None if owner.max_norm is None else checks.scalar("max_norm", owner.max_norm, checks.POSITIVE_OR_INF)
         noise_std, clip, skip = checks.scalar("noise_std", owner.noise_std, checks.NON_NEGATIVE), owner.clip, owner.skip
         if clip is not None or skip is not None:
-            _check_guard("clip", clip, misplaced=SpikeSkip)
-            _check_guard("skip", skip, misplaced=AdaGC)
+            check_guard("clip", clip)
+            check_guard("skip", skip)
         return cls(max_norm, noise_std, driven_by(owner), clip, skip)
 
     @property
@@ -49,7 +49,8 @@ class Stabilisers(NamedTuple):
         return math.inf if self.max_norm is None else self.max_norm
 
 
-def _check_guard(name: str, guard: Any, misplaced: type) -> None:
+def check_guard(name: str, guard: Any) -> None:
+    misplaced = SpikeSkip if name == "clip" else AdaGC
     if guard is not None and (not callable(guard) or isinstance(guard, type | misplaced)):
         example = "AdaGC()" if name == "clip" else "SpikeSkip()"
         raise TypeError(f"{name} must be a function of gradient norms, such as ak.{example}, got {guard!r}")
@@ -73,3 +74,11 @@ def noise_stream_of(owner: NoiseOwner) -> NoiseStream | None:
     if owner._stream is None:
         owner._stream = NoiseStream(owner._generator)
     return owner._stream
+
+
+def refuse_stray_generator(owners: Sequence[Any]) -> None:
+    """The key of the noise comes from the generator of whichever of these has the `noise_std`."""
+    given = [owner._generator for owner in owners if isinstance(owner, NoiseOwner) and owner._generator is not None]
+    for owner in owners if given else ():
+        if isinstance(owner, NoiseOwner) and owner._generator is None and not checks.is_zero(owner.noise_std):
+            raise ValueError(f"generator must be given where noise_std is set, which is the {type(owner).__name__}")

@@ -6,19 +6,35 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._core import checks
 from ..accumulate._window import check_loss
+from ..loss_scale import LossScale
 
 
-def check_parts(optimizer: Any, scheduler: Any, loss_fn: Any) -> None:
-    checks.instance("optimizer", optimizer, torch.optim.Optimizer)
-    if isinstance(optimizer, torch.optim.LBFGS):
-        raise TypeError("optimizer must step without a closure, which LBFGS does not")
-    checks.scheduler(scheduler)
-    if loss_fn is not None and not callable(loss_fn):
-        raise TypeError(f"loss_fn must be callable, got {type(loss_fn).__name__}")
+def checked_part(name: str, value: Any) -> Any:
+    """The value for one of `TrainStep`'s attributes, from its constructor or from a later assignment."""
+    if name == "model":
+        checks.instance(name, value, nn.Module)
+    elif name == "optimizer":
+        checks.instance(name, value, torch.optim.Optimizer)
+        if isinstance(value, torch.optim.LBFGS):
+            raise TypeError("optimizer must step without a closure, which LBFGS does not")
+    elif name == "scheduler":
+        checks.scheduler(value)
+    elif name == "loss_scale" and value is not None and not isinstance(value, LossScale):
+        return checks.number(name, value, checks.POSITIVE)
+    return value
+
+
+def refuse_float16_gradients(parameters: Iterable[Tensor]) -> None:
+    """As `GradScaler` does. Rounding the unscaled gradients to float16 would lose what the scale has rescued."""
+    if any(p.requires_grad and (getattr(p, "grad_dtype", None) or p.dtype) is torch.float16 for p in parameters):
+        raise ValueError(
+            "loss_scale has no effect on float16 weights whose unscaled gradients must be written to .grad; use "
+            "float32 weights under autocast, or an optimizer of agron_kernels with no step pre-hook or overridden step"
+        )
 
 
 def checked_stages(stages: Any) -> frozenset[str]:

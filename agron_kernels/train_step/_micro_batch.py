@@ -14,12 +14,13 @@ from .._backends.reference.lists import clip_coefficient
 from .._core import checks
 from .._core.scalars import widen
 from ..accumulate._window import Window
-from ..clip._gradients import Gradients
+from ..clip._gradients import Gradients, Norms
 
 
 class Measured(NamedTuple):
     norm: Tensor  # of the micro-batch's unscaled gradient; not finite if it was dropped
     dropped: bool
+    each: Tensor  # the norm for each of the window's parameters
 
 
 def backward_unbuffered(window: Window, loss: Tensor, weight: Scalar, loss_scale: float) -> Scalar:
@@ -42,13 +43,13 @@ def backward_measured(
     """
     scale = loss_scale or 1.0
     weight = window.backward_whole(loss, weight, scale)
-    norm = _norm(window, 1 / scale, backend)
+    norm, each = _norms(window, 1 / scale, backend)
     if loss_scale is not None and not is_finite_on_host(bound := _bound_of_sums(window, norm, weight)):
         window.clear_gradients()
-        return Measured(bound, dropped=True)
+        return Measured(bound, True, each)
     clip = 1.0 if max_norm is None else _clip_or_nan(norm, max_norm)
     window.take(weight, _weighted(weight, clip / scale))
-    return Measured(norm, dropped=False)
+    return Measured(norm, False, each)
 
 
 def is_finite_on_host(norm: Tensor) -> bool:
@@ -56,11 +57,11 @@ def is_finite_on_host(norm: Tensor) -> bool:
     return math.isfinite(norm.item())
 
 
-def _norm(window: Window, unscale: float, backend: str | None) -> Tensor:
+def _norms(window: Window, unscale: float, backend: str | None) -> Norms:
     gradients = Gradients([p.grad for p in window.parameters], backend)
     if gradients.device is None:
-        return torch.zeros((), dtype=torch.float32, device=window.parameters[0].device)
-    return gradients.norm(2.0, unscale)
+        return Norms.of_nothing(len(window.parameters), window.parameters[0].device)
+    return gradients.norms(2.0, unscale)
 
 
 def _bound_of_sums(window: Window, norm: Tensor, weight: Scalar) -> Tensor:

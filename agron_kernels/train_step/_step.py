@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,25 +15,30 @@ from .._backends.protocol import Column, Scalar
 from .._core import atomic, checks, modules, torch_compat
 from ..accumulate import _ddp
 from ..accumulate._window import Window
+from ..clip._guards import attach, require_attached
 from ..clip._noise import NoiseStream
 from ..ema import EMA
 from ..ema._ema import update_as_driver
 from ..loss_scale import LossScale
 from ..optim._frame import Averages
-from ..optim._guarding import plan_guard_loads, saved_guards
+from ..optim._guarding import GuardOwner, plan_guard_loads, saved_guards
 from ..optim._handover import StepInput
-from ..optim._stabilisers import Guard, NoiseOwner, Stabilisers, noise_stream_of
+from ..optim._muon import share_among_replicas
+from ..optim._skips import SkipWatch
+from ..optim._stabilisers import Guard, NoiseOwner, Stabilisers, noise_stream_of, refuse_stray_generator
 from . import _arguments, _micro_batch
+from ._buffers import BufferGuard
+from ._outsiders import Outsiders
 from ._result import StepResult
-from ._statistics import StatisticsGuard
 from ._steppers import Origin, stepper_for
 
 _STATE_VERSION = 2  # adds the states of `skip` and `clip`. Without those, version 1 is written
 _AFTER_STEP = frozenset({"scheduler", "ema"})
+_HELPERS = ("_stepper", "_buffers", "_outsiders", "_watch")
 _NO_STEP = StepResult(None, None, False, False)
 
 
-class TrainStep(NoiseOwner):
+class TrainStep(GuardOwner, NoiseOwner):
     """The whole training step. Each call runs the forward and the backward pass of one micro-batch.
 
     A window is `accumulate` micro-batches. Its last call runs the optimizer, the scheduler and the EMA, on
@@ -61,8 +67,7 @@ class TrainStep(NoiseOwner):
         backend: "triton", "native" or "reference". None chooses for each tensor.
 
     Attributes:
-        model, optimizer, scheduler, ema, loss_scale: as given.
-        max_norm, clip, skip, noise_std: as given. They may be changed between calls.
+        model, optimizer, scheduler, ema, loss_scale, max_norm, clip, skip, noise_std: may be changed between calls.
 
     Example:
         >>> model = nn.Linear(3, 2)
@@ -76,6 +81,7 @@ class TrainStep(NoiseOwner):
         True
     """
 
+    _fixed = ("loss_fn", "accumulate", "per_micro_batch", "generator", "backend")
     _stream: NoiseStream | None = None  # made when noise is first on
     clip: Guard | None = None  # Pickles of earlier releases lack these two.
     skip: Guard | None = None
@@ -98,22 +104,28 @@ class TrainStep(NoiseOwner):
         generator: torch.Generator | None = None,
         backend: str | None = None,
     ) -> None:
-        checks.instance("model", model, nn.Module)
         checks.instance("generator", generator, torch.Generator, optional=True)
-        _arguments.check_parts(optimizer, scheduler, loss_fn)
-        if loss_scale is not None and not isinstance(loss_scale, LossScale):
-            loss_scale = checks.number("loss_scale", loss_scale, checks.POSITIVE)
+        if loss_fn is not None and not callable(loss_fn):
+            raise TypeError(f"loss_fn must be callable, got {type(loss_fn).__name__}")
         self.model, self.optimizer, self.scheduler, self.loss_scale = model, optimizer, scheduler, loss_scale
-        self.max_norm, self.clip, self.skip, self.noise_std, self.ema = max_norm, clip, skip, noise_std, ema
+        self.max_norm, self.skip, self.noise_std, self.ema, self._waiting = max_norm, skip, noise_std, ema, {}
+        vars(self)["clip"] = clip  # It is attached only once nothing can raise.
         self._loss_fn, self._generator, self._backend = loss_fn, generator, backend
         self._per_micro_batch = _arguments.checked_stages(per_micro_batch)
         self._ddp = _ddp.find(model)
         group = None if self._ddp is None else self._ddp.process_group
         self._window = Window(self._parameters(), checks.integer("accumulate", accumulate, 1), group, backend)
-        self._has_run = False
         self._make_helpers()
         self._stabilisers()  # Bad settings raise now, not at the first call.
+        attach(clip, optimizer)
+        self._follow_optimizer()
         noise_stream_of(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        value = _arguments.checked_part(name, value)
+        if name == "model" and "_ddp" in vars(self) and _ddp.find(value) is not self._ddp:
+            raise ValueError("model must keep its DistributedDataParallel, or its lack of one; make a new TrainStep")
+        super().__setattr__(name, value)
 
     def __call__(self, /, *args: Any, batch_weight: Scalar = 1.0, **kwargs: Any) -> StepResult:
         """Run one micro-batch, and end the window if that fills it.
@@ -125,28 +137,16 @@ class TrainStep(NoiseOwner):
         If the forward pass raises, the window stays as it was. If the backward pass or the optimizer raises, the
         gradients of the whole window are dropped.
         """
-        self._follow_optimizer()
-        weight, stabilisers = self._window.checked_weight("batch_weight", batch_weight), self._stabilisers()
-        self._window.clear_gradients()
-        self._statistics.save(self.model)
+        weight, stabilisers = self._prepare(batch_weight)
         try:
             result = _ddp.unsynced(self._ddp, self._run, args, kwargs, weight, stabilisers)
         except BaseException:
-            self._statistics.restore_if_spoilt()
+            self._outsiders.finish(dropped=True)
+            self._buffers.restore_if_bad()
             raise
-        if not self._has_run:
-            self._has_run = True
-            self._warn_of_set_up()
-        if result.grad_norms is not None and not result.stepped and not result.overflow:
-            return result  # A guard has skipped the window, and nothing advances.
-        if isinstance(self.loss_scale, LossScale):
-            self.loss_scale.update(result.overflow)
-        if not result.stepped and not result.overflow:
-            if not self._window.count:
-                checks.warn("no parameter of the optimizer got a gradient; was it made for another model?")
-            self._advance(self._per_micro_batch, stabilisers.ema)
-        return result
+        return self._conclude(result, stabilisers)
 
+    @torch_compat.never_compiled
     def flush(self) -> StepResult:
         """End a window that is not full, for example at the end of an epoch. An empty window is left alone.
 
@@ -199,18 +199,47 @@ class TrainStep(NoiseOwner):
         atomic.commit(load)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_stepper", "_statistics")}
+        return {name: value for name, value in vars(self).items() if name not in _HELPERS}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update({"_waiting": {}} | state)
         self._make_helpers()
+        attach(self.clip, self.optimizer)
 
     def _make_helpers(self) -> None:
         """These keep nothing that a later call depends on, so pickles leave them out."""
         self._stepper = stepper_for(self.optimizer, self._backend)
-        self._statistics = StatisticsGuard(self._backend)
+        self._buffers, self._outsiders, self._watch = BufferGuard(), Outsiders(), SkipWatch()
+
+    def _guarded_optimizer(self) -> Any:
+        return self.optimizer
 
     # One micro-batch
+
+    @torch_compat.never_compiled
+    def _prepare(self, batch_weight: Scalar) -> tuple[Scalar, Stabilisers]:
+        self._follow_optimizer()
+        weight, stabilisers = self._window.checked_weight("batch_weight", batch_weight), self._stabilisers()
+        self._window.clear_gradients()
+        self._buffers.save(self.model)
+        return weight, stabilisers
+
+    @torch_compat.never_compiled
+    def _conclude(self, result: StepResult, stabilisers: Stabilisers) -> StepResult:
+        is_spike = result.grad_norms is not None and not result.stepped and not result.overflow
+        self._outsiders.finish(dropped=result.overflow or is_spike)
+        # Of a longer window that is dropped as a whole, nothing says that this last micro-batch was the bad one.
+        if (result.overflow or is_spike) and (self._window.steps == 1 or result.grad_norms is None):
+            self._buffers.restore_if_bad(dropped=True)
+        if is_spike:
+            return result  # Nothing advances.
+        if isinstance(self.loss_scale, LossScale):
+            self.loss_scale.update(result.overflow)
+        if not result.stepped and not result.overflow:
+            if not self._window.count:
+                self._report_no_gradient()
+            self._advance(self._per_micro_batch, stabilisers.ema)
+        return result
 
     def _run(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], weight: Scalar, stabilisers: Stabilisers
@@ -219,6 +248,8 @@ class TrainStep(NoiseOwner):
         is_pair = self._loss_fn is not None and type(output) is tuple and len(output) == 2
         loss, aux = _arguments.loss_in(output[0] if is_pair else output), output[1] if is_pair else None
         del output  # It may hold the logits, which must not stay alive through the backward pass.
+        if self.loss_scale is not None or self._ddp is not None:
+            self._outsiders.set_aside(self.model, self._window, loss)
         rest = self._step_unbuffered if self._window.steps == 1 and self._ddp is None else self._accumulate
         return self._window.or_drop(rest, loss, weight, stabilisers)._replace(loss=loss.detach(), aux=aux)
 
@@ -226,8 +257,11 @@ class TrainStep(NoiseOwner):
         """A window of one micro-batch needs no buffer, and the norm for the clip also shows an overflow."""
         origin = Origin(self._scale(), known_finite=False)
         unscale = _micro_batch.backward_unbuffered(self._window, loss, weight, origin.loss_scale or 1.0)
-        self._statistics.restore_if_spoilt()
-        return self._step([p.grad for p in self._parameters()], unscale, stabilisers, _AFTER_STEP, origin)
+        self._after_backward(loss)
+        grads = [p.grad for p in self._parameters()]
+        if origin.loss_scale is not None and not self._stepper.needs_grad_attribute:
+            self._window.clear_gradients()  # A step post-hook must not find them with the loss scale still in.
+        return self._step(grads, unscale, stabilisers, _AFTER_STEP, origin)
 
     def _accumulate(self, loss: Tensor, weight: Scalar, stabilisers: Stabilisers) -> StepResult:
         window, scale, norm, dropped = self._window, self._scale(), None, False
@@ -236,8 +270,10 @@ class TrainStep(NoiseOwner):
         if scale is None and max_norm is None:
             window.backward(loss, weight)
         else:
-            norm, dropped = _micro_batch.backward_measured(window, loss, weight, scale, max_norm, self._backend)
-        self._statistics.restore_if_spoilt()
+            norm, dropped, each = _micro_batch.backward_measured(window, loss, weight, scale, max_norm, self._backend)
+            if scale is not None:
+                self._watch_for_stall(not dropped, each, window.parameters)
+        self._after_backward(loss)
         if dropped:
             return StepResult(None, norm, False, True)
         result = _NO_STEP
@@ -245,18 +281,20 @@ class TrainStep(NoiseOwner):
             result = self._end_window(stabilisers, _AFTER_STEP, Origin(scale, known_finite=scale is not None))
         return result if max_norm is None or result.overflow else result._replace(grad_norm=norm)
 
-    def _warn_of_set_up(self) -> None:
-        """Runs after the first backward pass, which shows which parameters get a gradient."""
-        if self.loss_scale is None and self._ddp is None:
-            return
-        if left := [name for name, p in self.model.named_parameters() if p.grad is not None]:
-            checks.warn(f"{left[0]} is not in the optimizer, so its gradient is not unscaled, reduced or cleared")
-        half = any(p.requires_grad and p.dtype is torch.float16 for p in self._window.parameters)
-        if half and self.loss_scale is not None and self._stepper.needs_grad_attribute:
-            checks.warn(
-                "unscaled gradients are rounded to float16 for this optimizer, which loses the small ones again; "
-                "use an optimizer of agron_kernels without a step pre-hook, or float32 weights under autocast"
-            )
+    def _after_backward(self, loss: Tensor) -> None:
+        self._outsiders.add_up(self._scale() or 1.0, is_replica=self._ddp is not None)
+        self._buffers.restore_if_bad(loss)
+
+    def _watch_for_stall(self, is_taken: bool, norms: Tensor, parameters: Sequence[Tensor]) -> None:
+        def name_at(i: int) -> str:
+            return modules.names(self.model).get(id(parameters[i]), f"parameters[{i}]")
+
+        self._watch.note(0.0 if is_taken else math.inf, norms, name_at)
+
+    def _report_no_gradient(self) -> None:
+        if set(self._window.parameters).isdisjoint(self.model.parameters()):
+            raise ValueError("no parameter of the optimizer got a gradient or is in the model; is it another model's?")
+        checks.warn("skipped a step, as no parameter of the optimizer got a gradient")
 
     # The end of a window
 
@@ -299,11 +337,11 @@ class TrainStep(NoiseOwner):
         finally:
             torch.clear_autocast_cache()  # An autocast block around the whole loop would keep using the old weights.
         self._window.clear_gradients()
+        self._watch_for_stall(outcome.stepped, outcome.norms.each, self._parameters())
         if outcome.stepped:
             self._advance(stages, [ema for ema in stabilisers.ema if ema not in outcome.updated])
         return StepResult(None, outcome.norms.total, outcome.stepped, outcome.overflow, grad_norms=outcome.norms.each)
 
-    @torch_compat.never_compiled
     def _advance(self, stages: frozenset[str], emas: Iterable[EMA]) -> None:
         if self.scheduler is not None and "scheduler" in stages:
             # A scheduler warns if it runs before the optimizer has, but `per_micro_batch` asks for exactly that.
@@ -314,11 +352,13 @@ class TrainStep(NoiseOwner):
 
     # The current settings, which the user may change between calls
 
-    @torch_compat.never_compiled
     def _stabilisers(self) -> Stabilisers:
         found = self._stepper.stabilisers(Stabilisers.of(self))
         if found.is_guarded and found.max_norm is not None and "clip" in self._per_micro_batch:
             raise ValueError('skip and clip need unclipped gradients, so "clip" cannot be in per_micro_batch')
+        if (self._scale() or 1.0) > 1 and self._stepper.needs_grad_attribute:
+            _arguments.refuse_float16_gradients(self._window.parameters)
+        refuse_stray_generator([self, self.optimizer])
         return found
 
     def _noise_stream(self) -> NoiseStream | None:
@@ -338,4 +378,8 @@ class TrainStep(NoiseOwner):
         """Notice a new parameter group, or another optimizer that was assigned to the attribute."""
         if self._stepper.optimizer is not self.optimizer:
             self._stepper = stepper_for(self.optimizer, self._backend)
+            attach(self.clip, self.optimizer)
+        require_attached(self.clip, self.optimizer)
+        if self._ddp is not None:
+            share_among_replicas(self.optimizer, self._ddp.process_group)
         self._window = self._window.over(self._parameters())

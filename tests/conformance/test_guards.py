@@ -51,33 +51,33 @@ def remembered(skip):
 
 
 def test_spike_skip_follows_its_formula():
-    skip, rng, seen, spikes = ak.SpikeSkip(2.5, 9), random.Random(0), [], 0
+    skip, rng, seen, spikes = ak.SpikeSkip(2.5, 33), random.Random(0), [], 0
     for _ in range(400):
-        norm = rng.choice([math.inf, math.nan]) if rng.random() < 0.1 else rng.lognormvariate(0, 0.7)
-        window = seen[-9:]
-        expected = len(window) >= 4 and math.inf > norm > statistics.mean(window) + 2.5 * statistics.stdev(window)
+        norm = rng.choice([math.inf, math.nan, 0]) if rng.random() < 0.1 else rng.lognormvariate(0, 0.7)
+        window = [min(old, 2 * sorted(seen[-33:])[-3]) for old in seen[-33:]] if len(seen) >= 16 else []
+        expected = bool(window) and math.inf > norm > statistics.mean(window) + 2.5 * statistics.stdev(window)
         assert bool(skip(torch.tensor(norm, dtype=torch.float64))) == expected
-        seen, spikes = seen + [norm] * math.isfinite(norm), spikes + expected
-    assert spikes > 10 and remembered(skip) == seen[-9:]
+        seen, spikes = seen + [norm] * (0 < norm < math.inf), spikes + expected
+    assert spikes > 10 and remembered(skip) == seen[-33:]
 
 
 def test_spike_skip_accepts_a_constant_norm_and_a_lasting_change():
     skip = ak.SpikeSkip()
     assert not any(skip(torch.tensor(0.1)) for _ in range(200))
-    assert [bool(skip(torch.tensor(5.0))) for _ in range(50)] == [True] * 4 + [False] * 46
+    assert [bool(skip(torch.tensor(5.0))) for _ in range(50)] == [True] * 9 + [False] * 41
 
 
 def test_adagc_follows_its_formula():
-    clip, rng, levels = ak.AdaGC(1.2, 0.9, 5), random.Random(0), [None] * 4
+    clip, rng, logs, counts = ak.AdaGC(1.2, 0.9, 5), random.Random(0), [None] * 4, [0] * 4
     for step in range(100):
         norms = [0 if rng.random() < 0.2 or (i == 3 and step < 20) else rng.lognormvariate(0, 1) for i in range(4)]
         factors = [1] * 4
         for i, norm in enumerate(norms):
-            if norm and (levels[i] is None or step < 5):
-                levels[i] = min(norm, levels[i] or norm)
-            elif norm:
-                factors[i] = min(1, 1.2 * levels[i] / norm)
-                levels[i] = 0.9 * levels[i] + 0.1 * factors[i] * norm
+            if norm:
+                logs[i] = logs[i] if counts[i] else math.log(norm)
+                factors[i] = 1 if counts[i] < 5 else min(1, 1.2 * math.exp(logs[i]) / norm)
+                logs[i] += (0.2 if counts[i] < 5 else 0.1) * max(math.log(norm) - logs[i], math.log(0.6))
+                counts[i] += 1
         assert_close(clip(torch.tensor(norms, dtype=torch.float64)), factors)
         assert clip(torch.tensor([9, math.nan, 9, 9])).tolist() == [1] * 4
 

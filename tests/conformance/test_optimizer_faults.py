@@ -3,7 +3,6 @@
 import copy
 import gc
 import math
-import warnings
 import weakref
 
 import faults
@@ -134,23 +133,6 @@ def test_memory_that_runs_out_in_a_step_with_copies_changes_nothing():
         return optimizer
 
     assert first_success_after_failures(prepare, lambda optimizer: optimizer.step()) >= 5
-
-
-@pytest.mark.parametrize("option", ["max_norm", "noise_std", "ema", "generator", "backend"])
-def test_an_option_of_the_whole_step_in_a_group_gets_a_warning(option):
-    with pytest.warns(UserWarning, match=f"{option} has no effect in a parameter group"):
-        ak.AdamW([{"params": [nn.Parameter(torch.ones(1))], option: 0.1}])
-
-
-def test_a_clip_that_is_put_into_a_group_later_gets_a_warning():
-    optimizer = trained(max_norm=1.0)
-    optimizer.param_groups[1]["max_norm"] = 1.0
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        optimizer.step()
-    optimizer.param_groups[1]["max_norm"] = 0.1
-    with pytest.warns(UserWarning, match="max_norm has no effect"):
-        optimizer.step()
 
 
 @pytest.mark.parametrize(

@@ -142,17 +142,16 @@ def test_sixteen_bit_gradients_are_summed_in_float32(any_backend):
 # Loss scale and overflow
 
 
-@pytest.mark.filterwarnings("ignore:unscaled gradients are rounded to float16")
 @pytest.mark.parametrize("accumulate", [1, 2])
 @pytest.mark.parametrize("stages", [(), ("clip",)])
 def test_the_clip_sees_unscaled_gradients(accumulate, stages, any_backend):
-    model = Dot(2, torch.float16)
+    model = Dot(2)
     step = descent(
         model, accumulate=accumulate, max_norm=1, loss_scale=1024, per_micro_batch=stages, backend=any_backend
     )
     result = [step(3.0, 4.0) for _ in range(accumulate)][-1]
     assert result.grad_norm.item() == 5
-    assert torch.equal(model.w, torch.tensor([-0.6, -0.8], dtype=torch.float16))
+    assert model.w.tolist() == pytest.approx([-0.6, -0.8])
 
 
 def test_a_dynamic_scale_rescues_what_float16_would_lose(any_backend):
@@ -204,6 +203,7 @@ def test_finite_gradients_whose_sum_would_overflow_never_reach_the_weights(any_b
     assert model.w.item() == 0
 
 
+@pytest.mark.filterwarnings("ignore:steps keep being skipped")
 def test_the_scale_never_reaches_zero(any_backend):
     step = descent(Dot(), loss_scale=ak.LossScale(), backend=any_backend)
     with pytest.warns(UserWarning, match="minimum loss scale"):

@@ -171,7 +171,6 @@ def test_a_scale_that_grows_without_end_never_loses_the_gradient():
     assert norms[1::2] == [0.25] * 10 and step.loss_scale.value == 2.0**127
 
 
-@pytest.mark.filterwarnings("ignore:unscaled gradients are rounded")
 @pytest.mark.parametrize("accumulate", [1, 2])
 @pytest.mark.parametrize("max_norm", [None, 2.0])
 def test_a_gradient_too_large_for_float16_is_clipped_or_dropped(accumulate, max_norm, any_backend):
@@ -186,7 +185,6 @@ def test_a_gradient_too_large_for_float16_is_clipped_or_dropped(accumulate, max_
         assert model.w.item() == -2
 
 
-@pytest.mark.filterwarnings("ignore:unscaled gradients are rounded")
 def test_a_mean_too_large_for_float16_is_dropped_if_the_scale_has_grown_to_one_meanwhile():
     model, scale = Dot(dtype=torch.float16), ak.LossScale(0.25, factor=4, window=1, minimum=0.25)
     step = descent(model, loss_fn=lambda model, g: model.w.float().sum() * g, accumulate=2, loss_scale=scale)

@@ -1,5 +1,6 @@
 """Where a TrainStep finds its loss, and what it does with bad input."""
 
+import itertools
 import math
 from types import SimpleNamespace
 
@@ -65,10 +66,17 @@ def test_a_backward_that_fails_halfway_drops_the_window(loss_scale):
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
-def test_an_optimizer_of_another_model_is_reported(accumulate):
+def test_an_optimizer_of_another_model_is_refused(accumulate):
     step = ak.TrainStep(Dot(), torch.optim.SGD(Dot().parameters()), accumulate=accumulate)
-    with pytest.warns(UserWarning, match="no parameter of the optimizer"):
-        assert not any(step(1.0).stepped for _ in range(accumulate))
+    with pytest.raises(ValueError, match="another model"):
+        for _ in range(accumulate):
+            step(1.0)
+
+
+def test_a_window_that_reaches_no_parameter_is_skipped_with_a_warning():
+    step = descent(Dot(), loss_fn=lambda _: torch.ones((), requires_grad=True))
+    with pytest.warns(UserWarning, match="skipped a step"):
+        assert not step().stepped
 
 
 @pytest.mark.parametrize("name", ["max_norm", "noise_std", "ema"])
@@ -111,6 +119,18 @@ def test_bad_arguments_are_named(name, value, error):
     model = Dot()
     with pytest.raises(error, match=name):
         ak.TrainStep(**{"model": model, "optimizer": torch.optim.SGD(model.parameters()), name: value})
+    step = descent(model)
+    with pytest.raises((error, AttributeError), match=name):
+        setattr(step, name, value)
+        step(1.0)
+    assert model.w.item() == 0
+
+
+def test_a_generator_goes_with_the_noise():
+    model, generator = Dot(), torch.Generator()
+    for own, theirs in itertools.permutations([{"noise_std": 0.1}, {"generator": generator}]):
+        with pytest.raises(ValueError, match="generator must be given where noise_std is set"):
+            ak.TrainStep(model, ak.SGD(model.parameters(), **theirs), **own)
 
 
 def test_autocast_around_the_whole_loop_sees_each_step():
@@ -121,9 +141,38 @@ def test_autocast_around_the_whole_loop_sees_each_step():
         assert [float(step(torch.ones(1, 1)).loss) for _ in range(3)] == [1, 0.75, 0.5]
 
 
-def test_a_loss_scale_warns_of_what_it_cannot_serve():
-    layer = torch.nn.Linear(1, 1)
-    with pytest.warns(UserWarning, match="bias is not in the optimizer"):
-        ak.TrainStep(layer, torch.optim.SGD([layer.weight]), loss_scale=8)(torch.ones(1, 1))
-    with pytest.warns(UserWarning, match="rounded to float16"):
-        ak.TrainStep(layer.half(), torch.optim.SGD(layer.parameters()), loss_scale=8)(torch.ones(1, 1).half())
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_tiny_gradient_moves_a_float16_weight_or_is_refused(accumulate, any_backend):
+    model = Dot(dtype=torch.float16)
+    options = {"loss_fn": lambda m: m.w.float().sum() * 1e-8, "accumulate": accumulate, "loss_scale": 65536}
+    with pytest.raises(ValueError, match="no effect on float16 weights"):
+        descent(model, **options)
+    step = ak.TrainStep(model, ak.SGD(model.parameters(), 1e4, backend=any_backend), backend=any_backend, **options)
+    with step.optimizer.register_step_pre_hook(lambda *_: None), pytest.raises(ValueError, match="pre-hook"):
+        step()
+    assert [step() for _ in range(accumulate)][-1].stepped and model.w.item() == pytest.approx(-1e-4, rel=2e-3)
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize("kind", [ak.SGD, torch.optim.SGD])
+def test_parameters_outside_the_optimizer_get_their_unscaled_gradient(kind, accumulate, any_backend):
+    """One is in the model and unfrozen later, one has a sparse gradient, and one belongs to the loss."""
+    model, of_loss = torch.nn.ModuleList([Dot(), Dot(), torch.nn.Embedding(2, 1, sparse=True)]), Dot()
+    options = {"accumulate": accumulate, "loss_scale": 1024, "backend": any_backend}
+
+    def loss_fn(model, g):
+        return model[0](g) + model[1](g) + g * model[2](torch.tensor([1])).sum() + of_loss(g)
+
+    step = ak.TrainStep(model, kind(model[0].parameters(), 1.0), loss_fn=loss_fn, **options)
+    model[1].requires_grad_(False)
+    step(1.0)
+    model[1].requires_grad_(True)
+    assert [step(g).overflow for g in (2.0, math.inf, 4.0)] == [False, True, False]
+    assert [model[1].w.grad.item(), of_loss.w.grad.item(), model[2].weight.grad.to_dense()[1].item()] == [6, 7, 7]
+
+
+def test_a_post_hook_never_finds_a_scaled_gradient():
+    optimizer, seen = ak.SGD((model := Dot()).parameters(), 1.0), []
+    optimizer.register_step_post_hook(lambda *_: seen.append(model.w.grad))
+    ak.TrainStep(model, optimizer, loss_scale=1024)(3.0)
+    assert seen == [None] and model.w.item() == -3

@@ -1,7 +1,6 @@
 """Replicas under DistributedDataParallel."""
 
 import copy
-import warnings
 
 import pytest
 import torch
@@ -313,15 +312,27 @@ def test_the_clip_works_on_bucket_views_without_a_collective(any_backend):
 
 
 @on_ranks(2)
-def test_bare_noise_warns_once_without_a_generator():
+def test_bare_noise_needs_a_generator():
     p = nn.Parameter(torch.zeros(8))
     p.grad = torch.zeros(8)
     torch.manual_seed(dist.get_rank())
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        ak.add_grad_noise_([p], 1.0, generator=seeded())
-        assert_same_on_all_ranks([p.grad])
-        quiet = [w for w in caught if "generator" in str(w.message)]
-        ak.add_grad_noise_([p], 1.0)
-        ak.clip_grad_norm_([p], 1.0, noise_std=1.0)
-    assert not quiet and sum("generator" in str(w.message) for w in caught) == 1
+    for add_noise in (ak.add_grad_noise_, lambda params, std: ak.clip_grad_norm_(params, 1.0, noise_std=std)):
+        with pytest.raises(ValueError, match="needs a generator"):
+            add_noise([p], 1.0)
+    assert not p.grad.any()
+    ak.add_grad_noise_([p], 1.0, generator=seeded())
+    assert_same_on_all_ranks([p.grad])
+
+
+@on_ranks(2)
+def test_a_gradient_that_nothing_would_reduce_is_refused():
+    model = DDP(nn.Linear(1, 1))
+    step = ak.TrainStep(model, ak.SGD([model.module.weight], 1.0))
+    before = model.module.weight.item()
+    with pytest.raises(ValueError, match="bias gets a gradient but is not in the optimizer"):
+        step(torch.ones(1))
+    assert model.module.weight.item() == before and model.module.bias.grad is None
+    model.module.bias.requires_grad_(False)
+    assert step(torch.ones(1)).stepped
+    with pytest.raises(ValueError, match="must keep its DistributedDataParallel"):
+        step.model = model.module

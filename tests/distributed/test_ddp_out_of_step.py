@@ -131,10 +131,10 @@ def test_an_interrupt_leaves_ddps_flags_as_no_sync_would():
 
 
 @on_ranks(2)
-def test_a_load_in_mid_run_is_warned_of_where_no_collective_can_check_it():
+def test_replicas_that_all_load_in_mid_run_keep_equal_noise():
     p = nn.Parameter(torch.ones(1))
     optimizer, p.grad = ak.AdamW([p], noise_std=1.0), torch.ones(1)
     optimizer.step()
     optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
-    with pytest.warns(UserWarning, match="unless every rank loaded the same one"):
-        optimizer.step()
+    optimizer.step()
+    assert_same_on_all_ranks([p])

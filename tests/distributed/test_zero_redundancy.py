@@ -1,7 +1,7 @@
 """Under ZeroRedundancyOptimizer each rank steps a share of the parameters, but the norm and the skip are of all."""
 
+import copy
 import math
-import warnings
 
 import pytest
 import torch
@@ -17,9 +17,7 @@ import agron_kernels as ak
 @on_ranks(3)  # the third has no parameter
 def test_one_norm_and_one_skip():
     model, twin = (nn.ParameterList([torch.ones(1), torch.ones(1)]) for _ in range(2))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", message=".*parameter group")
-        zero = ZeroRedundancyOptimizer(list(model), ak.AdamW, eps=1.0, max_norm=1.0)
+    zero = ZeroRedundancyOptimizer(list(model), ak.AdamW, eps=1.0, max_norm=1.0)
     stock = torch.optim.AdamW(twin.parameters(), eps=1.0)
     for p, q, g in zip(model, twin, (3.0, 4.0), strict=True):
         p.grad, q.grad = torch.tensor([g]), torch.tensor([g / 5])
@@ -52,3 +50,25 @@ def test_a_rank_that_reloads_its_optimizer_alone_does_not_wait_for_the_others():
         optimizer.load_state_dict(optimizer.state_dict())
     optimizer.step()
     assert_same_on_all_ranks([weight])
+
+
+@on_ranks(2)
+def test_compact_state_resumes_although_it_is_assigned_as_it_was_saved():
+    def make(model):
+        return ZeroRedundancyOptimizer(list(model), ak.SGD, lr=0.1, momentum=0.9, state_dtype="int8")
+
+    def train(zero, model):
+        for p in model:
+            p.grad = torch.linspace(-1, 1, p.numel()).view_as(p).to(p.dtype)
+        zero.step()
+
+    model = nn.ParameterList([torch.ones(shape).bfloat16() for shape in ((128, 32), (128, 32), (5,))])
+    train(first := make(model), model)
+    for rank in range(2):
+        first.consolidate_state_dict(rank)
+        if rank == dist.get_rank():
+            saved = copy.deepcopy(first.state_dict())
+    second = make(twin := copy.deepcopy(model))
+    second.load_state_dict(saved)
+    train(first, model), train(second, twin)
+    assert_identical(twin, model)
