@@ -110,12 +110,6 @@ TensorTable TensorTable::scan(const py::sequence& lists, bool row_major, const p
 }
 
 bool TensorTable::add(int64_t position, bool row_major) {
-  const size_t distance = lists_.size() < 3 ? 4 : 2;
-  for (const py::tuple& list : lists_) {
-    if (PyTuple_GET_ITEM(list.ptr(), position) == Py_None) continue;
-    torch_api::prefetch_ahead(&PyTuple_GET_ITEM(list.ptr(), 0), position, length(), torch_api::Next::kStorage,
-                              distance);
-  }
   if (tensor(position, 0).is_none()) return has_none_ = true;
   const TensorView first(tensor(position, 0));
   require(is_floating(first.dtype), "expected float32, bfloat16 or float16");

@@ -2,7 +2,6 @@
 
 #include <dlfcn.h>
 
-#include <cstring>
 #include <tuple>
 
 namespace agron::torch_api {
@@ -61,12 +60,6 @@ bool describe_through_python(PyObject* tensor, Description& out) {
   } catch (py::error_already_set& error) {
     return error.matches(PyExc_Exception) ? false : throw;
   }
-}
-
-// Starts loading the bytes at these offsets. The pointer may be null or wrong.
-void prefetch(const void* pointer, std::initializer_list<int> offsets) {
-  for (int offset : offsets) __builtin_prefetch(reinterpret_cast<char*>(reinterpret_cast<uintptr_t>(pointer) + offset));
-  asm volatile("");  // To GCC a prefetch has no effect, so it deletes the calls of a function that does nothing else.
 }
 
 // Null if there is no gradient.
@@ -179,9 +172,8 @@ void bump_versions(const std::vector<PyObject*>& tensors) {
     py::handle(python.increment_version)(list);
     return;
   }
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    prefetch_ahead(tensors.data(), i, tensors.size(), Next::kVersion);
-    if (!libtorch.is_inference(handle_of(tensors[i]))) libtorch.bump_version(handle_of(tensors[i]));
+  for (PyObject* tensor : tensors) {
+    if (!libtorch.is_inference(handle_of(tensor))) libtorch.bump_version(handle_of(tensor));
   }
 }
 
@@ -190,31 +182,12 @@ py::tuple gradients(const py::sequence& parameters) {
   PyObject** items = PySequence_Fast_ITEMS(held.ptr());
   py::tuple grads(held.size());
   for (size_t i = 0; i < grads.size(); ++i) {
-    prefetch_ahead(items, i, grads.size(), Next::kAutograd);
     // Where there is no gradient Python is asked after all, since it warns of a tensor that can never have one.
     py::object grad = libtorch.in_use && is_plain(items[i]) ? grad_directly(items[i]) : py::object();
     if (!grad) grad = py::handle(items[i]).attr(py::handle(python.grad));
     PyTuple_SET_ITEM(grads.ptr(), i, grad.release().ptr());
   }
   return grads;
-}
-
-void prefetch_ahead(PyObject* const* objects, size_t i, size_t count, Next next, size_t distance) {
-  if (!libtorch.in_use) return;
-  // The Python object, its TensorImpl, and what that points to. Each stage needs what the one before has loaded.
-  // The offsets touch each cache line of the fields that libtorch will read.
-  if (i + 3 * distance < count) prefetch(objects[i + 3 * distance], {8, 23});
-  if (i + 2 * distance < count && is_plain(objects[i + 2 * distance])) {
-    const char* impl = *handle_of(objects[i + 2 * distance]);
-    next == Next::kStorage ? prefetch(impl, {0, 64, 128, 175}) : prefetch(impl, {static_cast<int>(next)});
-  }
-  if (i + distance < count && is_plain(objects[i + distance])) {
-    const char* pointee;
-    std::memcpy(&pointee, *handle_of(objects[i + distance]) + static_cast<int>(next), sizeof(pointee));
-    if (next == Next::kStorage) prefetch(pointee, {16, 63});
-    if (next == Next::kAutograd) prefetch(pointee, {0, 47});
-    if (next == Next::kVersion) prefetch(pointee, {16});
-  }
 }
 
 bool is_direct() { return libtorch.in_use; }
