@@ -1,10 +1,12 @@
 """Which back end runs, and what a caller hears when it cannot."""
 
+import errno
 import subprocess
 import sys
 import types
 import warnings
 from unittest import mock
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -138,6 +140,23 @@ def test_a_triton_that_cannot_compile_is_passed_over(monkeypatch):
     monkeypatch.setattr(dispatch, "_triton", lambda: (types.SimpleNamespace(accepts=lambda _: True, probe=probe), None))
     name, cause = dispatch.first_choice(torch.device("cuda", 0))
     assert name == "reference" and "no C compiler" in cause
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError(),
+        MemoryError(),
+        OSError(errno.ENOMEM, "Cannot allocate memory"),
+        RuntimeError("Triton Error [CUDA]: out of memory"),
+    ],
+)
+def test_a_lack_of_memory_at_the_first_launch_is_raised_and_not_remembered(error, monkeypatch):
+    triton = types.SimpleNamespace(accepts=lambda _: True, probe=Mock(side_effect=[error, None]))
+    monkeypatch.setattr(dispatch, "_triton", lambda: (triton, None))
+    with pytest.raises(type(error)):
+        dispatch.first_choice(torch.device("cuda", 0))
+    assert dispatch.first_choice(torch.device("cuda", 0)) == ("triton", None)
 
 
 def test_importing_is_light():

@@ -66,6 +66,8 @@ def cuda_launcher(device: torch.device) -> tuple[int, str | None]:
     library.agron_probe.restype = ctypes.c_char_p
     with torch.cuda.device(device):
         failure = library.agron_probe(torch.cuda.current_device())
+    if failure and b"out of memory" in failure:  # That passes, so it is raised and not remembered.
+        raise torch.OutOfMemoryError(f"the CUDA kernel cannot be loaded on {device}: {failure.decode()}")
     if failure:
         return 0, f"the CUDA kernel does not run on {device}: {failure.decode()}"
     return ctypes.cast(library.agron_launch, ctypes.c_void_p).value or 0, None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import functools
 import importlib
 import os
@@ -30,11 +31,19 @@ def requested(backend: str | None) -> str | None:
     return checks.choice("AGRON_BACKEND", name, NAMES) if name else None
 
 
+def _is_out_of_memory(error: Exception) -> bool:
+    """Such a failure passes, as in a search for the batch size. So it is raised, and does not decide the back end."""
+    is_named = isinstance(error, MemoryError | torch.OutOfMemoryError) or getattr(error, "errno", None) == errno.ENOMEM
+    return is_named or "out of memory" in str(error).lower()  # as CUDA's runtime and Triton's launcher report it
+
+
 @functools.cache
 def _triton() -> tuple[Any, str | None]:
     try:
         return importlib.import_module("agron_kernels._backends.triton"), None
     except Exception as error:  # a Triton that does not match its torch fails in many ways
+        if _is_out_of_memory(error):
+            raise
         return None, f"Triton does not import ({type(error).__name__}: {error})"
 
 
@@ -59,6 +68,8 @@ def first_choice(device: torch.device) -> tuple[str, str | None]:
         try:  # This finds a missing compiler or driver library before any op has written anything.
             _triton()[0].probe(device)
         except Exception as error:
+            if _is_out_of_memory(error):
+                raise
             problem = f"Triton fails to compile or launch ({type(error).__name__}: {error})"
     return ("reference", problem) if problem else (name, None)
 

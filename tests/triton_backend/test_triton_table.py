@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 import sys
+import weakref
 from array import array
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -111,15 +113,16 @@ def test_table_larger_than_the_cache_is_kept():
     assert cache.uploaded(huge, (DEVICE, 0)) is cache.uploaded(huge, (DEVICE, 0))
 
 
-def test_captured_table_is_its_own_and_is_kept(monkeypatch):
-    monkeypatch.setattr(uploads, "captured", [])
+def test_captured_table_is_its_own_and_is_not_kept(monkeypatch):
     eager = table_of(imaginary([1]))
     with monkeypatch.context() as capture:
         capture.setattr(table, "destination", lambda device: (device, None))
         captured = [table_of(imaginary([n])) for n in (1, 2)]
     assert captured[0].records is not eager.records and table_of(imaginary([2])).records is not captured[1].records
-    used = [words for t in captured for words in (t.records, t.items)]
-    assert all(kept.words is words for (kept, _), words in zip(uploads.captured, used, strict=True))
+    used = [weakref.ref(words) for t in captured for words in (t.records, t.items)]
+    del captured
+    gc.collect()
+    assert not any(words() is not None for words in used)
 
 
 def test_one_group_for_each_dtype_that_has_elements():

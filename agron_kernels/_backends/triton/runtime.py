@@ -94,7 +94,8 @@ class Kernel:
             return call
         # Only an explicit `tl.fma` may be fused. Otherwise the compiler could round the 16-byte path of a kernel
         # differently from its element-wise path, and a value would depend on its address.
-        compiled = self.jit[grid](*args, num_warps=warps, enable_fp_fusion=False)
+        # The hashes wrap around on purpose, which TRITON_DEBUG=1 would otherwise turn into a failed assertion.
+        compiled = self.jit[grid](*args, num_warps=warps, enable_fp_fusion=False, sanitize_overflow=False)
         if int not in map(type, typed):  # Triton's type for an int depends on its value
             self._kept.add(compiled)
             call = self._variants[key] = direct_call(compiled)

@@ -61,10 +61,9 @@ class Cache:
         """The upload of these bytes, or of `build(data, *arguments)`. It is made only if no equal one is at hand."""
         device, stream = to
         if stream is None:
-            # The copy becomes a node of the CUDA graph. It has not run yet, so no other launch may use its result. It
-            # runs again on each replay, so its source must stay as it is for good.
-            captured.append(_upload(build, data, arguments, device))
-            return captured[-1][0]
+            # The copy becomes a node of the CUDA graph. It has not run yet, so no other launch may use its result.
+            # Nothing is kept: each replay copies again, and PyTorch never reuses pinned memory that a capture has read.
+            return _upload(build, data, arguments, device)
         # Each stream has uploads of its own, so its order alone puts a kernel after the copy and before any reuse.
         purpose, (last_purpose, found) = (build, arguments, to), self._newest
         if purpose == last_purpose and found.data == data:
@@ -76,7 +75,7 @@ class Cache:
                 self._uploads.move_to_end(key)
                 self._newest = purpose, found
                 return found
-            upload, _ = _upload(build, data, arguments, device)
+            upload = _upload(build, data, arguments, device)
             self._room += self._cost(self._uploads.pop(key, None)) - self._cost(upload)
             self._uploads[key], self._newest = upload, (purpose, upload)
             while self._room < 0 and len(self._uploads) > 1:
@@ -89,18 +88,16 @@ class Cache:
 
 table_cache = Cache(16 << 20)
 settings_cache = Cache(256 << 10)  # apart, because a learning-rate schedule makes a new upload on every step
-captured: list[tuple[_Upload, Tensor]] = []
 
 
-def _upload(build: Builder, data: bytes, arguments: tuple[Any, ...], device: torch.device) -> tuple[_Upload, Tensor]:
-    """Also returns the source of the copy. It is pinned, so PyTorch will not reuse it while the copy is pending."""
+def _upload(build: Builder, data: bytes, arguments: tuple[Any, ...], device: torch.device) -> _Upload:
+    """The source of the copy is pinned, so PyTorch will not reuse it while the copy is pending."""
     words, notes = build(data, *arguments)
-    source = on_card = torch.from_numpy(words)
+    on_card = torch.from_numpy(words)
     if device.type != "cpu":
         with on_device(device):
-            source = source.pin_memory()
-            on_card = source.to(device, non_blocking=True)
-    return _Upload(data, on_card, notes), source
+            on_card = on_card.pin_memory().to(device, non_blocking=True)
+    return _Upload(data, on_card, notes)
 
 
 def destination(device: torch.device) -> Destination:
