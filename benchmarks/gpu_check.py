@@ -78,9 +78,9 @@ def stages(rehearse: bool) -> list[Stage]:
         pytest += ["-p", "pretend_cuda"]
         train = ["-m", "ptxsim", *train, "--steps", "1", "--width", "8"]
     todo = [
-        Stage("conformance", [*pytest, "tests/conformance", "--junitxml"], _junit, 0.5),
-        Stage("streams and graphs", [*pytest, "tests/gpu", "--junitxml"], _junit, 0.15),
-        Stage("verify", [*cli, "verify", "--json"], _json, 0.25, objection=_unverified),
+        Stage("conformance", [*pytest, "tests/conformance", "--junitxml"], _junit, 0.4),
+        Stage("streams and graphs", [*pytest, "tests/gpu", "--junitxml"], _junit, 0.3),
+        Stage("verify", [*cli, "verify", "--json"], _json, 0.2, objection=_unverified),
         Stage("train", train, None, 0.1, objection=_not_trained_on_gpu),
         Stage("bench", [*cli, "bench", *["--quick"] * rehearse, "--json"], _json, 1, "time", _not_timed_on_gpu),
     ]

@@ -1,11 +1,4 @@
-"""What only a card can show: host syncs, mixed devices, side streams and CUDA graphs.
-
-Each test also runs as a rehearsal on the CPU, where the Triton kernels go through ptxsim and `Rehearsal` stands in for
-CUDA. That shows nothing about a GPU, but keeps these bodies right until one is at hand.
-"""
-
-import contextlib
-import importlib.util
+"""Each op without a host sync, on mixed devices, on a side stream and in a CUDA graph."""
 
 import pytest
 import torch
@@ -13,64 +6,6 @@ from devices import HAS_GPU
 from torch import nn
 
 import agron_kernels as ak
-
-pytestmark = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is not installed")
-
-
-class Card:
-    device, backend = "cuda", None  # the automatic choice, which includes the accumulation buffer's CUDA kernel
-
-    @contextlib.contextmanager
-    def no_host_sync(self):
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            yield
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-
-    @contextlib.contextmanager
-    def side_stream(self):
-        side = torch.cuda.Stream()
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            yield
-        torch.cuda.synchronize()
-
-    def stall(self):
-        """Holds up the current stream, so that a kernel on any other runs before its inputs are written."""
-        torch.cuda._sleep(100_000_000)
-
-    def capture(self, function):
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            results = function()
-
-        def replay():
-            graph.replay()
-            return results
-
-        return replay
-
-
-class Rehearsal:
-    device, backend = "cpu", "triton"
-    no_host_sync = side_stream = staticmethod(contextlib.nullcontext)
-
-    def stall(self):
-        pass
-
-    def capture(self, function):
-        return function
-
-
-@pytest.fixture(
-    params=[
-        pytest.param(Card(), id="card", marks=[pytest.mark.gpu, pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")]),
-        pytest.param(Rehearsal(), id="rehearsal", marks=pytest.mark.skipif(HAS_GPU, reason="there is a GPU")),
-    ]
-)
-def rig(request):
-    return request.param
 
 
 class Scene:
