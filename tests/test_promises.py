@@ -88,6 +88,9 @@ def assert_same_state(found, expected, compare):
     if isinstance(expected, dict):
         for key, value in expected.items():
             assert_same_state(found[key], value, compare)
+    elif isinstance(expected, list) and expected and isinstance(expected[0], dict):  # parameter groups
+        for group, value in zip(found, expected, strict=True):
+            assert_same_state(group, value, compare)
     elif isinstance(expected, torch.Tensor):
         compare(found, expected)
     else:

@@ -118,7 +118,7 @@ def test_memory_is_flat_over_10000_steps():
 def test_list_ops_allocate_nothing_of_the_models_size():
     model = nn.ParameterList(with_grads(*torch.randn(4, 100_000).bfloat16().clone()))
     ema = ak.EMA(model)
-    optimizer = ak.AdamW(model.parameters(), max_norm=1.0, noise_std=0.1, ema=ema)
+    optimizer = ak.AdamW(model.parameters(), max_norm=1.0, noise_std=0.1, ema=ak.EMA(model))
     assert len(optimizer.state) == 4  # looking at the state allocates it
     for call in (lambda: ak.clip_grad_norm_(model.parameters(), 1.0, noise_std=0.1), ema.update, optimizer.step):
         assert sum(allocations(call)) < 1000
