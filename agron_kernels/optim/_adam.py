@@ -11,6 +11,7 @@ from torch import Tensor
 from .._backends.protocol import Scalar
 from ._frame import Averages, FusedOptimizer
 from ._rule import BETAS, LR, MEAN, MEAN_SQUARE, WEIGHT_DECAY, Choice, Group, Hyperparameter, Rule, Slot
+from ._saving import remark
 from ._stabilisers import Guard
 
 _DECOUPLED = "decoupled_weight_decay"
@@ -22,24 +23,28 @@ def _slots_for(group: Group, p: Tensor, kept: Collection[str]) -> tuple[Slot, ..
     return _SLOTS if group.get("amsgrad") or _SLOTS[2].key in kept else _SLOTS[:2]
 
 
-def _refuse_muons(group: Group) -> None:
-    if group.get("adam_eps") is not None:
-        raise ValueError("adam_eps is a setting of Muon, whose eps is not that of Adam")
+_FOREIGN_KEYS = {"adam_eps": "Muon", "always_adapt": "LAMB"}  # Their states have the same moments, and would load.
+
+
+def _refuse_foreign_keys(group: Group) -> None:
+    for key, name in _FOREIGN_KEYS.items():
+        if group.get(key) is not None:
+            raise ValueError(f"{key} is a setting of {name}, whose steps are not those of Adam")
 
 
 def _refuse_coupled_decay(group: Group) -> None:
-    _refuse_muons(group)
+    _refuse_foreign_keys(group)
     decay = group.get("weight_decay")
     if not group.get(_DECOUPLED, True) and (isinstance(decay, Tensor) or decay):
         raise ValueError("these are settings of Adam, whose weight decay is not that of AdamW")
 
 
 _ADAM = Rule("adam", _SLOTS, (*_SETTINGS, Choice(_DECOUPLED)), _slots_for, shaping="amsgrad")
-_ADAM = _ADAM._replace(own_keys=(_DECOUPLED,), switches={"adam_eps": None}, check_group=_refuse_muons)
+_ADAM = _ADAM._replace(own_keys=(_DECOUPLED,), switches=dict.fromkeys(_FOREIGN_KEYS), check_group=_refuse_foreign_keys)
 _ADAMW = _ADAM._replace(
     own_keys=(),
     settings=(*_SETTINGS, Choice(_DECOUPLED, True, is_fixed=True)),
-    switches={_DECOUPLED: True, "adam_eps": None},
+    switches={_DECOUPLED: True, **_ADAM.switches},
     check_group=_refuse_coupled_decay,
 )
 
@@ -106,6 +111,11 @@ class AdamW(FusedOptimizer, rule=_ADAMW):
         super().__init__(
             params, defaults, max_norm, clip, skip, noise_std, ema, state_dtype, generator, backend, differentiable
         )
+
+    def _saved_form(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """PyTorch's Adam takes the decay of a group that is silent on the matter for an L2 penalty."""
+        groups = [{_DECOUPLED: remark("AdamW")} | group for group in saved["param_groups"]]
+        return super()._saved_form(saved | {"param_groups": groups})
 
     def _loaded_group(self, group: dict[str, Any], is_ours: bool) -> dict[str, Any]:
         if isinstance(group.get(_DECOUPLED), Mapping):

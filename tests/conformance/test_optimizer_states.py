@@ -26,6 +26,20 @@ def reloaded(state):
 # Which rule and storage wrote a state
 
 
+@pytest.mark.parametrize("steps", [0, 1])
+@pytest.mark.parametrize(
+    "relay", [[ak.Adam], [torch.optim.Adam], [torch.optim.Adam, ak.Adam], [torch.optim.Adam, ak.AdamW], [ak.Adam] * 2]
+)
+def test_adamws_decay_stays_decoupled_in_adam(relay, steps):
+    optimizer = ak.AdamW(params := holding(torch.ones(1)), 0.1, weight_decay=0.1)
+    step_with(optimizer, params, range(steps), size=0.0)
+    for kind in relay:
+        state, optimizer = reloaded(optimizer.state_dict()), kind(params)
+        optimizer.load_state_dict(state)
+        step_with(optimizer, params, [0], size=0.0)
+    assert_close(params[0], [0.99 ** (steps + len(relay))])
+
+
 def test_an_earlier_adamw_stays_decoupled_and_sheds_what_its_groups_ignored():
     stored = torch.load(STORED, weights_only=True)
     (adam := ak.Adam(holding(torch.full((1,), 0.99)))).load_state_dict(stored["AdamW"])
@@ -45,11 +59,12 @@ def test_a_distributed_checkpoint_of_an_earlier_release_has_every_key_that_is_as
     assert sorted(flatten_state_dict(optimizer.state_dict())[0]) == on_disk
 
 
-def test_the_adamw_half_of_muon_is_no_state_of_adamw():
+@pytest.mark.parametrize("name", ["Muon", "LAMB"])
+def test_adam_refuses_its_own_moments_from_another_rule(name):
     params = holding(torch.ones(2))
     for kind in (ak.Adam, ak.AdamW):
-        with pytest.raises(ValueError, match="Muon"):
-            kind(params).load_state_dict(ak.Muon(params).state_dict())
+        with pytest.raises(ValueError, match=name):
+            kind(params).load_state_dict(getattr(ak, name)(params).state_dict())
 
 
 @pytest.mark.parametrize(("name", "options"), [("SGD", {"momentum": 0.9}), ("Muon", {}), ("AdamW", {})])

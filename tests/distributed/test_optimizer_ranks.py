@@ -114,7 +114,8 @@ class Training:
 
     def tensors(self):
         guards = self.optimizer.skip.state_dict()["norms"], self.optimizer.clip.state_dict()["levels"]
-        slots = [t for state in self.optimizer.state_dict()["state"].values() for _, t in sorted(state.items())]
+        states = self.optimizer.state_dict()["state"].values()
+        slots = [t for state in states for _, t in sorted(state.items()) if torch.is_tensor(t)]
         return [whole(t).clone() for t in (*self.model, *slots, *(torch.tensor(json.loads(text)) for text in guards))]
 
 
