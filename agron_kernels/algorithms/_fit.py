@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 from .._core import checks, distributed
 from ..clip import grad_norm
-from ..train_step._statistics import StatisticsGuard
+from ..train_step._buffers import BufferGuard
 from ._builtin import was_skipped
 from ._protocol import AlgorithmContext, BaseAlgorithm, Batch, base_classes, forward, overrides
 from ._registry import build_algorithm
@@ -100,7 +100,7 @@ class _Run:
             names = " and ".join(type(driver).__name__ for driver in drivers)
             raise ValueError(f"only one algorithm may drive the step by overriding train_step, but {names} do")
         self._ctx, self._driver, self._skips = ctx, drivers[0] if drivers else None, 0
-        self._statistics = StatisticsGuard(None)
+        self._buffers = BufferGuard()
         ctx.set("algorithms", self._algorithms)
         ctx.set("loss_hooks", self._algorithms)
 
@@ -113,14 +113,16 @@ class _Run:
             self._call("on_train_begin")
             at_end.callback(self._call, "on_train_end")
             for batch in self._batches(one_pass):
-                self._statistics.save(ctx.model)
+                self._buffers.save(ctx.model)
                 loss = self._micro_batch(batch)
-                self._statistics.restore_if_spoilt()
+                self._buffers.restore_if_bad(loss if isinstance(loss, Tensor) and loss.numel() == 1 else None)
                 if loss is not None:
                     losses.append(torch.as_tensor(loss).detach())
                 if all(algorithm.should_step(ctx) for algorithm in self._algorithms):
                     if self._step(loss):
                         means.append(sum(map(float, losses)) / len(losses) if losses else math.nan)
+                    elif len(losses) == 1:  # Of a longer window, nothing says that the last batch was the bad one.
+                        self._buffers.restore_if_bad(dropped=True)
                     losses.clear()
         return means
 

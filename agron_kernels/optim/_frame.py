@@ -235,7 +235,7 @@ class FusedOptimizer(GuardOwner, torch.optim.Optimizer, NoiseOwner, torch_compat
         atomic.commit(commit)
 
     def _guarded_optimizer(self) -> Any:
-        return self._itself() if hasattr(self, "_itself") else self
+        return (hasattr(self, "_itself") and self._itself()) or self
 
     def _options(self) -> dict[str, Any]:
         """What `ZeroRedundancyOptimizer` has passed to the constructor. It also writes all of that into each group."""

@@ -52,7 +52,7 @@ class _Saved(NamedTuple):
 class BufferGuard:
     """Copies the buffers before a micro-batch, and puts them back if that was bad. On a GPU, the device decides.
 
-    A micro-batch is bad if its loss is not finite, if it makes a buffer of the `state_dict` less finite than it was, or
+    A micro-batch is bad if its loss is NaN, if it makes a buffer of the `state_dict` less finite than it was, or
     if it is dropped. Caches may depend on a module's plain attributes, and may be masks that hold infinities on
     purpose. So they go back only if one of them has got a NaN, or an infinity from a bad forward pass.
     """
@@ -98,8 +98,8 @@ class BufferGuard:
 
         is_bad = (after[:count] > before[:count]).any()
         if loss is not None:
-            value = distributed.local(loss.detach()).reshape(())
-            is_bad = is_bad | (value * 0 != 0).to(is_bad.device) if floats else value * 0 != 0
+            is_nan = distributed.local(loss.detach()).reshape(()).isnan()
+            is_bad = is_bad | is_nan.to(is_bad.device) if floats else is_nan
         if len(floats) > count:
             _put_back(caches, (after[count:] > before[count:].maximum(~is_bad * _INFINITE)).any())
         _put_back(state, is_bad | dropped)

@@ -20,18 +20,26 @@ class Outsiders:
     def __init__(self) -> None:
         self._searched: tuple[nn.Module, Window, snapshot.Snapshot] | None = None
         self._names: dict[Tensor, str | None] = {}  # None for a parameter outside the model
+        self._unwalked: Window | None = None  # set while the graph of a loss is yet to be searched
         self._earlier: list[tuple[Tensor, Tensor | None]] = []  # each with its gradient before this micro-batch
 
+    def search(self, model: nn.Module, window: Window) -> None:
+        """Call this before the forward pass, in which FSDP2 puts gathered copies in the place of the parameters."""
+        is_sharded = window.mesh is not None
+        if self._searched and self._searched[:2] == (model, window) and (is_sharded or self._searched[2].holds()):
+            return
+        modules.reshard(model)
+        owned = set(window.parameters)
+        self._names = {p: name for name, p in model.named_parameters() if p not in owned}
+        self._unwalked = None if is_sharded else window
+        self._searched = model, window, snapshot.take(modules.tables(model))
+
     @torch_compat.never_compiled
-    def set_aside(self, model: nn.Module, window: Window, loss: Tensor) -> None:
+    def set_aside(self, loss: Tensor) -> None:
         """Call this before the backward pass, so that its gradients can be told from the earlier ones."""
-        if self._searched is None or self._searched[:2] != (model, window) or not self._searched[2].holds():
-            # A loss may have parameters of its own. Under FSDP2 the graph holds gathered copies, which are none.
-            found: dict[Tensor, str | None] = dict.fromkeys(_parameters_of(loss) if window.mesh is None else ())
-            found |= {p: name for name, p in model.named_parameters()}
-            owned = set(window.parameters)
-            self._names = {p: name for p, name in found.items() if p not in owned}
-            self._searched = model, window, snapshot.take(modules.tables(model))
+        if self._unwalked is not None:  # A loss may have parameters of its own.
+            self._names = dict.fromkeys(set(_parameters_of(loss)) - set(self._unwalked.parameters)) | self._names
+            self._unwalked = None
         self._earlier = [(p, p.grad) for p in self._names if p.requires_grad]
         for p, _ in self._earlier:
             p.grad = None

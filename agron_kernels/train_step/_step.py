@@ -221,6 +221,8 @@ class TrainStep(GuardOwner, NoiseOwner):
         self._follow_optimizer()
         weight, stabilisers = self._window.checked_weight("batch_weight", batch_weight), self._stabilisers()
         self._window.clear_gradients()
+        if self._minds_outsiders:
+            self._outsiders.search(self.model, self._window)
         self._buffers.save(self.model)
         return weight, stabilisers
 
@@ -248,8 +250,8 @@ class TrainStep(GuardOwner, NoiseOwner):
         is_pair = self._loss_fn is not None and type(output) is tuple and len(output) == 2
         loss, aux = _arguments.loss_in(output[0] if is_pair else output), output[1] if is_pair else None
         del output  # It may hold the logits, which must not stay alive through the backward pass.
-        if self.loss_scale is not None or self._ddp is not None:
-            self._outsiders.set_aside(self.model, self._window, loss)
+        if self._minds_outsiders:
+            self._outsiders.set_aside(loss)
         rest = self._step_unbuffered if self._window.steps == 1 and self._ddp is None else self._accumulate
         return self._window.or_drop(rest, loss, weight, stabilisers)._replace(loss=loss.detach(), aux=aux)
 
@@ -363,6 +365,10 @@ class TrainStep(GuardOwner, NoiseOwner):
 
     def _noise_stream(self) -> NoiseStream | None:
         return noise_stream_of(self) or self._stepper.noise_stream()
+
+    @property
+    def _minds_outsiders(self) -> bool:
+        return self.loss_scale is not None or self._ddp is not None
 
     def _scale(self) -> float | None:
         return self.loss_scale.value if isinstance(self.loss_scale, LossScale) else self.loss_scale

@@ -1,8 +1,10 @@
 """A bad micro-batch leaves the model's buffers as they were, whatever they are called and however they are written."""
 
+import contextlib
 import copy
 import math
 
+import devices
 import pytest
 import torch
 from torch import nn
@@ -48,7 +50,14 @@ def per_channel():
 WAYS = ["in place", "assigned", "data", "None", "registered late", "a cache", "with a view"]
 LAYERS = {how: lambda how=how: Centring(how) for how in WAYS}
 LAYERS |= {"BatchNorm": lambda: nn.BatchNorm1d(4), "lazy": lambda: nn.LazyBatchNorm1d(affine=False)}
-LAYERS |= {"FakeQuantize": fake_quantize, "per channel": per_channel}
+if not devices.IS_PRETEND:  # PyTorch's observers do not run there.
+    LAYERS |= {"FakeQuantize": fake_quantize, "per channel": per_channel}
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)] if devices.HAS_GPU else ["cpu"])
+def _on_each_device(request):
+    with devices.gpu_by_default() if request.param == "gpu" else contextlib.nullcontext():
+        yield
 
 
 def buffers(model):
@@ -75,23 +84,18 @@ def attempt(step, x):
 @pytest.mark.parametrize("options", [{}, {"accumulate": 2}, {"accumulate": 2, "loss_scale": 8.0}], ids=str)
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
 @pytest.mark.parametrize("layer", LAYERS)
-def test_a_run_with_bad_batches_equals_one_without(layer, bad, options, device):
-    with torch.device(device):
-        models = [nn.Sequential(LAYERS[layer](), nn.Linear(4, 2)) for _ in range(2)]
-        models[1][1].load_state_dict(models[0][1].state_dict())
-        troubled, calm = (step_of(model, **options) for model in models)
-        for _ in range(2):
-            attempt(troubled, torch.full((5, 4), bad)), troubled.flush()
-            x = torch.randn(5, 4)
-            for step in (troubled, calm):
-                assert step(x).stepped or step.flush().stepped
+@pytest.mark.usefixtures("_on_each_device")
+def test_a_run_with_bad_batches_equals_one_without(layer, bad, options):
+    models = [nn.Sequential(LAYERS[layer](), nn.Linear(4, 2)) for _ in range(2)]
+    models[1][1].load_state_dict(models[0][1].state_dict())
+    troubled, calm = (step_of(model, **options) for model in models)
+    for _ in range(2):
+        attempt(troubled, torch.full((5, 4), bad)), troubled.flush()
+        x = torch.randn(5, 4)
+        for step in (troubled, calm):
+            assert step(x).stepped or step.flush().stepped
     assert_identical(buffers(models[0]), buffers(models[1]))
     assert_identical(*(dict(model.state_dict()) for model in models))
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)] if torch.cuda.is_available() else ["cpu"])
-def device(request):
-    return request.param
 
 
 @pytest.mark.parametrize("options", [{"skip": lambda norm: norm > 1e3}, {"loss_scale": 1e30, "accumulate": 2}])

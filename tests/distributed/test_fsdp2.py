@@ -262,3 +262,17 @@ def test_fsdp1_is_refused_and_never_gives_a_local_norm(use_orig_params):
     for call in calls:
         with pytest.raises(TypeError, match="FSDP1"):
             call(model.parameters())
+
+
+@on_ranks(2)
+def test_a_sharded_parameter_outside_the_optimizer_gets_its_unscaled_gradient():
+    batch, grads = batches(1)[0][dist.get_rank()], []
+    for loss_scale in (None, 1024.0):
+        torch.manual_seed(0)
+        model = sharded(Regression())
+        optimizer = ak.SGD(model.first.parameters())
+        with torch.no_grad():
+            model(*batch)  # This leaves the root's weights gathered.
+        ak.TrainStep(model, optimizer, loss_scale=loss_scale)(*batch)
+        grads.append([p.grad.full_tensor() for p in model.last.parameters()])
+    assert_near(*grads)
