@@ -12,6 +12,7 @@ from .. import ema
 from .._core import atomic, checks, modules
 from .._core.modules import bare
 from ..ema._ema import plan_swap
+from ..ema._swap import Swap
 from ._builtin import Builtin, was_skipped
 from ._protocol import AlgorithmContext, Batch
 
@@ -125,7 +126,10 @@ class EMA(Builtin):
                 self._restorers[bare(model)]()
                 del self._restorers[bare(model)]
 
+        swap = getattr(self._restorers.get(bare(model)), "__self__", None)
         atomic.commit(change)
+        if isinstance(swap, Swap):
+            swap.report()
 
     def state_dict(self) -> dict[str, Any]:
         """Return the averages. As in `nn.Module.state_dict`, the tensors are not copies."""

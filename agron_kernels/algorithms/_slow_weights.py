@@ -16,7 +16,7 @@ from ._protocol import AlgorithmContext
 
 
 class _SlowWeights(Builtin):
-    """Keeps the copy, and the count of the moves that it has made. A run starts afresh, unless a state was loaded."""
+    """Keeps the copy, and the count of its moves. A run from step 0 starts afresh, unless a state was loaded."""
 
     def __init__(self, backend: str | None, **config: Any) -> None:
         super().__init__(backend, **config)
@@ -26,8 +26,9 @@ class _SlowWeights(Builtin):
         self._loaded: dict[str, Tensor] = {}  # the saved weights, until a run takes them
 
     def on_train_begin(self, ctx: AlgorithmContext) -> None:
-        """Start afresh, or continue from the state that was loaded."""
-        copy = self._copy_of(ctx.model, self._loaded) if self._loaded else None
+        """Start afresh, or continue from the state that was loaded or that belongs to a resumed run."""
+        weights = self._weights() if ctx.step > 0 else self._loaded
+        copy = self._copy_of(ctx.model, weights) if weights else None
         vars(self).update(_model=ctx.model, _copy=copy, _count=0 if copy is None else self._count, _loaded={})
 
     def state_dict(self) -> dict[str, Any]:

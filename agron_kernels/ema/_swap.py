@@ -20,11 +20,12 @@ class Swap:
     `end` undoes `begin`, however far that got, and does nothing once the weights are back.
     """
 
+    _resized: tuple[str, ...] = ()  # the tensors whose shape `end` has had to restore
+
     def __init__(self, model: nn.Module, tensors: Mapping[str, Tensor], averages: Mapping[str, Tensor]) -> None:
         self._copies: Copies | None = Copies("the shadow", tensors, averages)
         self._model, self._tensors, self._averages = model, tensors, dict(averages)
         self._backups: dict[str, Tensor] = {}
-        self._resized: list[str] = []
         first_names = {id(tensor): name for name, tensor in tensors.items()}
         # Every slot of a swapped tensor, with the name of its backup. A tied tensor has several slots.
         self._slots = {
@@ -61,7 +62,7 @@ class Swap:
                 tensor.detach().copy_(backup)
             else:
                 tensor.data = backup.to(tensor)
-                self._resized.append(name)
+                self._resized += (name,)
         torch.clear_autocast_cache()  # an open autocast block would otherwise keep using its casts of the averages
         try:
             modules.reshard(self._model)  # FSDP2 would otherwise keep using the averages that it has gathered

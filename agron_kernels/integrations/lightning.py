@@ -93,6 +93,11 @@ class EMACallback(Callback):
         if getattr(strategy.save_checkpoint, "func", None) is not _save_with_averages:
             strategy.save_checkpoint = functools.partial(_save_with_averages, trainer, strategy.save_checkpoint)
 
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """End a run. A tuner's ends with a checkpoint loaded, whose average belongs to the present weights."""
+        if self._loaded:
+            self._current(pl_module, in_fit=False)
+
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         """Put the live weights into a checkpoint that is saved in the middle of a validation."""
         if self._is_swapped:

@@ -149,3 +149,12 @@ def test_a_step_that_the_optimizers_guard_skips_advances_nothing():
     data = batches(3)
     with pytest.warns(UserWarning, match="skipped an optimizer step with a spike"):
         assert trained([data[0], data[0] | {"gain": 1e4}, *data[1:]]) == trained(data)
+
+
+def test_restore_says_that_it_has_undone_a_resize():
+    ema = run(EMA(0.5), model := scalar_model(), [3.0])
+    ema.apply_shadow(model)
+    model.w.data = torch.zeros(2)
+    with pytest.raises(RuntimeError, match="w changed shape"):
+        ema.restore(model)
+    assert model.w.tolist() == [3]

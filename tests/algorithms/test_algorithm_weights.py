@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from algorithm_support import TinyLM, batches, flat, sgd, through_a_file
+from algorithm_support import StartAt, TinyLM, batches, flat, sgd, through_a_file
 from faults import each_interrupt, frozen
 from torch import nn
 
@@ -115,14 +115,14 @@ def test_swa_applies_nothing_before_its_first_step():
     assert not swa.apply_average(other := Bowl()) and not torch.equal(other.weight, model.weight)
 
 
-@pytest.mark.parametrize("state", [None, {}], ids=["no state", "Agron's state"])
-def test_a_later_run_starts_afresh_as_in_agron(state):
+@pytest.mark.parametrize("is_resumed", [False, True], ids=["from step 0", "from Agron's empty state"])
+def test_a_later_run_starts_afresh_as_in_agron(is_resumed):
     for algorithm, expected in [(SWA(0, 1), 4.0), (Lookahead(1), 6.0)]:
         follow(algorithm, model := Bowl(), torch.ones(3))
-        if state is not None:
-            algorithm.load_state_dict(state)
+        if is_resumed:
+            algorithm.load_state_dict({})
         nn.init.constant_(model.weight, 8.0)
-        follow(algorithm, model, [torch.tensor(4.0)], first_step=3)
+        follow(algorithm, model, [torch.tensor(4.0)], first_step=3 if is_resumed else 0)
         assert (algorithm.state_dict()["weights"]["weight"] == expected).all()
 
 
@@ -155,3 +155,14 @@ def test_the_weight_decay_runs_from_start_to_end_in_every_group():
     assert seen == [0.4, 0.4, 0.2, 0.2, 0.0, 0.0]
     with pytest.raises(ValueError, match="Rprop has no weight_decay"):
         fit(model, torch.optim.Rprop(model.parameters()), batches(1), [schedule], max_steps=1)
+
+
+@pytest.mark.parametrize("make", [lambda: SWA(0, 1), lambda: Lookahead(3)])
+def test_a_run_in_two_parts_keeps_its_slow_weights(make):
+    def state_after(*parts):
+        model, algorithm = TinyLM(), make()
+        for start, end in parts:
+            fit(model, sgd(model), batches(4)[start:], [StartAt(start), algorithm], max_steps=end)
+        return frozen(algorithm.state_dict())
+
+    assert state_after((0, 2), (2, 4)) == state_after((0, 4))

@@ -12,6 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import agron_kernels as ak
+from agron_kernels.ema._ema import has_other_weights, mark_weights
 
 
 def models(prefetch=False):
@@ -71,3 +72,27 @@ def test_a_sharded_buffer_is_averaged_where_it_is_finite():
     model.scale.copy_(distribute_tensor(torch.tensor([3.0, 5.0, torch.inf]), mesh(), [Shard(0)]))
     ema.update()
     assert ema.shadow["scale"].full_tensor().tolist() == [2, 3, 1]
+
+
+@on_ranks(2)
+def test_all_ranks_notice_other_weights_in_one_shard():
+    model, ema, _, _ = models()
+    mark_weights(ema)
+    with torch.no_grad():
+        model(torch.tensor([1]))  # leaves the root's weights gathered
+    assert not has_other_weights(ema)
+    if torch.distributed.get_rank() == 1:
+        model[3].bias.detach().to_local().add_(1)
+    assert has_other_weights(ema)
+
+
+@on_ranks(2)
+def test_a_sharded_parameter_that_is_unfrozen_is_averaged():
+    model, _, plain, _ = models()
+    model[3].requires_grad_(False)
+    ema = ak.EMA(model, 0.5, trainable_only=True)
+    model[3].requires_grad_()
+    ema.update()
+    model[3].bias.detach().add_(2)
+    ema.update()
+    assert_near([ema.shadow["3.bias"]], [plain[3].bias + 1])

@@ -153,6 +153,15 @@ def test_a_resumed_run_keeps_its_average_when_a_callback_changes_the_weights(tmp
     assert module.averaging.ema.num_updates == 8
 
 
+def test_weights_that_are_loaded_after_a_tuners_search_start_the_average(tmp_path):
+    (module := with_optimizer(seed=1)).lr = 0.1
+    trainer(max_steps=1).fit(module, TRAIN)
+    L.pytorch.tuner.Tuner(trainer(default_root_dir=tmp_path, max_epochs=1)).lr_find(module, TRAIN, num_training=3)
+    module.load_state_dict(classifier().state_dict())
+    trainer(max_steps=1).fit(module, TRAIN)
+    assert_is_the_average(module, [flat(module.parameters())])
+
+
 class FineTuneLearningRateFinder(L.pytorch.callbacks.LearningRateFinder):
     """Searches again at the start of each epoch, as in Lightning's manual."""
 
