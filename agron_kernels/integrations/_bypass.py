@@ -1,60 +1,112 @@
-"""Warns when a model is trained without the loss that holds its z-loss or its label smoothing.
+"""Refuses to train a model past the loss that holds its z-loss or its label smoothing.
 
 A trainer can bypass the model's loss in many ways: it may withhold the labels, ignore the loss that is returned, call
 the backbone directly or replace `forward`. All of them end in a backward pass that reaches the model without having
-passed through the loss, and that is what this module looks for.
+passed through the loss. That pass raises, so no weight has changed yet.
 """
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import weakref
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from .._core import checks, torch_compat
+from .._core import library, torch_compat
+
+_BYPASSED = (
+    "the model is being trained on another loss than its own, so its z_weight and label_smoothing would not be "
+    "applied. Train on model(..., labels=...).loss, or leave both options at 0. Under label_smoothing_factor, use "
+    "FusedTrainer or give the smoothing to patch_loss. Of TRL's losses only SFT's default takes them, under "
+    "FusedTrainer or after agron_kernels.integrations.trl.patch()"
+)
+_NOT_TRAINING = (
+    "the model is in evaluation mode, as from_pretrained returns it, so this loss has no z term to train on; call "
+    "model.train() first, or patch_loss(model) to remove the term"
+)
+_usages: weakref.WeakValueDictionary[int, Usage] = weakref.WeakValueDictionary()  # a compiled graph names one by its id
 
 
-@dataclasses.dataclass(eq=False)
 class Usage:
-    """Whether and how often a loss has been trained on."""
+    """What has happened to a model and its loss since the last backward pass."""
 
-    backward_passes: int = 0
-    compiled: bool = False  # the backward passes of a compiled loss cannot be counted
+    def __init__(self) -> None:
+        self.has_run = self.is_trained_on = False
+        self.key = id(self)
+        _usages[self.key] = self
 
-    def count_backward_passes(self, loss: Tensor) -> None:
+    def note(self, loss: Tensor) -> None:
+        """Count `loss` as trained on once it gets a gradient or, in a compiled graph, at once."""
+        if not loss.requires_grad:
+            return
         if torch.compiler.is_compiling():
-            self.compiled = True
-        elif loss.grad_fn is not None:
-            loss.grad_fn.register_prehook(self._count)
+            self.is_trained_on = True
+        else:
+            loss.register_hook(self._note_gradient)
 
-    def _count(self, _: Any) -> None:
-        self.backward_passes += 1
+    def _note_gradient(self, _: Tensor) -> None:
+        self.is_trained_on = True
+
+    def checking_backward(self, hidden: Tensor) -> Tensor:
+        """`hidden`, whose backward pass raises unless it also goes through the loss."""
+        self.has_run = True
+        return self._tapped(hidden, refuses=False)
+
+    def refusing_backward(self, loss: Tensor) -> Tensor:
+        """`loss`, whose backward pass raises because it lacks the z term."""
+        return self._tapped(loss, refuses=True) if loss.requires_grad else loss
+
+    def _tapped(self, tensor: Tensor, refuses: bool) -> Tensor:
+        if torch.compiler.is_compiling():  # a compiled graph runs no Python hooks, but it does run operators
+            return _Tap.apply(tensor, self.key, refuses)
+
+        def on_gradient(_: Tensor) -> None:
+            if tensor_is_leaf:  # a weight outlives this pass
+                handle.remove()
+            self.on_backward(refuses)
+
+        tensor_is_leaf, handle = tensor.is_leaf, tensor.register_hook(on_gradient)
+        return tensor
+
+    def on_backward(self, refuses: bool) -> None:
+        if refuses:
+            raise RuntimeError(_NOT_TRAINING)
+        # The check waits, because a sum of several losses may reach the model before it reaches our loss.
+        torch_compat.after_this_backward(self._check)
+
+    def _check(self) -> None:
+        is_bypassed = self.has_run and not self.is_trained_on
+        self.has_run = self.is_trained_on = False
+        if is_bypassed:
+            raise RuntimeError(_BYPASSED)
 
 
-def warn_if_options_are_lost(loss: Any) -> None:
-    """Report that the model's `loss_function` was bypassed, if it is ours and differs from the stock loss."""
-    options = {"z-loss": "z_weight", "label smoothing": "label_smoothing"}
-    lost = [option for option, attribute in options.items() if getattr(loss, attribute, 0)]
-    if lost and isinstance(getattr(loss, "usage", None), Usage):
-        checks.warn_once(
-            f"the model is being trained on another loss than its own, so its {' and its '.join(lost)} "
-            f"{'is' if len(lost) == 1 else 'are'} not applied. TRL's trainers compute their own loss, and so does "
-            "Trainer under label_smoothing_factor or compute_loss_func. Train on model(..., labels=...).loss instead, "
-            "or, for TRL's SFT, call agron_kernels.integrations.trl.patch() and give any smoothing to patch_loss"
-        )
+def _report_backward(gradient: Tensor, key: int, refuses: bool) -> Tensor:
+    if (usage := _usages.get(key)) is not None:
+        usage.on_backward(refuses)
+    return gradient.clone()
 
 
-def is_unpatched_sft(trainer_class: type) -> bool:
-    """Whether this is TRL's SFT trainer without the patch, which marks the method that it wraps."""
-    return any(
-        (base.__module__, base.__name__) == ("trl.trainer.sft_trainer", "SFTTrainer")
-        and not hasattr(vars(base).get("compute_loss"), "announces_a_sum")
-        for base in trainer_class.__mro__
-    )
+library.define(
+    "report_backward(Tensor gradient, int key, bool refuses) -> Tensor",
+    _report_backward,
+    lambda gradient, *_: torch.empty_like(gradient),
+)
+
+
+class _Tap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, key: int, refuses: bool) -> Tensor:
+        ctx.key, ctx.refuses = key, refuses
+        return tensor.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return library.ops.report_backward(gradient, ctx.key, ctx.refuses), None, None
 
 
 def watch(model: Any) -> list[RemovableHandle]:
@@ -84,27 +136,25 @@ class _Watcher:
         """A copy of just one part, as peft makes of the embeddings, must not copy the whole model along with it."""
         return _Watcher(memo.get(id(self.model), self.model))
 
-    def __call__(self, part: nn.Module, _: Any, output: Any) -> None:
-        if torch.compiler.is_compiling() or not (part.training and torch.is_grad_enabled()):
-            return
-        loss = self.model.loss_function
-        usage = getattr(loss, "usage", None)
-        if not isinstance(usage, Usage):
-            return
-        passes_before = usage.backward_passes
-
-        def check() -> None:
-            if usage.backward_passes == passes_before and not usage.compiled:
-                warn_if_options_are_lost(loss)
-
-        def on_gradient(_: Any) -> None:
-            handle.remove()
-            # The check waits, because a sum of several losses may reach this part before it reaches our loss.
-            torch_compat.after_this_backward(check)
-
+    def __call__(self, part: nn.Module, _: Any, output: Any) -> Any:
+        loss: Any = getattr(self.model, "_loss_function", None)
+        has_options = hasattr(loss, "usage") and (loss.z_weight or loss.label_smoothing)
+        if not (has_options and part.training and torch.is_grad_enabled()):
+            return None
         hidden = output[0] if isinstance(output, tuple) else getattr(output, "last_hidden_state", output)
-        head_weight = getattr(self.model.get_output_embeddings(), "weight", None)
-        if isinstance(hidden, Tensor) and hidden.grad_fn is not None:
-            handle = hidden.grad_fn.register_prehook(on_gradient)
-        elif isinstance(head_weight, Tensor) and head_weight.requires_grad:  # all before the head may be frozen
-            handle = head_weight.register_hook(on_gradient)
+        if isinstance(hidden, Tensor) and hidden.requires_grad:
+            tapped = loss.usage.checking_backward(hidden)
+            return _with_hidden(output, tapped) if torch.compiler.is_compiling() else None
+        head = None if torch.compiler.is_compiling() else self.model.get_output_embeddings()
+        # All before the head may be frozen.
+        if trained := [p for p in head.parameters() if p.requires_grad] if isinstance(head, nn.Module) else []:
+            loss.usage.checking_backward(trained[0])
+        return None
+
+
+def _with_hidden(output: Any, hidden: Tensor) -> Any:
+    if isinstance(output, Tensor):
+        return hidden
+    if isinstance(output, tuple):
+        return (hidden, *output[1:])
+    return type(output)(**{**output, "last_hidden_state": hidden})

@@ -1,7 +1,7 @@
 """Finds a model's output layer, and runs other code in its place.
 
-peft may wrap the layer, to choose between copies of it, and FSDP2 may gather its weight only for the time of a call.
-Both go on working, because the loss runs inside a real call of the head, in place of the matrix product.
+peft may wrap the layer, to choose between copies of it, and FSDP2 or ZeRO-3 may gather its weight only for the time of
+a call. They go on working, because the loss runs inside a real call of the head, in place of the matrix product.
 """
 
 from __future__ import annotations
@@ -30,27 +30,47 @@ def _layers(head: Any) -> list[Any]:
     return [head]
 
 
+def _weight_of(layer: nn.Module) -> Any:
+    """During a forward pass under ZeRO-3, `layer.weight` would gather the weight and keep it until the pass ends."""
+    weight = dict(layer.named_parameters(recurse=False)).get("weight")
+    return layer.weight if weight is None else weight
+
+
+def classes_of(head: nn.Module) -> int:
+    weight = _weight_of(_layers(head)[-1])
+    return getattr(weight, "ds_shape", weight.shape)[0]  # ZeRO-3 leaves an empty tensor in its place
+
+
 def _has_foreign_hooks(module: nn.Module) -> bool:
-    """FSDP2 puts one hook before a module's forward, and one after it."""
+    """FSDP2 puts one hook before a module's forward and one after it, and ZeRO-3 two of each."""
     count = torch_compat.hook_count(module)
-    return count > 2 or (count > 0 and module not in modules.fully_sharded(module))
+    if not count:
+        return False
+    return count > (4 if hasattr(module, "ds_id") else 2 if module in modules.fully_sharded(module) else 0)
 
 
-def fusable_head(model: Any) -> nn.Module:
-    """The model's output layer. Raises ValueError if that does more than `F.linear` with a weight and a bias."""
+def why_unfusable(model: Any) -> str | None:
+    """What the model's output layer does besides `F.linear` with a weight and a bias, or None."""
     head = model.get_output_embeddings()
     if head is None:
-        refuse(f"{type(model).__name__}.get_output_embeddings() finds no head")
+        return f"{type(model).__name__}.get_output_embeddings() finds no head"
     for layer in _layers(head):
         if type(layer).forward is not nn.Linear.forward:
             kind = f"{type(layer).__module__}.{type(layer).__name__}"
-            refuse(f"the head is a {kind}, not a plain nn.Linear, and what it adds (LoRA, quantisation) would be lost")
+            return f"the head is a {kind}, not a plain nn.Linear, and what it adds (LoRA, quantisation) would be lost"
         if any("forward" in part.__dict__ or _has_foreign_hooks(part) for part in (head, layer)):
-            refuse("the head has hooks (offloading, a device map, tensor parallel), which need its real output")
+            return "the head has hooks (offloading, a device map, tensor parallel), which need its real output"
         # Under FSDP2 the weight is a DTensor between passes, but a plain tensor during the forward pass.
-        if type(layer.weight) not in PLAIN_TYPES and not distributed.is_dtensor(layer.weight):
-            refuse(f"the head's weight is a {type(layer.weight).__name__}, not a plain tensor")
-    return head
+        if type(weight := _weight_of(layer)) not in PLAIN_TYPES and not distributed.is_dtensor(weight):
+            return f"the head's weight is a {type(weight).__name__}, not a plain tensor"
+    return None
+
+
+def fusable_head(model: Any) -> nn.Module:
+    """The model's output layer. Raises ValueError if that cannot be fused."""
+    if reason := why_unfusable(model):
+        refuse(reason)
+    return model.get_output_embeddings()
 
 
 def _is_bare(head: nn.Module) -> bool:
@@ -78,10 +98,10 @@ def run_in_place_of(head: Any, loss_of: Callable[[Any, Tensor], Any], hidden: Te
     results: list[Any] = []
 
     def forward(layer: nn.Linear, hidden: Tensor) -> Tensor:
-        # FSDP2 may round what this returns to 16 bits, and gathers the weight when a gradient arrives for it. So the
-        # loss is kept aside, and a zero that depends on it goes through the hooks.
+        # FSDP2 may round what this returns to 16 bits, and like ZeRO-3 it gathers the weight when a gradient arrives
+        # for it. So the loss is kept aside, and a zero that depends on it goes through the hooks.
         results.append(result := loss_of(layer, hidden))
-        return (result[0] if isinstance(result, tuple) else result).expand(0).sum()
+        return (result[0] if isinstance(result, tuple) else result).flatten()[:0].sum()
 
     override = head.__dict__.pop(torch_compat.CALL_OVERRIDE)
     try:

@@ -5,15 +5,28 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch import Tensor
+
+from ..train_step._buffers import BufferGuard
+from ._bypass import Usage
+
+FUSED = "fused"  # in `trainer.fused`, where any other text says why not
 
 
 class Tally:
-    """Counts from one log to the next."""
+    """What lasts for one call of `train`. The counts run from one log to the next."""
 
     def __init__(self, device: torch.device) -> None:
-        self.z_totals = torch.zeros(2, device=device)  # see `CausalLoss`
+        self.usage = Usage()  # one for the whole run, since a compiled model is tied to it
+        self.buffers = BufferGuard()
+        self.z_totals = torch.zeros(2, device=device)  # see `ModelLoss`
         self.skipped = torch.zeros((), dtype=torch.int64, device=device)
         self.grad_norm = torch.zeros((), device=device)  # Trainer takes this before the fused step, which fills it in
+
+    def note_step(self, grad_norm: Tensor, skipped: Tensor) -> None:
+        """Under a device map, the optimizer's results are on the device of its first parameter."""
+        self.grad_norm.copy_(grad_norm)
+        self.skipped += skipped.to(self.skipped.device)
 
     def take_skipped(self) -> int:
         count = int(self.skipped)

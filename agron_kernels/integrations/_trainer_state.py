@@ -26,13 +26,13 @@ def save(directory: str, noise: NoiseStream | None, ema: EMA | None, writes: boo
     """All ranks call this, since a sharded average has to be gathered. Only one of them `writes`."""
     state = {"version": _VERSION, "noise": noise and noise.state_dict(), "ema": ema and _whole_state(ema, writes)}
     if writes:
-        _write(state, os.path.join(directory, FILE_NAME))
+        _write(state if noise or ema else None, os.path.join(directory, FILE_NAME))
 
 
 def save_optimizer_emas(directory: str, emas: Sequence[EMA], writes: bool) -> None:
     states = [_whole_state(ema, writes) for ema in emas]
     if writes:
-        _write(states[0] if len(states) == 1 else states, os.path.join(directory, OPTIMIZER_EMA_FILE_NAME))
+        _write(states[0] if len(states) == 1 else states or None, os.path.join(directory, OPTIMIZER_EMA_FILE_NAME))
 
 
 def _whole_state(ema: EMA, keeps: bool) -> dict[str, Any]:
@@ -47,15 +47,22 @@ def _whole_state(ema: EMA, keeps: bool) -> dict[str, Any]:
 
 def load(directory: str) -> Mapping[str, Any]:
     """The "noise", "ema" and "optimizer_ema" of a checkpoint. A part that was not saved is None."""
-    state = _read(os.path.join(directory, FILE_NAME), {"noise": None, "ema": None})
+    state = read(os.path.join(directory, FILE_NAME), {"noise": None, "ema": None})
     checks.state("FusedTrainer", state, _VERSION, ("noise", "ema"))
     if state["noise"] is not None:
         NoiseStream.from_state(state["noise"])  # refuses a bad one now, before Trainer loads the weights
-    return {**state, "optimizer_ema": _read(os.path.join(directory, OPTIMIZER_EMA_FILE_NAME), None)}
+    return {**state, "optimizer_ema": read(os.path.join(directory, OPTIMIZER_EMA_FILE_NAME), None)}
 
 
 def _write(state: Any, path: str) -> None:
-    """If the write fails or is interrupted, an earlier file at this path stays whole."""
+    """If the write fails or is interrupted, an earlier file at this path stays whole.
+
+    Without a state that file is removed, since it belongs to the weights that are about to be overwritten.
+    """
+    if state is None:
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(path)
+        return
     os.makedirs(os.path.dirname(path), exist_ok=True)
     unfinished = f"{path}.unfinished"
     try:
@@ -66,7 +73,7 @@ def _write(state: Any, path: str) -> None:
             os.remove(unfinished)
 
 
-def _read(path: str, if_missing: Any) -> Any:
+def read(path: str, if_missing: Any) -> Any:
     if not os.path.isfile(path):
         return if_missing
     try:

@@ -1,4 +1,4 @@
-"""The fused loss for Transformers' causal language models, and a Trainer with the fused clip, noise and an EMA."""
+"""The fused loss for Transformers' language models, and a Trainer with the fused clip, noise and an EMA."""
 
 import importlib.util
 
@@ -8,7 +8,7 @@ if importlib.util.find_spec("transformers") is None:
     )
 
 from .._core.exports import publish
-from ._causal_loss import patch_loss
+from ._patch_loss import patch_loss
 from ._trainer import FusedTrainer
 
 __all__ = ["FusedTrainer", "patch_loss"]

@@ -1,5 +1,6 @@
 """FusedTrainer against the stock Trainer. Run as a script, this is one rank of the distributed tests."""
 
+import logging
 import math
 import shutil
 import sys
@@ -8,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from algorithms.algorithm_support import as_a_rank, assert_same_weights, batches, flat, joined, run_on_two_ranks
+from torch.utils.flop_counter import FlopCounterMode
 from transformers_support import arguments, config, samples, tiny, transformers, with_lora
 
 from agron_kernels.integrations.transformers import FusedTrainer, patch_loss
@@ -19,7 +21,7 @@ EVERYTHING = {"z_weight": 0.1, "noise_std": 0.01, "ema_decay": 0.5}
 @pytest.fixture
 def make(tmp_path):
     def make(cls=FusedTrainer, model=None, args=(), **options):
-        model = None if "model_init" in options else model or tiny()
+        model = None if "model_init" in options else tiny() if model is None else model
         options = {"train_dataset": samples(), "eval_dataset": samples(4)} | options
         return cls(model, arguments(tmp_path, **dict(args)), **options)
 
@@ -84,9 +86,11 @@ def test_the_stock_trainer_takes_a_patched_model(make):
     assert_same_run(trained(make(Trainer, patch_loss(tiny(), fuse_linear=True))), trained(make(Trainer)))
 
 
-def test_the_stock_trainer_bypassing_the_z_loss_is_reported(make):
-    with pytest.warns(UserWarning, match="z-loss is not applied"):
-        make(Trainer, patch_loss(tiny(), z_weight=0.1), {"label_smoothing_factor": 0.1}).train()
+def test_the_stock_trainers_smoothing_is_refused_beside_the_z_term(make):
+    model = patch_loss(tiny(), z_weight=0.1)
+    with pytest.raises(RuntimeError, match="Under label_smoothing_factor, use FusedTrainer"):
+        make(Trainer, model, {"label_smoothing_factor": 0.1}).train()
+    assert_same_weights(model, tiny(), atol=0)
 
 
 def test_fuse_linear_works_under_accelerates_autocast(make):
@@ -155,10 +159,9 @@ def test_a_resumed_run_repeats_exactly(make, tmp_path, model):
     assert list(whole.ema.shadow) == [name for name, p in whole.model.named_parameters() if p.requires_grad]
 
 
-def test_a_stock_checkpoint_resumes_with_a_warning_and_a_newer_one_does_not(make, tmp_path):
+def test_a_stock_checkpoint_resumes_with_a_new_average_and_a_newer_one_does_not(make, tmp_path):
     make(Trainer, args=SAVING).train()
-    with pytest.warns(UserWarning, match="checkpoint has no EMA"):
-        assert trained(make(args=SAVING, **EVERYTHING), str(tmp_path / "checkpoint-2")).ema.num_updates == 2
+    assert trained(make(args=SAVING, **EVERYTHING), str(tmp_path / "checkpoint-2")).ema.num_updates == 2
     state = torch.load(path := tmp_path / "checkpoint-4" / "agron_kernels.pt", weights_only=True)
     assert (state["version"], state["noise"]["count"]) == (1, 4)
     torch.save(state | {"version": 2}, path)
@@ -166,15 +169,6 @@ def test_a_stock_checkpoint_resumes_with_a_warning_and_a_newer_one_does_not(make
     with pytest.raises(ValueError, match="version 2; upgrade"):
         trainer.train(True)
     assert_same_weights(trainer.model, tiny(), atol=0)
-
-
-def test_the_best_checkpoint_comes_back_with_its_average(make):
-    watch, best = Watch(), {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
-    ours = trained(
-        make(args=SAVING | best | {"eval_strategy": "steps", "eval_steps": 2}, ema_decay=0.5, callbacks=[watch])
-    )
-    assert ours.state.best_global_step == 2
-    torch.testing.assert_close((weights(ours.model), ours.ema.shadow), (watch.weights[1], watch.average(range(2))))
 
 
 def overflowing_on_step_2():
@@ -230,6 +224,9 @@ def test_a_model_with_another_loss_keeps_it(make):
         ({"z_weight": -1}, "z_weight"),
         ({"noise_std": math.nan}, "noise_std"),
         ({"ema_decay": 2}, "ema_decay"),
+        ({"ema_options": {"warmup": "debias"}}, "needs ema_decay"),
+        ({"ema_decay": 0.5, "ema_options": {"warmup": "slow"}}, "warmup"),
+        ({"recompute": True}, "fuse_linear is not set"),
         ({"z_weight": 0.1, "compute_loss_func": print}, "compute_loss_func replaces"),
     ],
 )
@@ -238,12 +235,55 @@ def test_bad_options_are_refused(make, options, message):
         make(**options)
 
 
-def test_two_z_weights_are_refused(make):
+@pytest.mark.parametrize(("name", "values"), [("z_weight", (0.2, 0.1)), ("backend", ("native", "reference"))])
+def test_two_values_of_one_option_are_refused(make, name, values):
     with pytest.raises(ValueError, match="set only one"):
-        make(model=patch_loss(tiny(), z_weight=0.2), z_weight=0.1)
+        make(model=patch_loss(tiny(), **{name: values[0]}), **{name: values[1]})
 
 
-@pytest.mark.parametrize("library", ["DEEPSPEED", "FSDP"])
+def test_a_trainer_leaves_nothing_on_the_model_even_if_it_is_refused(make, monkeypatch):
+    model = tiny()
+    before = set(vars(model))
+    make(model=model, z_weight=0.1, fuse_linear=True).train()
+    monkeypatch.setattr(transformers.TrainingArguments, "n_gpu", 2)
+    with pytest.raises(ValueError, match="DataParallel"):
+        make(model=model, fuse_linear=True)
+    assert set(vars(model)) - before <= {"_is_accelerate_prepared"}
+
+
+def test_the_report_says_what_is_fused_and_is_logged_once(make, caplog, monkeypatch):
+    assert make(model=with_lora(tiny(), "lm_head")).fused["head"].startswith("the head is a peft.")
+    assert make(compute_loss_func=print).fused["loss"] == "compute_loss_func replaces the model's loss"
+    assert make().fused == {
+        "loss": "fused",
+        "head": "fuse_linear is not set",
+        "clip": "fused",
+        "optimizer": "fused_optimizer is not set",
+        "ema": "ema_decay is not set",
+    }
+    monkeypatch.setattr(logging.getLogger("transformers.trainer"), "handlers", [caplog.handler])
+    monkeypatch.setattr(logging.getLogger("transformers.trainer"), "propagate", False)
+    with caplog.at_level("INFO", "transformers.trainer"):
+        trainer = trained(make(fuse_linear=True, fused_optimizer=True, ema_decay=0.5))
+    assert set(trainer.fused.values()) == {"fused"}
+    assert caplog.text.count("loss: fused; head: fused; clip: fused; optimizer: fused; ema: fused") == 1
+
+
+def test_a_compiled_model_is_compiled_once(make):
+    torch.compiler.reset()
+    graphs = []
+    model = torch.compile(tiny(), backend=lambda graph, _: graphs.append(graph) or graph)
+    options = {
+        "args": {"remove_unused_columns": False, "label_names": ["labels"]},
+        "z_weight": 0.1,
+        "fuse_linear": True,
+    }
+    with torch.compiler.config.patch(recompile_limit=1, fail_on_recompile_limit_hit=True):
+        ours = trained(make(model=model, **options))
+    assert graphs and logged(ours, "loss") == pytest.approx(logged(trained(make(**options)), "loss"), rel=1e-5)
+
+
+@pytest.mark.parametrize("library", ["MEGATRON_LM", "FSDP"])
 def test_a_library_that_owns_the_gradients_is_refused(make, monkeypatch, library):
     from accelerate import Accelerator, DistributedType
 
@@ -274,6 +314,28 @@ def under_ddp(rank):
     return weights(trainer.model), trainer.ema.shadow
 
 
+def with_muon(args):
+    """The weights, and the multiplications of the optimizer's steps."""
+
+    class Counting(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, *_, **__):
+            flops.append(FlopCounterMode(display=False).__enter__())
+
+        def on_optimizer_step(self, *_, **__):
+            flops[-1].__exit__(None, None, None)
+
+    flops = []
+    trainer = FusedTrainer(tiny(), args, train_dataset=samples(), fused_optimizer="muon", callbacks=[Counting()])
+    return weights(trained(trainer).model), sum(counter.get_total_flops() for counter in flops)
+
+
+MUON = {"optim": "adamw_torch", "adam_epsilon": 0.1, "learning_rate": 0.01}
+
+
+def muon_under_ddp(rank):
+    return with_muon(arguments(sys.argv[1], ddp_backend="gloo", per_device_train_batch_size=1, **MUON))
+
+
 def fuse_linear_under_fsdp2(rank):
     from torch.distributed.fsdp import fully_shard
 
@@ -301,5 +363,13 @@ def test_ranks_seeded_apart_stay_bit_equal_and_follow_one_process(make, ranks):
     torch.testing.assert_close(first, (weights(truth.model), truth.ema.shadow))
 
 
+def test_muon_shares_its_matrices_among_the_ranks(ranks, tmp_path):
+    (first, one), (second, other) = (results["muon_under_ddp"] for results in ranks)
+    alone, whole = with_muon(arguments(tmp_path, **MUON))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    torch.testing.assert_close(first, alone, rtol=0, atol=2e-4)
+    assert one + other == whole and 0 < max(one, other) < 0.7 * whole
+
+
 if __name__ == "__main__":
-    as_a_rank(under_ddp, fuse_linear_under_fsdp2)
+    as_a_rank(under_ddp, muon_under_ddp, fuse_linear_under_fsdp2)

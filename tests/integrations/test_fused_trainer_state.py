@@ -45,8 +45,11 @@ def test_the_optimizers_average_is_saved_and_resumes(tmp_path, ema_decay):
     resumed.train(str(tmp_path / "checkpoint-2"))
     assert ema.num_updates == 4 and frozen(ema.state_dict()) == frozen(truth.state_dict())
     (tmp_path / "checkpoint-2" / _trainer_state.OPTIMIZER_EMA_FILE_NAME).unlink()
-    with pytest.warns(UserWarning, match="no EMA in agron_kernels_optimizer_ema.pt"):
-        resumed.train(str(tmp_path / "checkpoint-2"))
+    resumed.args.max_steps = 3
+    resumed.train(str(tmp_path / "checkpoint-2"))  # without a saved average, it starts from the checkpoint's weights
+    start = type(resumed.model).from_pretrained(tmp_path / "checkpoint-2").lm_head.weight
+    assert ema.num_updates == 1
+    torch.testing.assert_close(ema.shadow["lm_head.weight"], 0.9 * start + 0.1 * resumed.model.lm_head.weight)
 
 
 def test_a_non_finite_step_leaves_the_optimizers_average_alone(tmp_path):
@@ -63,7 +66,6 @@ class Reached(Exception):
     """Trainer has begun to load the checkpoint."""
 
 
-@pytest.mark.filterwarnings("ignore:the checkpoint has no EMA")
 @pytest.mark.parametrize("file", [_trainer_state.FILE_NAME, _trainer_state.OPTIMIZER_EMA_FILE_NAME])
 def test_a_corrupted_file_is_refused_before_trainer_loads_anything(tmp_path, file):
     def reached(*_):
@@ -99,18 +101,6 @@ def test_a_failed_save_keeps_the_earlier_file(tmp_path, monkeypatch):
     _trainer_state.save(str(tmp_path), None, ema, True)
     monkeypatch.setattr(torch, "save", half_written)
     with pytest.raises(OSError, match="no space"):
-        _trainer_state.save(str(tmp_path), None, None, True)
+        _trainer_state.save(str(tmp_path), None, ak.EMA(nn.Linear(2, 1)), True)
     assert frozen(_trainer_state.load(str(tmp_path))["ema"]) == frozen(ema.state_dict())
     assert [path.name for path in tmp_path.iterdir()] == [_trainer_state.FILE_NAME]
-
-
-def test_a_parameter_that_is_unfrozen_or_added_later_is_reported():
-    model = nn.Linear(2, 1)
-    model.bias.requires_grad_(False)
-    ema = ak.EMA(model, 0.5, trainable_only=True)
-    model.bias.requires_grad_(True)
-    with pytest.warns(UserWarning, match="no average of .*: bias"), ema.swapped():
-        pass
-    model.gate = nn.Parameter(torch.ones(1))
-    with pytest.raises(ValueError, match="unexpected: gate"):
-        ema.update()

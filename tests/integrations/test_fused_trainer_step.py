@@ -5,10 +5,12 @@ import math
 import pytest
 import torch
 from algorithms.algorithm_support import assert_same_weights, flat, joined
-from test_fused_trainer import Trainer, Watch, logged, make, trained, weights  # noqa: F401
+from faults import frozen
+from test_fused_trainer import Trainer, Watch, logged, make, overflowing_on_step_2, trained, weights  # noqa: F401
 from transformers_support import samples, tiny, transformers
 
 import agron_kernels as ak
+from agron_kernels.integrations.transformers import FusedTrainer
 
 # ruff: noqa: F811
 ADAMW = {"optim": "adamw_torch", "adam_beta1": 0.5, "adam_beta2": 0.7, "adam_epsilon": 1e-2, "weight_decay": 0.3}
@@ -71,6 +73,26 @@ def test_skipped_steps_are_logged(make, fused, expected):
     torch.testing.assert_close(watch.weights[0], watch.weights[1], rtol=0, atol=0)
 
 
+class Normalised(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = torch.nn.BatchNorm1d(2)
+
+    def forward(self, x):
+        return {"loss": (self.norm(x) * x).mean()}
+
+
+@pytest.mark.filterwarnings("ignore:skipped step")
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_bad_batch_leaves_the_buffers_as_they_were(make, fused):
+    rows, truth = torch.randn(3, 2, 2), Normalised()
+    rows[1, 0, 0] = math.nan
+    data = {"train_dataset": [{"x": row} for row in rows.flatten(0, 1)], "fused_optimizer": fused}
+    model = trained(make(model=Normalised(), args={"gradient_accumulation_steps": 1}, **data)).model
+    truth(rows[0]), truth(rows[2])
+    torch.testing.assert_close(dict(model.named_buffers()), dict(truth.named_buffers()))
+
+
 def test_a_skip_that_no_log_reports_warns(make):
     with pytest.warns(match="skipped 1 of the steps"):
         make(args={"logging_strategy": "no"}, fused_optimizer=True, callbacks=[Poison()]).train()
@@ -94,7 +116,7 @@ def test_fuse_linear_takes_a_head_that_peft_saves(make, monkeypatch):
         return peft.get_peft_model(tiny("phi"), lora)
 
     stock = trained(make(Trainer, model()))
-    monkeypatch.setattr("agron_kernels.integrations._causal_loss.cross_entropy", None)
+    monkeypatch.setattr("agron_kernels.integrations._model_loss.cross_entropy", None)
     assert_same_weights(trained(make(model=model(), fuse_linear=True)).model, stock.model, atol=1e-5)
 
 
@@ -107,6 +129,8 @@ def test_fuse_linear_takes_a_head_that_peft_saves(make, monkeypatch):
         ({"fused_optimizer": True, "args": {"optim": "adafactor"}}, "no optimizer for optim='adafactor'"),
         ({"fused_optimizer": True, "args": ADAMW | {"optim_args": "amsgrad=true"}}, "takes no optim_args"),
         ({"fused_optimizer": True, "optimizer_cls_and_kwargs": (torch.optim.SGD, {})}, "but one was given"),
+        ({"fused_optimizer": "lamb"}, 'True, False or "muon"'),
+        ({"fused_optimizer": "muon", "args": {"optim": "sgd"}}, "not with optim='sgd'"),
         ({"fuse_linear": True, "compute_loss_func": print}, "fuse_linear cannot be applied"),
     ],
 )
@@ -143,3 +167,76 @@ def test_an_optimizer_that_is_assigned_later_is_refused(make):
     trainer.optimizer = ak.AdamW(trainer.model.parameters(), max_norm=0.01)
     with pytest.raises(ValueError, match="one was set"):
         trainer.train()
+
+
+@pytest.mark.parametrize("way", ["adamw_torch", "adamw_torch_fused", "sgd", "own"])
+def test_after_an_overflow_the_rates_and_the_gradients_are_those_of_the_stock_trainer(make, monkeypatch, way):
+    def run(cls, own_class, **options):
+        model, args = overflowing_on_step_2(), {"lr_scheduler_type": "linear", "max_grad_norm": 0, "adam_epsilon": 0.1}
+        if way == "own":
+            options = {"optimizers": (own_class(model.parameters(), 0.1, eps=0.1), None)}
+        trainer = make(
+            cls, model, args | {"optim": way} if way != "own" else args, callbacks=[watch := Watch()], **options
+        )
+        monkeypatch.setattr(type(trainer.accelerator), "mixed_precision", "fp16")  # accelerate scales only on a GPU
+        trainer.accelerator.scaler, trainer.accelerator.native_amp = torch.amp.GradScaler("cpu", 1024.0), True
+        return logged(trained(trainer), "learning_rate"), watch.gradients[::2], watch.weights
+
+    ours, stock = run(FusedTrainer, ak.AdamW, fused_optimizer=True), run(Trainer, torch.optim.AdamW)
+    assert (stock[0][1] == stock[0][2]) == (way != "adamw_torch_fused")
+    torch.testing.assert_close(ours, stock, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_two_runs_from_model_init_are_equal(make, fused):
+    guards = {"skip": ak.SpikeSkip(), "clip": ak.AdaGC(), "fused_optimizer": True} if fused else {}
+    trainer = make(model_init=lambda: tiny(), args=ADAMW, noise_std=0.01, ema_decay=0.5, **guards)
+
+    def run():
+        trainer.train()
+        states = [guards[name].state_dict() for name in ("skip", "clip") if fused]
+        return frozen([weights(trainer.model), trainer.ema.state_dict(), states])
+
+    assert run() == run()
+
+
+@pytest.mark.parametrize(
+    ("saved", "resumed", "cure"),
+    [
+        ({"fused_optimizer": True, "state_dtype": "int8"}, {}, "int8 state.*fused_optimizer=True"),
+        ({"fused_optimizer": "muon"}, {}, 'fused_optimizer="muon"'),
+        ({"fused_optimizer": "muon"}, {"fused_optimizer": True}, 'fused_optimizer="muon"'),
+        ({}, {"fused_optimizer": "muon"}, "fused_optimizer=True"),
+    ],
+)
+def test_a_state_that_the_optimizer_cannot_read_is_refused_before_anything_loads(make, saved, resumed, cure):
+    args = ADAMW | {"max_steps": 1, "save_strategy": "steps", "save_steps": 1}
+    make(args=args, **saved).train()
+    trainer = make(args=args, **resumed)
+    with pytest.raises(ValueError, match=cure):
+        trainer.train(True)
+    assert_same_weights(trainer.model, tiny(), atol=0)
+
+
+def muon_by_hand(model, args):
+    """Each group is written out here, so that this shares nothing with `muon_groups`."""
+    groups = [
+        {
+            "params": [p],
+            "use_muon": ".layers." in name and p.ndim > 1,
+            "weight_decay": args["weight_decay"] * (p.ndim > 1),
+        }
+        for name, p in model.named_parameters()
+    ]
+    options = {"betas": (args["adam_beta1"], args["adam_beta2"]), "adam_eps": args["adam_epsilon"]}
+    return ak.Muon(groups, 0.1, adjust_lr_fn="match_rms_adamw", **options)
+
+
+def test_muon_takes_its_settings_from_the_arguments_and_resumes(make, tmp_path):
+    args, model = ADAMW | {"save_strategy": "steps", "save_steps": 2}, tiny("phi")
+    stock = trained(make(Trainer, model, ADAMW, optimizers=(muon_by_hand(model, ADAMW), None)))
+    ours = trained(make(model=tiny("phi"), args=args, fused_optimizer="muon"))
+    assert isinstance(ours.optimizer.optimizer, ak.Muon)
+    assert_same_weights(ours.model, stock.model, atol=2e-3)
+    resumed = trained(make(model=tiny("phi"), args=args, fused_optimizer="muon"), str(tmp_path / "checkpoint-2"))
+    assert_same_weights(resumed.model, ours.model, atol=0)

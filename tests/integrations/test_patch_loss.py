@@ -1,6 +1,7 @@
 import copy
 import inspect
 import io
+import math
 
 import pytest
 import torch
@@ -29,7 +30,7 @@ def formula(model, batch, z_weight=0.0, label_smoothing=0.0):
 
 def assert_same_training(model, loss, stock, truth, **tolerance):
     def gradients(model, loss):
-        return torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad])
+        return torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad], allow_unused=True)
 
     torch.testing.assert_close((loss, gradients(model, loss)), (truth, gradients(stock, truth)), **tolerance)
 
@@ -184,8 +185,17 @@ def postprocessed(function):
     return model
 
 
-def test_a_scale_and_a_cap_of_the_models_own_making(batch):
-    stock = postprocessed(lambda logits: 2 * (0.4 * logits.float()).tanh().contiguous() / 0.5)
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: 2 * (0.4 * x.float()).tanh().contiguous() / 0.5,
+        lambda x: (0.5 * x + torch.linspace(-1, 1, VOCAB) + torch.arange(VOCAB).cos()[None]).tanh() * 3,
+        lambda x: x.view(-1, x.size(-1))[torch.arange(16).flip(0)].reshape((2, 8, -1))[..., :, :],
+    ],
+    ids=["cap", "bias", "rows"],
+)
+def test_logits_of_the_models_own_making(function, batch):
+    stock = postprocessed(function)
     model = patch_loss(copy.deepcopy(stock), fuse_linear=True)
     assert_same_training(model, model(**batch)["loss"], stock, stock(**batch)["loss"])
 
@@ -198,7 +208,11 @@ def test_a_scale_and_a_cap_of_the_models_own_making(batch):
         (lambda x: x.clamp(-1, 1), r"logits\.clamp"),
         (lambda x: torch.log_softmax(x, -1), "log_softmax"),
         (lambda x: x * torch.ones(VOCAB), "by a Tensor"),
+        (lambda x: x + torch.ones(8, VOCAB), "more arithmetic"),
         (lambda x: torch.ones(VOCAB) + x, "add|arithmetic"),
+        (lambda x: x.tanh() + torch.ones(VOCAB), "more arithmetic"),
+        (lambda x: x[:, :, torch.arange(VOCAB).flip(0)], "indexes"),
+        (lambda x: x.view(-1, 2 * VOCAB).view(2, 8, VOCAB), "reshapes"),
         (lambda x: x.tanh().tanh(), "twice"),
     ],
 )
@@ -229,7 +243,69 @@ def test_a_model_whose_loss_would_not_be_ours_is_refused(make, reason):
         patch_loss(make())
 
 
-@pytest.mark.parametrize(("name", "value"), [("z_weight", -1), ("label_smoothing", 2), ("backend", "cuda")])
+@pytest.mark.parametrize(
+    ("name", "value"), [("z_weight", -1), ("label_smoothing", 2), ("backend", "cuda"), ("recompute", True)]
+)
 def test_a_bad_argument_is_named(name, value):
     with pytest.raises(ValueError, match=name):
         patch_loss(tiny(), **{name: value})
+
+
+def test_a_head_that_the_model_never_calls_is_refused(batch):
+    model, unused = tiny(), nn.Linear(16, VOCAB)
+    model.get_output_embeddings = lambda: unused
+    with pytest.raises(ValueError, match="does not call the layer"):
+        patch_loss(model, fuse_linear=True)(**batch)
+
+
+def test_training_without_labels_says_that_the_logits_are_made(batch):
+    with pytest.warns(UserWarning, match="despite fuse_linear"):
+        patch_loss(tiny(), fuse_linear=True)(batch["input_ids"])
+
+
+def replica_of(model):
+    """As `nn.DataParallel` makes one, but with another head, so that it shows whose `forward` has run."""
+    replica = model._replicate_for_data_parallel()
+    replica.lm_head = nn.Linear(16, VOCAB, bias=False)
+    nn.init.zeros_(replica.lm_head.weight)
+    return replica
+
+
+def refused_at_once(model):
+    hook = model.lm_head.register_forward_hook(print)
+    with pytest.raises(ValueError, match="the head has hooks"):
+        patch_loss(model, z_weight=1.0, fuse_linear=True)
+    hook.remove()
+
+
+def refused_for_data_parallel(model):
+    with pytest.raises(ValueError, match="DataParallel"):
+        patch_loss(nn.DataParallel(model), z_weight=1.0, fuse_linear=True)
+
+
+def refused_by_a_replica(model):
+    with pytest.raises(ValueError, match="DataParallel"):
+        replica_of(patch_loss(model, fuse_linear=True))(**batches(1)[0])
+    patch_loss(model)
+
+
+@pytest.mark.parametrize("refusal", [refused_at_once, refused_for_data_parallel, refused_by_a_replica])
+def test_after_a_refusal_each_replica_runs_itself(refusal, batch):
+    refusal(model := tiny())
+    assert replica_of(model)(**batch).loss.item() == pytest.approx(math.log(VOCAB))
+
+
+@pytest.mark.parametrize("patch_first", [False, True])
+def test_the_head_stays_fused_when_accelerate_takes_its_wrapper_off(patch_first, batch):
+    from accelerate import Accelerator
+    from accelerate.state import AcceleratorState
+
+    AcceleratorState._reset_state(reset_partial_state=True)
+    accelerator, stock = Accelerator(mixed_precision="bf16", cpu=True), tiny()
+    model = accelerator.prepare(patch_loss(tiny(), fuse_linear=True) if patch_first else tiny())
+    mixed = patch_loss(model, fuse_linear=True)(**batch)
+    plain = accelerator.unwrap_model(model, keep_fp32_wrapper=False)(**batch)
+    AcceleratorState._reset_state(reset_partial_state=True)
+    assert mixed.logits is None and plain.logits is None and mixed.loss != plain.loss
+    assert_same_training(model, plain.loss, stock, stock(**batch).loss)
+    assert patch_loss(model)(**batch).logits is not None

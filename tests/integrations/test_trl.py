@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 from algorithms.algorithm_support import VOCAB, flat
 from conformance.loss_support import Products, assert_near
-from transformers_support import tiny, transformers, with_lora
+from test_fused_trainer_step import ADAMW, muon_by_hand
+from transformers_support import config, tiny, transformers, with_lora
 
 from agron_kernels._core import checks
 from agron_kernels.integrations.transformers import FusedTrainer, patch_loss
@@ -142,7 +143,7 @@ class FusedSFT(FusedTrainer, trl.SFTTrainer):
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-@pytest.mark.parametrize("way", ["patch_loss", "FusedTrainer"])
+@pytest.mark.parametrize("way", ["patch_loss", "FusedTrainer", "FusedTrainer alone"])
 def test_sft_applies_the_z_term_and_the_smoothing(way, tmp_path, monkeypatch):
     def formula(outputs, labels, num_items_in_batch):
         logits, target = outputs.logits[:, :-1].double().flatten(0, 1), labels[:, 1:].flatten()
@@ -150,7 +151,8 @@ def test_sft_applies_the_z_term_and_the_smoothing(way, tmp_path, monkeypatch):
         return (F.cross_entropy(logits, target, label_smoothing=0.2, reduction="sum") + z_term) / num_items_in_batch
 
     stock = outcome(trainer_of("SFT", tmp_path, PLAIN, tiny(), compute_loss_func=formula))
-    fused.patch()
+    if way != "FusedTrainer alone":
+        fused.patch()
     if way == "patch_loss":
         trainer = trainer_of("SFT", tmp_path, PLAIN, patch_loss(tiny(), z_weight=0.1, label_smoothing=0.2))
     else:
@@ -159,14 +161,18 @@ def test_sft_applies_the_z_term_and_the_smoothing(way, tmp_path, monkeypatch):
     monkeypatch.setattr(checks, "warn_once", pytest.fail)
     assert_same_outcome(ours := outcome(trainer), stock)
     assert way == "patch_loss" or 0.5 < ours[1][0]["z_loss"] < ours[1][0]["loss"]
+    assert way == "patch_loss" or set(trainer.fused.values()) == {"fused"}
+    assert hasattr(trl.SFTTrainer.compute_loss, "__wrapped__") == (way != "FusedTrainer alone")
 
 
 @pytest.mark.parametrize("name", ["sft, dft", "dpo"])
-def test_a_loss_that_cannot_take_the_z_term_says_so(name, tmp_path):
+def test_a_loss_that_cannot_take_the_z_term_is_refused(name, tmp_path):
     fused.patch()
     patch_loss((trainer := RUNS[name](tmp_path)).model, z_weight=0.1)
-    with pytest.warns(match="z-loss is not applied"):
+    before = flat(trainer.model.parameters())
+    with pytest.raises(RuntimeError, match="only SFT's default takes them"):
         trainer.train()
+    assert flat(trainer.model.parameters()).equal(before)
 
 
 def test_sft_of_a_batch_without_targets(tmp_path):
@@ -220,7 +226,7 @@ def test_unpatch_restores_and_a_changed_release_is_refused(monkeypatch):
     from trl.trainer import distillation_trainer, utils
 
     def everything():
-        return [dict(vars(owner)) for owner in (utils, distillation_trainer, trl.SFTTrainer)]
+        return [dict(vars(owner)) for owner in (utils, distillation_trainer, *trl.SFTTrainer.__mro__[:2])]
 
     before = everything()
     fused.patch()
@@ -234,7 +240,37 @@ def test_unpatch_restores_and_a_changed_release_is_refused(monkeypatch):
     assert everything() == before
 
 
+def test_fused_trainer_gives_dpo_the_head(tmp_path, monkeypatch):
+    class FusedDPO(FusedTrainer, trl.DPOTrainer):
+        pass
+
+    stock, trainer = (
+        outcome(RUNS["dpo"](tmp_path)),
+        trainer_of("DPO", tmp_path, CHOICES, tiny(), (), FusedDPO, ref_model=another()),
+    )
+    forbid_trls_heads(monkeypatch)
+    assert_same_outcome(outcome(trainer), stock)
+    assert (trainer.fused["loss"], trainer.fused["head"]) == ("DPOTrainer has a loss of its own", "fused")
+
+
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-def test_smoothing_that_unpatched_sft_would_drop_is_refused(tmp_path):
-    with pytest.raises(ValueError, match=r"only after trl\.patch"):
-        trainer_of("SFT", tmp_path, PLAIN, tiny(), {"label_smoothing_factor": 0.2}, FusedSFT).train()
+@pytest.mark.parametrize("name", ["SFT", "Reward"])
+def test_a_trainer_that_stays_on_trls_code_says_so_once(name, tmp_path):
+    fused.patch()
+    if name == "SFT":
+        trainer, reason = trainer_of(name, tmp_path, PLAIN, tiny(), {"label_smoothing_factor": 0.1}), "label_smoothing"
+    else:
+        scorer = transformers.AutoModelForSequenceClassification.from_config(config(num_labels=1))
+        trainer, reason = trainer_of(name, tmp_path, CHOICES, scorer), "RewardTrainer does not compute its loss with"
+    with pytest.warns(UserWarning) as caught:
+        trainer.train()
+    (message,) = [str(warning.message) for warning in caught if "trl.patch()" in str(warning.message)]
+    assert f"leaves {name}Trainer on TRL's own code: {reason}" in message
+
+
+def test_muon_under_sft(tmp_path):
+    settings, model = ADAMW | {"lr_scheduler_type": "constant"}, tiny()
+    stock = trainer_of("SFT", tmp_path, PLAIN, model, settings, optimizers=(muon_by_hand(model, ADAMW), None))
+    ours = trainer_of("SFT", tmp_path, PLAIN, tiny(), settings, FusedSFT, fused_optimizer="muon")
+    (found, _), (expected, _) = outcome(ours), outcome(stock)
+    assert (found - expected).norm() < 0.02 * expected.norm()  # Muon's iteration works in 16 bits

@@ -1,9 +1,12 @@
 """Tiny Transformers models, data with uneven numbers of targets, and quiet training arguments."""
 
+import os
+
 import pytest
 import torch
 from algorithms.algorithm_support import VOCAB, batches
 
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL would report each trainer that a test makes
 transformers = pytest.importorskip("transformers")
 
 _SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -19,8 +22,8 @@ _FAMILIES = {
 }
 
 
-def config(family="llama"):
-    return transformers.AutoConfig.for_model(family, initializer_range=0.3, **_TOKENS, **_FAMILIES[family])
+def config(family="llama", **changes):
+    return transformers.AutoConfig.for_model(family, initializer_range=0.3, **_TOKENS, **_FAMILIES[family] | changes)
 
 
 def tiny(family="llama"):
