@@ -1,8 +1,10 @@
 """Fine-tunes SmolLM2 on Python's reference manual with the stock Trainer and with FusedTrainer.
 
 Prints each variant's step time and peak memory. Each runs in a process of its own, so that the peak is its own.
+An encoder-decoder, such as google-t5/t5-small, learns to continue each passage from its first eighth.
 
     python examples/finetune_hf.py [--steps 5] [--tokens 512] [--batch-size 1] [--dtype float32] [--model NAME]
+                                   [--variant NAME ...]
 """
 
 import argparse
@@ -24,6 +26,8 @@ from agron_kernels.integrations.transformers import FusedTrainer
 FUSED = {"fuse_linear": True, "fused_optimizer": True}
 VARIANTS = {
     "stock Trainer": None,
+    "fused loss": {},
+    "fused loss and head": {"fuse_linear": True},
     "FusedTrainer": FUSED,
     "with bfloat16 state": FUSED | {"state_dtype": "bfloat16"},
     "with int8 state": FUSED | {"state_dtype": "int8"},
@@ -60,8 +64,13 @@ def finetune(variant: str, options: argparse.Namespace) -> str:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     tokens = transformers.AutoTokenizer.from_pretrained(options.model)("\n\n".join(topics.values()))["input_ids"]
-    dataset = [{"input_ids": row, "labels": row} for row in torch.tensor(tokens).split(options.tokens)[:-1]]
-    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=options.dtype)
+    rows, prompt = torch.tensor(tokens).split(options.tokens)[:-1], options.tokens // 8
+    if transformers.AutoConfig.from_pretrained(options.model).is_encoder_decoder:
+        dataset = [{"input_ids": row[:prompt], "labels": row[prompt:]} for row in rows]
+        model = transformers.AutoModelForSeq2SeqLM.from_pretrained(options.model, dtype=options.dtype)
+    else:
+        dataset = [{"input_ids": row, "labels": row} for row in rows]
+        model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=options.dtype)
 
     extras = VARIANTS[variant]
     trainer_class, timer = transformers.Trainer if extras is None else FusedTrainer, StepTimer()
@@ -91,11 +100,12 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=512, help="the length of a sequence")
     parser.add_argument("--batch-size", type=int, default=1)
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="of the weights")
+    parser.add_argument("--variant", action="append", choices=list(VARIANTS), help="run only this; may be repeated")
     options = parser.parse_args()
 
     print(f"{options.model}, {options.dtype}, {options.steps} steps of {options.batch_size} x {options.tokens} tokens")
     print(f"{'':<22}{'step, s':>10}{'peak, MiB':>12}{'first loss':>12}{'last loss':>12}", flush=True)
-    for variant in VARIANTS:
+    for variant in options.variant or VARIANTS:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             print(process.submit(finetune, variant, options).result(), flush=True)
 
