@@ -11,6 +11,7 @@ from agron_stand_in import RECIPES, AgronTrainer, Model, TrainerConfig
 from algorithms.algorithm_support import batches, flat, pairs, through_a_file
 from faults import corrupted, frozen
 
+from agron_kernels.integrations import _agron_optimizers
 from agron_kernels.integrations.agron import patch, unpatch
 
 STEPS = 6
@@ -43,8 +44,8 @@ def trainer(optimizer="sgd", recipe=(), dtype=torch.float32, **options):
 
 
 def tolerance(optimizer):
-    """Muon's directions are bfloat16."""
-    return 0.05 if optimizer == "muon" else 1e-4
+    """Muon's iteration amplifies float32's rounding of the smallest singular values."""
+    return 1e-3 if optimizer == "muon" else 1e-4
 
 
 def assert_same_move(found, truth, share=1e-4):
@@ -258,3 +259,14 @@ def test_the_models_loss_method_on_logits_whose_classes_could_be_either_dimensio
     patch()
     assert Model()._compute_loss(logits, labels, shift_labels, 0.2).item() == pytest.approx(truth.item(), rel=1e-6)
     assert Model()._compute_loss(logits, None, shift_labels) is None
+
+
+@pytest.mark.parametrize("rank", [1, 8, 192])
+def test_muon_follows_agrons_own_at_any_rank(rank):
+    grad, moves = torch.randn(192, rank) @ torch.randn(rank, 512), []
+    for kind in (agron_stand_in.Muon, _agron_optimizers.Muon):
+        weight = torch.nn.Parameter(torch.zeros_like(grad))
+        weight.grad = grad.clone()
+        kind([weight]).step()
+        moves.append(weight.detach())
+    assert (moves[1] - moves[0]).norm() < 1e-3 * moves[0].norm()
