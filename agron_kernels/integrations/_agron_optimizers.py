@@ -39,9 +39,9 @@ class _AgronLayout(FusedOptimizer):
             raise ValueError("Agron could not load compact state; for state_dtype, use the optimizers of agron_kernels")
         super().add_param_group(param_group)
 
-    def state_dict(self) -> dict[str, Any]:
+    def _saved_form(self, saved: dict[str, Any]) -> dict[str, Any]:
         """The state, in a form that Agron's own class loads."""
-        saved, states, residuals = super().state_dict(), {}, {}
+        saved, states, residuals = super()._saved_form(saved), {}, {}
         groups = {index: group for group in saved["param_groups"] for index in group["params"]}
         for index, ours in saved["state"].items():
             state = {self._agron_keys.get(key, key): value for key, value in ours.items()}
@@ -49,7 +49,7 @@ class _AgronLayout(FusedOptimizer):
                 residuals[index] = state.pop("residual")
             count = int(state.pop("step"))
             # Agron counts steps only beside a mean square. A count that it does not advance would come back stale.
-            states[index] = self._exported(state | {"step": count} if "v" in state else state, groups[index], count)
+            states[index] = self._exported(state | {"step": count} if "v" in state else state, groups[index])
         return saved | {"version": _VERSION, "state": states, "residuals": residuals}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -66,8 +66,8 @@ class _AgronLayout(FusedOptimizer):
                 states[index]["residual"] = residuals[index]
         super().load_state_dict(self._imported({"state": states, "param_groups": state_dict["param_groups"]}))
 
-    def _exported(self, state: State, group: Group, count: int) -> State:
-        """The last changes to the state of a parameter that has taken `count` steps."""
+    def _exported(self, state: State, group: Group) -> State:
+        """The last changes to the state of a parameter of this group."""
         return state
 
     def _imported(self, saved: dict[str, Any]) -> dict[str, Any]:
@@ -98,10 +98,6 @@ class SGD(_AgronLayout, optim.SGD):
         weight_decay: float = 0.0, nesterov: bool = False,
     ) -> None:  # fmt: skip
         optim.SGD.__init__(self, params, lr, momentum, dampening, weight_decay, nesterov)
-
-    def _exported(self, state: State, group: Group, count: int) -> State:
-        # The first step is not dampened, and Agron knows it by the lack of a buffer.
-        return state | {"momentum_buffer": None} if group["dampening"] and not count else state
 
 
 class Lion(_AgronLayout, optim.Lion):
@@ -187,12 +183,12 @@ class Muon(_AgronLayout, rule=_AGRON_MUON):
             group[_SCALE] = scale
         return super().step(closure)
 
-    def state_dict(self) -> dict[str, Any]:
-        """The state, in a form that Agron's own class loads. The momentum buffers are copies."""
-        saved = super().state_dict()
+    def _saved_form(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """The momentum buffers in it are copies."""
+        saved = super()._saved_form(saved)
         return saved | {"param_groups": [_without_scale(group) for group in saved["param_groups"]]}
 
-    def _exported(self, state: State, group: Group, count: int) -> State:
+    def _exported(self, state: State, group: Group) -> State:
         return state | {"momentum": state["momentum"] / group.get(_SCALE, 1.0)} if "momentum" in state else state
 
     def _imported(self, saved: dict[str, Any]) -> dict[str, Any]:

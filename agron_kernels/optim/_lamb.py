@@ -43,6 +43,7 @@ _RULE = Rule(
     preview=_TrustRatios,
     switches={"amsgrad": False},
     check_group=_refuse_amsgrad,
+    own_keys=("always_adapt",),
 )
 
 
@@ -57,8 +58,8 @@ class LAMB(FusedOptimizer, rule=_RULE):
 
     Args:
         params, lr, betas, eps, weight_decay: as for `AdamW`.
-        always_adapt: apply the ratio without weight decay too. Also a key of a group. A saved group that lacks it, from
-            before there was a choice, loads as True.
+        always_adapt: apply the ratio without weight decay too. Also a key of a group. A state that was saved
+            before there was a choice loads with True.
         maximize, max_norm, clip, skip, noise_std, ema, state_dtype, generator, backend: as for `AdamW`.
 
     Example:
@@ -80,7 +81,11 @@ class LAMB(FusedOptimizer, rule=_RULE):
         defaults["always_adapt"] = always_adapt
         super().__init__(params, defaults, max_norm, clip, skip, noise_std, ema, state_dtype, generator, backend)
 
+    def _loaded_group(self, group: dict[str, Any], is_ours: bool) -> dict[str, Any]:
+        """Where our own LAMB saved no choice, it always adapted. A state of Adam leaves the choice as it is."""
+        return {"always_adapt": True} | group if is_ours and "decoupled_weight_decay" not in group else group
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        for settings in (state.get("defaults", {}), *state["param_groups"]):
+        for settings in (state["defaults"], *state["param_groups"]) if "defaults" in state else ():  # of a pickle
             settings.setdefault("always_adapt", True)
         super().__setstate__(state)

@@ -96,7 +96,9 @@ class Muon(FusedOptimizer, rule=_RULE):
         [False, True, False, False]
     """
 
+    _fixed = (*FusedOptimizer._fixed, "flatten", "split")
     _partition: Any
+    _process_group: Any
 
     def __init__(
         self, params: Iterable[Any], lr: Scalar = 1e-3, weight_decay: Scalar = 0.1, momentum: float = 0.95,
@@ -130,7 +132,7 @@ class Muon(FusedOptimizer, rule=_RULE):
                 raise TypeError(f"process_group must be a process group of this rank, None or False, got {group!r}")
             if self._partition is not None:
                 raise ValueError("under ZeroRedundancyOptimizer the ranks step different parameters, and share none")
-        self._process_group = group
+        vars(self._guarded_optimizer())["_process_group"] = group  # also through a wrapper, such as Lightning's
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters with hyperparameters of their own, as in `torch.optim.Optimizer`."""

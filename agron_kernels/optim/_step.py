@@ -58,9 +58,7 @@ def take_step(setup: Setup, given: StepInput) -> tuple[Norms, Tensor | None]:
         averages.append(update.averages)
     updates += map(plan_update, stabilisers.ema[MOST_AVERAGES:])
     averages = averages or [(None,) * len(grads)]
-    preview = (
-        None if setup.rule.preview is None else setup.rule.preview(parameters, setup.groups, grads, setup.replicas)
-    )
+    preview = setup.rule.preview(parameters, setup.groups, grads, setup.replicas) if setup.rule.preview else None
     directions = None if preview is None else preview.directions
     scan = setup.columns.scan(setup.groups, setup.state, grads, directions, averages, noisy=stream is not None)
     plan = scan.plan(setup.backend)

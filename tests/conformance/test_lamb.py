@@ -42,3 +42,10 @@ def test_the_choice_is_saved(always_adapt):
     second.load_state_dict(copy.deepcopy(first.state_dict()))
     for optimizer in (second, pickle.loads(pickle.dumps(first))):
         assert optimizer.param_groups[0]["always_adapt"] is always_adapt
+
+
+def test_a_state_of_adam_leaves_the_choice_alone():
+    optimizer = ak.LAMB(params := holding(torch.randn(3)))
+    for kind in (ak.AdamW, torch.optim.AdamW):
+        optimizer.load_state_dict(kind(params).state_dict())
+        assert optimizer.param_groups[0]["always_adapt"] is False

@@ -60,10 +60,10 @@ def test_each_part_of_a_fused_projection_is_a_matrix_of_its_own(shape, any_backe
 
 @every_storage
 def test_a_stack_steps_as_its_matrices_do_apart(state_dtype, any_backend):
-    """With the clip, both guards' norms, an average and 16-bit weights."""
+    """With the clip, an average and 16-bit weights."""
     start = (0.1 * torch.randn(2, 64, 64)).bfloat16()
     sides = holding(start.clone()), holding(*start.clone().view(4, 32, 64).unbind())
-    options = {"lr": 0.05, "max_norm": 1.0, "skip": None, "state_dtype": state_dtype, "backend": any_backend}
+    options = {"lr": 0.05, "max_norm": 1.0, "state_dtype": state_dtype, "backend": any_backend}
     averages = [ak.EMA(side, 0.5, backend=any_backend) for side in sides]
     optimizers = [
         ak.Muon(sides[0], flatten=False, split=(32, 32), ema=averages[0], **options),

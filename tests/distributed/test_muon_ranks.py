@@ -187,7 +187,7 @@ class Branches(nn.Module):
         return self.branches[dist.get_rank()](x).square().mean()
 
 
-@pytest.mark.parametrize("driver", ["loop"])
+@pytest.mark.parametrize("driver", ["TrainStep", "loop"])
 @on_ranks(3)
 def test_ddp_with_unused_parameters(driver):
     model, x = Branches(), torch.randn(16, 12)
@@ -217,6 +217,36 @@ def test_under_zero_redundancy_each_rank_steps_its_own():
     zero.step()
     ak.Muon(alone.params, 0.1).step()
     assert_identical(run.params, alone.params)
+
+
+@pytest.mark.parametrize("wrap", [DDP, fully_shard])
+@on_ranks(3)
+def test_the_groups_of_a_wrapped_model(wrap):
+    model = nn.Sequential(nn.Embedding(5, 4), nn.Conv1d(7, 2, 2), nn.Linear(3, 4), nn.Linear(4, 5))
+    model[2].experts = nn.Parameter(torch.ones(2, 4, 4))
+    expected = [[name for name, _ in group["params"]] for group in ak.muon_groups(model)]
+    assert expected[:2] == [["1.weight", "2.weight"], ["2.experts"]]
+    wrapped = wrap(model)
+    with torch.no_grad():
+        wrapped(torch.zeros(1, 7, dtype=torch.long))  # after which FSDP2 holds gathered weights
+    groups = ak.muon_groups(wrapped)
+    assert [[name for name, _ in group["params"]] for group in groups] == expected
+    assert all(isinstance(p, DTensor) == (wrap is fully_shard) for group in groups for _, p in group["params"])
+
+
+@on_ranks(3)
+def test_noise_guards_and_compact_state_keep_the_replicas_equal():
+    options = {"noise_std": 0.01, "skip": ak.SpikeSkip(), "state_dtype": "int8"}
+    shared, alone = (
+        Run(
+            [({}, [(64, 64), (96, 64)])], **copy.deepcopy(options), clip=ak.AdaGC(), generator=seeded(), process_group=g
+        )
+        for g in (dist.group.WORLD, False)
+    )
+    for run in (shared, alone):
+        run.step(0).step(1).step(2)
+    assert_identical(shared.params, alone.params)
+    assert_same_on_all_ranks(shared.params)
 
 
 def state_of(run):

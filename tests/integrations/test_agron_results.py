@@ -261,12 +261,13 @@ def test_the_models_loss_method_on_logits_whose_classes_could_be_either_dimensio
     assert Model()._compute_loss(logits, None, shift_labels) is None
 
 
-@pytest.mark.parametrize("rank", [1, 8, 192])
-def test_muon_follows_agrons_own_at_any_rank(rank):
-    grad, moves = torch.randn(192, rank) @ torch.randn(rank, 512), []
-    for kind in (agron_stand_in.Muon, _agron_optimizers.Muon):
-        weight = torch.nn.Parameter(torch.zeros_like(grad))
-        weight.grad = grad.clone()
+@pytest.mark.parametrize("rank", [1, 8, 128])
+def test_muon_follows_agrons_own_at_any_rank(rank, any_backend, monkeypatch):
+    monkeypatch.setenv("AGRON_BACKEND", any_backend)
+    grad, moves = torch.randn(128, rank) @ torch.randn(rank, 256), []
+    for kind, dtype in ((agron_stand_in.Muon, torch.float64), (_agron_optimizers.Muon, torch.float32)):
+        weight = torch.nn.Parameter(torch.zeros_like(grad, dtype=dtype))
+        weight.grad = grad.to(dtype)
         kind([weight]).step()
         moves.append(weight.detach())
     assert (moves[1] - moves[0]).norm() < 1e-3 * moves[0].norm()

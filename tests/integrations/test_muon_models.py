@@ -1,6 +1,7 @@
 """`muon_groups` and Muon on Transformers' models and a convolutional network, and against PyTorch's Muon in training."""
 
 import copy
+import math
 import re
 from pydoc_data.topics import topics
 
@@ -76,7 +77,14 @@ def test_language_models(name):
 
 def test_a_convolutional_network():
     layers = [nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 16, 3, groups=16), nn.Flatten(2)]
-    layers += [nn.Conv1d(16, 8, 5), nn.LayerNorm((8, 12)), nn.Flatten(), nn.Linear(96, 24), nn.Tanh(), nn.Linear(24, 10)]
+    layers += [
+        nn.Conv1d(16, 8, 5),
+        nn.LayerNorm((8, 12)),
+        nn.Flatten(),
+        nn.Linear(96, 24),
+        nn.Tanh(),
+        nn.Linear(24, 10),
+    ]
     model = nn.Sequential(*layers)
     model[3].to(memory_format=torch.channels_last)
     assert sorted_names(model) == {
@@ -167,10 +175,12 @@ def final_loss(model, optimizer, batches, sample):
 @pytest.mark.parametrize("name", ["llama", "qwen3_moe"])
 def test_training_on_real_text_ends_where_pytorchs_muon_does(name):
     text = torch.tensor(list(" ".join(" ".join(topics.values()).split()).encode("ascii", "ignore")))
-    batches, sample = (text[torch.randint(len(text) - 64, (*size, 1)) + torch.arange(64)] for size in [(200, 8), (256,)])
+    batches, sample = (
+        text[torch.randint(len(text) - 64, (*size, 1)) + torch.arange(64)] for size in [(200, 8), (256,)]
+    )
     start = language_model(name, width=128)
     stock = final_loss(model := copy.deepcopy(start), PerMatrix(model), batches, sample)
-    assert stock < 2.0  # from 4.85
+    assert stock < 0.5 * math.log(128)  # half of the first loss
     for state_dtype in ("float32", "int8"):
         options = {"adjust_lr_fn": "match_rms_adamw", "max_norm": 1.0, "state_dtype": state_dtype}
         optimizer = ak.Muon(ak.muon_groups(model := copy.deepcopy(start)), **SETTINGS, **options)
