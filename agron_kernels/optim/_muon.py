@@ -96,7 +96,7 @@ class Muon(FusedOptimizer, rule=_RULE):
         [False, True, False, False]
     """
 
-    _fixed = (*FusedOptimizer._fixed, "flatten", "split")
+    _fixed = (*FusedOptimizer._fixed, "flatten", "split")  # type: ignore[assignment]
     _partition: Any
     _process_group: Any
 

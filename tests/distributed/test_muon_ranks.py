@@ -195,7 +195,8 @@ def test_ddp_with_unused_parameters(driver):
     optimizer = ak.Muon(model.parameters(), 1.0, 0.0, process_group=dist.group.WORLD if driver == "loop" else None)
     with Products() as seen:
         if driver == "loop":
-            DDP(model, find_unused_parameters=True)(x).backward()
+            wrapped = DDP(model, find_unused_parameters=True)
+            wrapped(x).backward()
             optimizer.step()
         else:
             ak.TrainStep(DDP(model), optimizer)(x)

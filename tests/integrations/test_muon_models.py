@@ -1,4 +1,4 @@
-"""`muon_groups` and Muon on Transformers' models and a convolutional network, and against PyTorch's Muon in training."""
+"""`muon_groups` and Muon on Transformers' models and a convolutional network, and in training."""
 
 import copy
 import math
