@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
+from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from .._core import library, torch_compat
 
@@ -37,7 +37,11 @@ class Usage:
     def __init__(self) -> None:
         self.has_run = self.is_trained_on = False
         self.key = id(self)
+        self.weight_hook: RemovableHandle | None = None
         _usages[self.key] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Usage, ()  # a copy takes no part in the original's passes
 
     def note(self, loss: Tensor) -> None:
         """Count `loss` as trained on once it gets a gradient or, in a compiled graph, at once."""
@@ -63,13 +67,11 @@ class Usage:
     def _tapped(self, tensor: Tensor, refuses: bool) -> Tensor:
         if torch.compiler.is_compiling():  # a compiled graph runs no Python hooks, but it does run operators
             return _Tap.apply(tensor, self.key, refuses)
-
-        def on_gradient(_: Tensor) -> None:
-            if tensor_is_leaf:  # a weight outlives this pass
-                handle.remove()
-            self.on_backward(refuses)
-
-        tensor_is_leaf, handle = tensor.is_leaf, tensor.register_hook(on_gradient)
+        handle = tensor.register_hook(unserializable_hook(lambda _: self.on_backward(refuses)))
+        if isinstance(tensor, nn.Parameter):  # It outlives this pass, so it keeps only the newest hook.
+            if self.weight_hook is not None:
+                self.weight_hook.remove()
+            self.weight_hook = handle
         return tensor
 
     def on_backward(self, refuses: bool) -> None:

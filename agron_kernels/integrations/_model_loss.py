@@ -40,7 +40,7 @@ class ModelLoss:
     z_totals: Tensor | None = None  # if given, the sum of the z terms and the number of their tokens are added to it
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, usage=_bypass.Usage())  # a copy takes no part in the original's passes
+        vars(self).update(state, usage=_bypass.Usage())  # released pickles have none, or one of another form
 
     def __call__(
         self,

@@ -50,12 +50,19 @@ class AverageTrainer(StepTrainer):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save the model and, beside it, the averages and the noise stream. `ema/` gets the average as a model."""
         directory, ema, writes = output_dir or str(self.args.output_dir), self._current_ema(), self.args.should_save
-        _trainer_state.save(directory, self._noise if ema or self.noise_std else None, ema, writes)
-        _trainer_state.save_optimizer_emas(directory, self._optimizer_emas(), writes)
-        is_checkpoint = _internal_call and output_dir is not None  # which has the average once already
+        is_checkpoint = _internal_call and output_dir is not None  # it needs the average only once
+        if ema is not None and not is_checkpoint and FOLDER in getattr(self.model, "peft_config", ()):
+            raise ValueError(f"the average is saved in {FOLDER}/, where peft saves the adapter of that name")
+        # A checkpoint may overwrite an earlier run's, whose averages must not be resumed with these weights.
+        if ema is not None or self.noise_std:
+            _trainer_state.save(directory, self._noise, ema, writes)
+        elif is_checkpoint and writes:
+            _trainer_state.remove(directory, _trainer_state.FILE_NAME)
+        if emas := self._optimizer_emas():
+            _trainer_state.save_optimizer_emas(directory, emas, writes)
+        elif is_checkpoint and writes:
+            _trainer_state.remove(directory, _trainer_state.OPTIMIZER_EMA_FILE_NAME)
         if ema is not None and not is_checkpoint:
-            if FOLDER in getattr(self.model, "peft_config", ()):
-                raise ValueError(f"the average is saved in {FOLDER}/, where peft saves the adapter of that name")
             with ema.swapped():
                 super().save_model(os.path.join(directory, FOLDER), _internal_call=True)
         super().save_model(output_dir, _internal_call)

@@ -26,13 +26,18 @@ def save(directory: str, noise: NoiseStream | None, ema: EMA | None, writes: boo
     """All ranks call this, since a sharded average has to be gathered. Only one of them `writes`."""
     state = {"version": _VERSION, "noise": noise and noise.state_dict(), "ema": ema and _whole_state(ema, writes)}
     if writes:
-        _write(state if noise or ema else None, os.path.join(directory, FILE_NAME))
+        _write(state, os.path.join(directory, FILE_NAME))
 
 
 def save_optimizer_emas(directory: str, emas: Sequence[EMA], writes: bool) -> None:
     states = [_whole_state(ema, writes) for ema in emas]
     if writes:
-        _write(states[0] if len(states) == 1 else states or None, os.path.join(directory, OPTIMIZER_EMA_FILE_NAME))
+        _write(states[0] if len(states) == 1 else states, os.path.join(directory, OPTIMIZER_EMA_FILE_NAME))
+
+
+def remove(directory: str, name: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.remove(os.path.join(directory, name))
 
 
 def _whole_state(ema: EMA, keeps: bool) -> dict[str, Any]:
@@ -55,14 +60,7 @@ def load(directory: str) -> Mapping[str, Any]:
 
 
 def _write(state: Any, path: str) -> None:
-    """If the write fails or is interrupted, an earlier file at this path stays whole.
-
-    Without a state that file is removed, since it belongs to the weights that are about to be overwritten.
-    """
-    if state is None:
-        with contextlib.suppress(FileNotFoundError):
-            os.remove(path)
-        return
+    """If the write fails or is interrupted, an earlier file at this path stays whole."""
     os.makedirs(os.path.dirname(path), exist_ok=True)
     unfinished = f"{path}.unfinished"
     try:

@@ -43,6 +43,8 @@ class StepTrainer(Trainer):
             if self.optimizer is not None or self.optimizer_cls_and_kwargs is not None:
                 raise ValueError("fused_optimizer makes the optimizer itself, but one was given; leave out either")
             optimizer_class, options = self._optimizer_recipe()
+            # A guard would follow this stand-in's parameter, and forget what the user has loaded into it.
+            options |= dict.fromkeys(self._stateful_guards())
             optimizer_class([nn.Parameter(torch.zeros(1, 1))], **options)
 
     def _step_report(self) -> dict[str, str]:
@@ -70,7 +72,7 @@ class StepTrainer(Trainer):
     def create_optimizer(self, model: nn.Module | None = None) -> Any:
         """Make the optimizer as Trainer does or, with `fused_optimizer`, this package's with the same weight decay."""
         if self._step_options is not None and self.optimizer is None:
-            self._restart_guards(self._step_options)
+            self._restart_guards()
             optimizer_class, options = self._optimizer_recipe()
             if self._uses_muon:
                 owner = self.model if model is None else model
@@ -78,9 +80,12 @@ class StepTrainer(Trainer):
             self.optimizer_cls_and_kwargs, self._handed_over = (optimizer_class, options), self._stabilisers()
         return super().create_optimizer() if model is None else super().create_optimizer(model)
 
-    def _restart_guards(self, options: Mapping[str, Any]) -> None:
+    def _stateful_guards(self) -> dict[str, Any]:
+        return {name: value for name, value in (self._step_options or {}).items() if hasattr(value, "load_state_dict")}
+
+    def _restart_guards(self) -> None:
         """A new optimizer begins a new run, as in a hyperparameter search. Its guards must not know the last one."""
-        guards = {name: options[name] for name in ("skip", "clip") if hasattr(options[name], "load_state_dict")}
+        guards = self._stateful_guards()
         if self._unused_guards is None:
             self._unused_guards = {name: copy.deepcopy(guard.state_dict()) for name, guard in guards.items()}
         else:

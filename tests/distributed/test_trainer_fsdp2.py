@@ -77,7 +77,7 @@ def test_it_follows_the_stock_trainer(tied, fused_optimizer, tmp_path):
 
     with (
         launched(),
-        mock.patch("agron_kernels.integrations._causal_loss.cross_entropy", wraps=ak.cross_entropy) as unfused,
+        mock.patch("agron_kernels.integrations._model_loss.cross_entropy", wraps=ak.cross_entropy) as unfused,
     ):
         average = dict(llama(tied).named_parameters())
         (stock := trainer_of(transformers.Trainer, tmp_path, tied, callbacks=[Averaging()])).train()
@@ -92,6 +92,24 @@ def test_it_follows_the_stock_trainer(tied, fused_optimizer, tmp_path):
         ours.ema.copy_to(stock.model)
         assert averaged == pytest.approx(stock.evaluate()["eval_loss"], rel=1e-5)
         assert_near(whole_weights(ours).values(), trained.values(), 0)
+
+
+@on_ranks(2)
+def test_the_best_model_and_the_exported_average_are_whole_and_earned_the_metric(tmp_path):
+    args = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+    args |= {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1, "max_steps": 2}
+    with launched():
+        (ours := trainer_of(FusedTrainer, tmp_path, True, args=args, fused_optimizer="muon", ema_decay=0.5)).train()
+        ours.save_model(str(tmp_path / "best"))
+        dist.barrier()
+        assert ours.state.best_global_step == 1
+        assert ours.evaluate()["eval_loss"] == pytest.approx(ours.state.best_metric, rel=1e-5)
+        for folder in ("best", "best/ema"):
+            saved = transformers.LlamaForCausalLM.from_pretrained(tmp_path / folder)
+            assert_near(saved.parameters(), [whole(average) for average in ours.ema.shadow.values()], 0)
+        ours._return_to_live_weights()  # as `train` does first
+        live = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "checkpoint-1")
+        assert_near(whole_weights(ours).values(), live.parameters(), 0)
 
 
 def everything(directory, form, checkpoint=None):

@@ -101,6 +101,15 @@ def test_the_options_reach_the_average(make, fused, options):
     )
 
 
+def test_an_average_on_another_device_moves_after_the_fused_step(make, monkeypatch):
+    monkeypatch.setattr("agron_kernels.integrations._trainer_step.is_beside_model", lambda _: False)
+    ours = trained(
+        make(ema_decay=0.5, ema_options={"device": "cpu"}, fused_optimizer=True, callbacks=[watch := Watch()])
+    )
+    assert ours.optimizer.optimizer.ema is None
+    torch.testing.assert_close(ours.ema.shadow, watch.average(range(3)))
+
+
 @both_steps
 def test_a_parameter_that_is_unfrozen_in_mid_run_is_averaged_from_then_on(make, fused):
     class Unfreeze(transformers.TrainerCallback):
