@@ -42,8 +42,8 @@ endif()
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 pybind11_add_module(_C NO_EXTRAS
-  csrc/accumulation_buffer.cpp csrc/bindings.cpp csrc/containers.cpp csrc/list_ops.cpp csrc/pair_ops.cpp csrc/row_ops.cpp
-  csrc/step_ops.cpp csrc/tensor.cpp csrc/tensor_table.cpp csrc/torch_api.cpp)
+  csrc/accumulation_buffer.cpp csrc/bindings.cpp csrc/containers.cpp csrc/finish.cpp csrc/list_ops.cpp csrc/pair_ops.cpp
+  csrc/row_ops.cpp csrc/step_ops.cpp csrc/tensor.cpp csrc/tensor_table.cpp csrc/torch_api.cpp)
 # As one translation unit, the checks of a tensor are inlined into the scan, and pybind11 is parsed only once.
 set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(_C PRIVATE kernels ${CMAKE_DL_LIBS})

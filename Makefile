@@ -4,6 +4,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 READY := .venv/.ready
 TEST_TOOLS := .venv/.test-tools
+MORE_TOOLS := .venv/.test-more-tools
 LINT_TOOLS := .venv/.lint-tools
 CXX_SOURCES := $(shell find csrc tests/native -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 # Two test processes on two cores: a thread that spins while it waits would take the other's core.
@@ -22,7 +23,7 @@ demo: $(READY)
 test: $(TEST_TOOLS)
 	$(PYTEST) -n 2 --dist loadfile $(addprefix --ignore=,$(SECOND_TIER)) $(ARGS)
 
-test-more: $(TEST_TOOLS)
+test-more: $(MORE_TOOLS)
 	$(PYTEST) -n 2 --dist loadfile $(SECOND_TIER) $(ARGS)
 
 test-slow: $(TEST_TOOLS)
@@ -76,6 +77,6 @@ $(READY): pyproject.toml setup.py CMakeLists.txt csrc/cuda/architectures.cmake $
 	touch $@
 
 # The package is installed by now, so pip adds the extra's tools without building it again.
-$(TEST_TOOLS) $(LINT_TOOLS): .venv/.%-tools: pyproject.toml | $(READY)
+$(TEST_TOOLS) $(MORE_TOOLS) $(LINT_TOOLS): .venv/.%-tools: pyproject.toml | $(READY)
 	$(BIN)/pip install "$(TORCH)" "agron-kernels[$*]"
 	touch $@

@@ -11,14 +11,17 @@ from .checking import MismatchError, checked
 from .checking._block import check_program_if_asked as _check_program_if_asked
 from .clip import AdaGC, SpikeSkip, add_grad_noise_, clip_grad_norm_, grad_norm, grad_norms
 from .ema import EMA, ema_multi_avg_fn, ema_update_
-from .linear_loss import LinearCrossEntropyLoss, linear_cross_entropy, linear_distillation_loss, linear_token_stats
 from .loss_scale import LossScale
 from .losses import (
     CrossEntropyLoss,
+    LinearCrossEntropyLoss,
     TokenStats,
     ZLoss,
     cross_entropy,
     distillation_loss,
+    linear_cross_entropy,
+    linear_distillation_loss,
+    linear_token_stats,
     logsumexp,
     token_stats,
     z_loss,

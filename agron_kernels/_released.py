@@ -10,6 +10,7 @@ import sys
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+from . import losses
 from ._core.dispatch import backend_for
 from ._core.modules import Slot
 from .accumulate._gradient_sums import GradientSums
@@ -26,6 +27,7 @@ _OLD_NAMES: dict[str, dict[str, Any]] = {
     "_window": {"Window": Window},
     "algorithms._clip_and_noise": {"GradientClip": GradientClip, "GradientNoise": GradientNoise},
     "ema": {"_multi_avg": _multi_avg},
+    "linear_loss": {name: getattr(losses, name) for name in losses.__all__ if name.lower().startswith("linear")},
 }
 
 

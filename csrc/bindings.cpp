@@ -5,8 +5,7 @@
 #include "containers.h"
 #include "cpu/dispatch.h"
 #include "list_ops.h"
-#include "pair_ops.h"
-#include "row_ops.h"
+#include "loss.h"
 #include "step_ops.h"
 #include "torch_api.h"
 
@@ -31,14 +30,12 @@ PYBIND11_MODULE(_C, m) {
   m.def("call_libtorch_directly", &torch_api::set_direct);
   m.def("prefer_huge_pages", &prefer_huge_pages);
 
-  m.def("rows_signature", &rows_signature);
-  m.def("row_stats", &row_stats, "rows"_a, "stats"_a, "threads"_a, "with_nll_sum"_a = true);
-  m.def("row_grad", &row_grad);
+  m.def("row_stats", &row_stats);
   m.def("pair_stats", &pair_stats);
   m.def("mixture_sums", &mixture_sums);
+  m.def("finish", &finish);
+  m.def("row_grad", &row_grad);
   m.def("pair_grad", &pair_grad);
-  m.def("reduced_loss", &reduced_loss);
-  m.def("reduced_loss_grad", &reduced_loss_grad);
 
   py::class_<TensorTable>(m, "TensorTable")
       .def(py::init<const py::sequence&, bool, const py::object&>(), "lists"_a, "row_major"_a,

@@ -1,4 +1,4 @@
-// What row_ops.cpp and pair_ops.cpp share: checked views of their arguments, and the sums of a softmax.
+// Checked views of the losses' matrices and vectors, and the sums of a softmax.
 #pragma once
 
 #include <algorithm>
@@ -9,9 +9,6 @@
 #include "tensor.h"
 
 namespace agron {
-
-// `Stat` of protocol.py.
-enum Stat { kMax, kLogSum, kLogSumExp, kNll, kNllSum, kEntropy, kIsTop1 };
 
 // A matrix whose rows are consecutive in memory: an [outer, inner, width] tensor, or a contiguous one of any shape.
 struct Matrix {
@@ -38,7 +35,8 @@ struct Matrix {
   // Checks that a tensor can take the gradient of this matrix.
   Matrix output(py::handle tensor) const {
     const Matrix out{TensorView(tensor)};
-    require(out.rows == rows && out.width == width && out.base.dtype == base.dtype, "out does not fit the rows");
+    require(out.rows == rows && out.width == width, "out does not fit the rows");
+    require(out.base.dtype == base.dtype || base.dtype == Dtype::Float32, "only float32 logits may change their dtype");
     require(out.rows_are_apart(), "the rows of out overlap");
     return out;
   }
@@ -62,11 +60,11 @@ T* vector_of(const TensorView& t, Dtype dtype, int64_t size) {
 }
 
 template <class T>
-const T* optional_vector(py::handle tensor, Dtype dtype, int64_t size) {
+T* optional_vector(py::handle tensor, Dtype dtype, int64_t size) {
   return tensor.is_none() ? nullptr : vector_of<T>(TensorView(tensor), dtype, size);
 }
 
-// A field of `Terms` in protocol.py: a value for each row, one value for all rows, or None for 0.
+// An upstream gradient: a value for each row, one value for all rows, or None for 0.
 class Coefficient {
  public:
   Coefficient(py::handle tensor, int64_t rows) {

@@ -1,8 +1,5 @@
-#include "pair_ops.h"
-
-#include <cfloat>
-
-#include "matrix.h"
+// The passes over two matrices. A thread takes whole rows, a block at a time.
+#include "loss.h"
 #include "parallel.h"
 
 namespace agron {
@@ -12,44 +9,43 @@ using cpu::DivergenceSums;
 using cpu::Measure;
 using cpu::PairBlock;
 
-// `PairStat` of protocol.py, which begins as `Stat` does.
-enum PairStat { kValue = kLogSumExp + 1, kMass, kOtherMax, kOtherLogSum, kLogRatio, kStatCount };
+cpu::Shaping shaping_of(py::handle loss, const char* scale, const char* softcap) {
+  return {loss.attr(scale).cast<float>(), optional_number<float>(loss.attr(softcap)).value_or(0)};
+}
 
-// `Pair` of protocol.py, with its statistics.
 struct Pair {
   Matrix logits, other;
-  const uint8_t* keep;
+  LossRows loss;
+  Stats stat;
   PairBlock settings;
-  float* stats;
 
-  Pair(py::handle fields, py::handle statistics)
-      : logits(TensorView(fields.attr("logits"))),
-        other(TensorView(fields.attr("other"))),
-        keep(optional_vector<uint8_t>(fields.attr("keep"), Dtype::Bool, logits.rows)),
+  Pair(py::handle own, py::handle second, py::handle fields, py::handle stats)
+      : logits(TensorView(own)),
+        other(TensorView(second)),
+        loss(fields, logits.rows),
+        stat(stats, logits.rows, kLogRatio),
         settings{logits.base,
                  other.base,
                  0,
                  optional_vector<float>(fields.attr("class_weight"), Dtype::Float32, logits.width),
-                 static_cast<Measure>(fields.attr("measure").cast<int>()),
-                 fields.attr("share").cast<float>(),
-                 fields.attr("spread").cast<float>(),
-                 fields.attr("scale").cast<float>(),
-                 optional_number<float>(fields.attr("softcap")).value_or(0)},
-        stats(vector_of<float>(TensorView(statistics), Dtype::Float32, kStatCount * logits.rows)) {
+                 static_cast<Measure>(static_cast<int>(loss.kind) - static_cast<int>(Kind::SoftTarget)),
+                 fields.attr("hit").cast<float>(),
+                 static_cast<float>(fields.attr("spread").cast<double>() / fields.attr("classes").cast<double>()),
+                 static_cast<float>(1 / fields.attr("temperature").cast<double>()),
+                 shaping_of(fields, "scale", "softcap"),
+                 shaping_of(fields, "teacher_scale", "teacher_softcap")} {
     require(other.rows == logits.rows && other.width == logits.width, "the two matrices differ in shape");
-    require(settings.measure >= Measure::SoftTarget && settings.measure <= Measure::Mixture, "no such measure");
+    require(loss.kind >= Kind::SoftTarget && loss.kind <= Kind::Mixture, "this kind of loss has no second matrix");
   }
 
-  float& stat(int which, int64_t row) const { return stats[which * logits.rows + row]; }
-
-  cpu::PairRow row_of(int64_t row, float softmax = 0, float factor = 0) const {
+  cpu::PairRow row_of(int64_t row, float softmax = 0, float pull = 0) const {
     return {stat(kMax, row),
             stat(kLogSum, row),
             stat(kOtherMax, row),
             stat(kOtherLogSum, row),
             stat(kLogRatio, row),
             softmax,
-            factor};
+            pull};
   }
 
   // Calls body(row, is_kept) for each row, in parallel and without the GIL.
@@ -60,7 +56,7 @@ struct Pair {
     parallel_for((rows + rows_per_task - 1) / rows_per_task, threads, [&](int64_t task) {
       const FlushDenormals flushed;
       for (int64_t row = task * rows_per_task; row < std::min(rows, (task + 1) * rows_per_task); ++row) {
-        body(row, !keep || keep[row]);
+        body(row, loss.is_kept(row));
       }
     });
   }
@@ -94,10 +90,10 @@ DivergenceSums raised(const DivergenceSums& sums, float top, float other_top, do
 
 void write_divergence(const Pair& pair, int64_t row) {
   const bool is_reverse = pair.settings.measure == Measure::ReverseKL;
-  const double scale = pair.settings.scale;
+  const double scale = pair.settings.inverse_temperature;
   DivergenceSums sums{};
   pair.for_each_block(row, [&](PairBlock block, int64_t begin) {
-    if (is_reverse) std::swap(block.logits, block.other);
+    if (is_reverse) std::swap(block.logits, block.other), std::swap(block.shaping, block.other_shaping);
     const DivergenceSums part = cpu::kernels().divergence_sums(block);
     const float top = std::max(sums.top, part.top), other_top = std::max(sums.other_top, part.other_top);
     if (begin == 0) {
@@ -128,22 +124,21 @@ void write_soft_target(const Pair& pair, int64_t row) {
   const cpu::SoftmaxSums& sums = both[0];
   const double log_sum = log_of(sums);
   pair.stat(kMax, row) = sums.max, pair.stat(kLogSum, row) = log_sum, pair.stat(kLogSumExp, row) = sums.max + log_sum;
-  pair.stat(kValue, row) = sums.gap_sum + sums.mass * log_sum, pair.stat(kMass, row) = sums.mass;
+  pair.stat(kValue, row) = sums.gap_sum + sums.mass * log_sum, pair.stat(kOtherValue, row) = sums.mass;
 }
 
 }  // namespace
 
-void pair_stats(py::handle fields, py::handle stats, int threads) {
-  const Pair pair(fields, stats);
+void pair_stats(py::handle logits, py::handle other, py::handle loss, py::handle stats, int threads) {
+  const Pair pair(logits, other, loss, stats);
   pair.for_each_row(threads, [&](int64_t row, bool is_kept) {
-    for (int which = 0; which < kStatCount; ++which) pair.stat(which, row) = 0;
-    if (is_kept) (pair.settings.measure == Measure::SoftTarget ? write_soft_target : write_divergence)(pair, row);
+    for (int which = 0; which <= kLogRatio; ++which) pair.stat(which, row) = 0;
+    if (is_kept) (pair.loss.kind == Kind::SoftTarget ? write_soft_target : write_divergence)(pair, row);
   });
 }
 
-void mixture_sums(py::handle fields, py::handle stats, py::handle sums, int threads) {
-  const Pair pair(fields, stats);
-  float* out = vector_of<float>(TensorView(sums), Dtype::Float32, 2 * pair.logits.rows);
+void mixture_sums(py::handle logits, py::handle other, py::handle loss, py::handle stats, int threads) {
+  const Pair pair(logits, other, loss, stats);
   pair.for_each_row(threads, [&](int64_t row, bool is_kept) {
     double of_logits = 0, of_other = 0;
     if (is_kept) {
@@ -152,20 +147,30 @@ void mixture_sums(py::handle fields, py::handle stats, py::handle sums, int thre
         of_logits += part.of_logits, of_other += part.of_other;
       });
     }
-    out[row] = of_logits, out[pair.logits.rows + row] = of_other;
+    pair.stat(kValue, row) = of_logits, pair.stat(kOtherValue, row) = of_other;
   });
 }
 
-void pair_grad(py::handle fields, py::handle stats, py::handle softmax, py::handle factor, py::handle out,
-               int threads) {
-  const Pair pair(fields, stats);
+void pair_grad(py::handle logits, py::handle other, py::handle loss, py::handle stats, py::handle all_factors,
+               py::handle upstream, py::handle out, int threads) {
+  const Pair pair(logits, other, loss, stats);
   const Matrix grad = pair.logits.output(out);
-  const Coefficient softmaxes(softmax, grad.rows), factors(factor, grad.rows);
+  const Factors factors(all_factors);
+  const Coefficient of_value(upstream.attr("value"), grad.rows);
+  const auto terms_of = [&](int64_t row) {  // as `reference.losses.terms_of`
+    const float g = of_value[row], hit = g * factors[kHit];
+    if (pair.loss.kind == Kind::SoftTarget) {
+      const float z = g * factors.z_slope(pair.stat(kLogSumExp, row));
+      return pair.row_of(row, hit * pair.stat(kOtherValue, row) + z, -hit);
+    }
+    return pair.row_of(row, pair.loss.kind == Kind::ForwardKL ? 0 : -hit * pair.stat(kValue, row), hit);
+  };
   pair.for_each_row(threads, [&](int64_t row, bool is_kept) {
-    if (!is_kept) return void(std::fill_n(grad.at(row, 0), grad.width * size_of(grad.base.dtype), 0));
-    const cpu::PairRow terms = pair.row_of(row, softmaxes[row], factors[row]);
+    const Dtype dtype = grad.base.dtype;
+    if (!is_kept || of_value[row] == 0) return void(std::fill_n(grad.at(row, 0), grad.width * size_of(dtype), 0));
+    const cpu::PairRow terms = terms_of(row);
     pair.for_each_block(row, [&](const PairBlock& block, int64_t begin) {
-      cpu::kernels().pair_grad(block, terms, grad.at(row, begin));
+      cpu::kernels().pair_grad(block, terms, {grad.at(row, begin), dtype});
     });
   });
 }

@@ -179,12 +179,13 @@ class AdamW(Adam):
 class LAMB(Adam):
     """You et al."""
 
-    def __init__(self, p, betas=(0.9, 0.999), eps=1e-6, weight_decay=1e-2):
+    def __init__(self, p, betas=(0.9, 0.999), eps=1e-6, weight_decay=1e-2, always_adapt=False):
         super().__init__(p, betas, eps, weight_decay)
+        self.adapts = always_adapt or weight_decay != 0
 
     def step(self, g, lr):
         u = self.direction(g) + self.weight_decay * self.p
-        self.p = self.p - lr * u * (self.p.norm() / u.norm() if self.p.any() and u.any() else 1)
+        self.p = self.p - lr * u * (self.p.norm() / u.norm() if self.adapts and self.p.any() and u.any() else 1)
 
 
 class SGD:

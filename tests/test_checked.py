@@ -15,10 +15,11 @@ from torch import nn
 
 import agron_kernels as ak
 from agron_kernels._backends import extension, native, reference
-from agron_kernels._backends.protocol import Backend, PairStat, Stat
+from agron_kernels._backends.loss_protocol import PairStat, Stat
+from agron_kernels._backends.protocol import Backend
 from agron_kernels._core import dispatch
 from agron_kernels.accumulate._flat_buffer import FlatBuffer
-from agron_kernels.checking import _lists, _rows
+from agron_kernels.checking import _lists, _losses
 from agron_kernels.checking._block import CHECKS
 
 PRIMITIVES = [name for name in vars(Backend) if not name.startswith("_")]
@@ -30,6 +31,7 @@ OPTIMIZERS = {
     "LAMB": {},
     "Muon": {},
 }
+OUT = 6  # the place of `out` among the arguments of `loss_grad`
 OFF = 1.002  # the size of a planted fault
 
 pytestmark = pytest.mark.skipif(extension.module is None, reason="needs the C++ extension")
@@ -51,7 +53,7 @@ def with_gradients(model, size=1.0):
 def losses(backend):
     logits, teacher, target = torch.randn(5, 37, requires_grad=True), torch.randn(5, 37), torch.arange(5)
     ak.cross_entropy(logits, target, z_weight=0.01, backend=backend).backward()
-    stats = ak.token_stats(logits, target.int(), backend=backend)  # with int64, Triton would run `reduced_loss`
+    stats = ak.token_stats(logits, target, backend=backend)
     (stats.logprob + stats.entropy).sum().backward()
     ak.distillation_loss(logits, teacher, beta=0.5, backend=backend).backward()
 
@@ -87,13 +89,10 @@ def plant(monkeypatch, backend, primitive, fault):
 
 
 FAULTS = {
-    "row_stats": (losses, lambda stats, *_: spoil(stats[Stat.ENTROPY])),
-    "row_grad": (losses, lambda _, *arguments: spoil(arguments[-1], 1.01)),
-    "reduced_loss": (losses, lambda result, *_: spoil(result[0])),
-    "reduced_loss_grad": (losses, lambda _, *arguments: spoil(arguments[-1])),
-    "pair_stats": (losses, lambda stats, *_: spoil(stats[PairStat.VALUE])),
-    "mixture_sums": (losses, lambda sums, *_: spoil(sums)),
-    "pair_grad": (losses, lambda _, *arguments: spoil(arguments[-1], 1.05)),
+    "loss_stats": (losses, lambda stats, *_: spoil(stats.values[Stat.NLL])),
+    "mixture_sums": (losses, lambda _, *arguments: spoil(arguments[-1][PairStat.VALUE])),
+    "loss_finish": (losses, lambda results, *_: spoil(results.value)),
+    "loss_grad": (losses, lambda _, *arguments: spoil(arguments[OUT])),
     "norm": (lists, lambda norm, *_: spoil(norm)),
     "scale_noise_": (lists, lambda _, batch, *rest: spoil(batch.columns[0][0])),
     "blend_": (lists, lambda _, batch, *rest: spoil(batch.columns[0][0])),
@@ -126,31 +125,60 @@ def test_a_fault_in_one_element_is_caught(primitive, any_backend, monkeypatch):
     assert dispatch.checker is None
 
 
-SHORT_FORMS = {
+FORMS = {
     "tokens": lambda x, **o: ak.token_stats(x, torch.tensor([0, -100, 1, 2, 3]), temperature=2.0, **o).logprob.sum(),
     "each": lambda x, **o: ak.cross_entropy(x, torch.arange(5), reduction="none", z_weight=0.1, **o).sum(),
     "soft": lambda x, **o: ak.cross_entropy(x, torch.rand(5, 37), label_smoothing=0.1, z_weight=0.1, **o),
     "forward KL": lambda x, **o: ak.distillation_loss(x, torch.randn(5, 37), mask=torch.arange(5) > 0, **o),
+    "mixture": lambda x, **o: ak.distillation_loss(x, torch.randn(5, 37), beta=0.3, **o),
     "reverse KL": lambda x, **o: ak.distillation_loss(x, torch.randn(5, 37), beta=1.0, reduction="sum", **o),
 }
-SHORT_FAULTS = {
-    "loss": ("reduced_loss", lambda result, *_: spoil(result[0][1] if isinstance(result[0], tuple) else result[0])),
-    "factor": ("reduced_loss", lambda result, *_: spoil(result[2][-4:-3])),
-    "gradient": ("reduced_loss_grad", lambda _, *arguments: spoil(arguments[-1], 1.05)),
+FORM_FAULTS = {
+    "statistic": ("loss_stats", lambda stats, *_: spoil(stats.values[Stat.NLL])),
+    "loss": ("loss_finish", lambda found, *_: spoil(found.value if found.entropy is None else found.entropy)),
+    "factor": ("loss_finish", lambda found, *_: spoil(found.factors[:1])),
+    "gradient": ("loss_grad", lambda _, *arguments: spoil(arguments[OUT], 1.05)),
 }
 
 
-@pytest.mark.parametrize("fault", SHORT_FAULTS)
-@pytest.mark.parametrize("form", SHORT_FORMS)
-@pytest.mark.parametrize("any_backend", [TRITON], indirect=True)
-def test_a_fault_in_a_form_of_the_reduced_loss_is_caught(form, fault, any_backend, monkeypatch):
+@pytest.mark.parametrize("fault", FORM_FAULTS)
+@pytest.mark.parametrize("form", FORMS)
+@on_tuned_back_ends
+def test_a_fault_in_any_form_of_a_loss_is_caught(form, fault, any_backend, monkeypatch):
     logits = torch.randn(5, 37, requires_grad=True)
     with ak.checked() as report:
-        SHORT_FORMS[form](logits, backend=any_backend).backward()
-    assert report.calls == 2
-    plant(monkeypatch, any_backend, *SHORT_FAULTS[fault])
-    with pytest.raises(ak.MismatchError, match=f"^{SHORT_FAULTS[fault][0]} "), ak.checked():
-        SHORT_FORMS[form](logits, backend=any_backend).backward()
+        FORMS[form](logits, backend=any_backend).backward()
+    assert report.calls == 3 + (form == "mixture")
+    plant(monkeypatch, any_backend, *FORM_FAULTS[fault])
+    with pytest.raises(ak.MismatchError, match=f"^{FORM_FAULTS[fault][0]} "), ak.checked():
+        FORMS[form](logits, backend=any_backend).backward()
+
+
+@on_tuned_back_ends
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_fault_in_the_gradient_of_a_16_bit_head_is_caught(recompute, any_backend, monkeypatch):
+    hidden, weight = (torch.randn(rows, 8).bfloat16().requires_grad_() for rows in (3, 1100))
+
+    def work():
+        options = {"softcap": 9.0, "recompute": recompute, "backend": any_backend}
+        ak.linear_cross_entropy(hidden, weight, torch.arange(3), **options).backward()
+        ak.linear_distillation_loss(hidden, weight, -hidden, weight, teacher_logit_scale=0.5, **options).backward()
+
+    with ak.checked():
+        work()
+    plant(monkeypatch, any_backend, "loss_grad", lambda _, *arguments: spoil(arguments[OUT], 1.05))
+    with pytest.raises(ak.MismatchError, match=r"^loss_grad"), ak.checked():
+        work()
+
+
+@on_tuned_back_ends
+@pytest.mark.parametrize("width", [5, 3000])
+def test_huge_logits_under_a_temperature_are_no_false_alarm(width, any_backend):
+    for spread in (1.0, 8.0, 100.0, 1e8):
+        logits = (1e8 + spread * torch.randn(8, width)).requires_grad_()
+        with ak.checked() as report:
+            sum(ak.token_stats(logits, torch.arange(8) % 5, temperature=0.7, backend=any_backend)[:3]).sum().backward()
+        assert report.calls == 3
 
 
 @pytest.mark.parametrize("buffer_backend", ["native", CUDA_KERNEL], indirect=True)
@@ -179,7 +207,7 @@ def test_an_error_is_judged_against_the_size_of_the_values(primitive, size, monk
 @pytest.mark.parametrize("factor", [0.0, math.nan, math.inf])
 def test_an_unlikely_class_among_masked_ones_is_checked(factor, dtype, monkeypatch):
     logits = torch.tensor([[10.0, -math.inf, 0.0, -6.0]], dtype=dtype, requires_grad=True)
-    plant(monkeypatch, "native", "reduced_loss_grad", lambda _, *arguments: spoil(arguments[-1], factor))
+    plant(monkeypatch, "native", "loss_grad", lambda _, *arguments: spoil(arguments[OUT], factor))
     with pytest.raises(ak.MismatchError, match="the gradient"), ak.checked():
         (ak.cross_entropy(logits, torch.tensor([2])) * 1024).backward()
 
@@ -259,11 +287,11 @@ def test_compact_state_with_noise_passes_on_each_back_end(any_backend):
 
 def test_large_inputs_are_checked_in_pieces_to_their_end(monkeypatch):
     monkeypatch.setattr(_lists, "PIECE", 1024)
-    monkeypatch.setattr(_rows, "PIECE", 80)
+    monkeypatch.setattr(_losses, "PIECE", 80)
     with ak.checked():
         train("LAMB", "int8", torch.bfloat16, "native")
         losses("native")
-    for primitive in ("step_", "scale_noise_", "blend_", "row_grad", "pair_grad"):
+    for primitive in ("step_", "scale_noise_", "blend_", "loss_grad"):
         work, fault = FAULTS[primitive]
         with monkeypatch.context() as patch:
             patch.setattr(_lists, "PIECE", 32)
@@ -279,7 +307,7 @@ def test_a_gradient_that_cancels_the_momentum_is_no_false_alarm():
     model[0].grad = -9 * optimizer.state[model[0]]["exp_avg"]  # Rounding alone decides the sign of the step.
     with ak.checked() as report:
         optimizer.step()
-    assert report.calls == 2
+    assert report.calls == 3
 
 
 AWKWARD = {
@@ -350,7 +378,7 @@ def test_a_loss_from_before_the_block_is_checked_in_a_backward_on_another_thread
             ak.cross_entropy(logits, target)
         ak.cross_entropy(logits, target)
     ak.cross_entropy(logits, target)
-    assert (outer.calls, inner.calls) == (3, 1)
+    assert (outer.calls, inner.calls) == (5, 2)
     assert dispatch.implementation("native") is native
 
 
@@ -359,7 +387,7 @@ def test_a_graph_that_was_compiled_before_the_block_is_checked():
     loss(logits).backward()
     with ak.checked() as report:
         loss(logits).backward()
-    assert report.calls == 2
+    assert report.calls == 3
 
 
 def test_a_report_says_when_nothing_was_checked():
@@ -380,7 +408,7 @@ def test_graph_capture_is_refused_before_the_kernel_runs(monkeypatch):
 def test_the_variable_checks_a_whole_program():
     program = "import torch, agron_kernels as ak; ak.z_loss(torch.ones(2, 3))"
     done = subprocess.run([sys.executable, "-c", program], env=os.environ | {"AGRON_CHECK": "1"}, capture_output=True)
-    assert done.returncode == 0 and done.stderr.splitlines()[-1].split()[:3] == [b"reduced_loss", b"native", b"1"]
+    assert done.returncode == 0 and done.stderr.splitlines()[-1].split()[:3] == [b"loss_finish", b"native", b"1"]
 
 
 def test_another_value_of_the_variable_is_refused(monkeypatch):
@@ -396,4 +424,4 @@ def test_rows_in_two_dimensions_whose_terms_cancel_raise_no_alarm(reduction):
         ak.cross_entropy(
             logits, torch.randint(20, (64, 64)), weight, z_weight=0.1, reduction=reduction
         ).sum().backward()
-    assert report.calls == 2
+    assert report.calls == 3

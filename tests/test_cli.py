@@ -83,10 +83,10 @@ def test_every_op_passes_on_the_cpu(tmp_path, capsys):
 
 
 def slightly_large(original):
-    def row_grad(rows, stats, terms, out):
-        original(rows, stats, terms._replace(softmax=1.02 * terms.softmax), out)
+    def loss_grad(logits, other, loss, stats, factors, *rest):
+        original(logits, other, loss, stats, 1.02 * factors, *rest)
 
-    return row_grad
+    return loss_grad
 
 
 def with_nan(original):
@@ -121,7 +121,7 @@ def raising(original):
 @pytest.mark.parametrize(
     ("op", "primitive", "fault", "message"),
     [
-        ("cross_entropy", "row_grad", slightly_large, "gradient of logits is wrong"),
+        ("cross_entropy", "loss_grad", slightly_large, "gradient of logits is wrong"),
         ("grad_norm", "norm", with_nan, "norm is wrong"),
         ("ema", "blend_", dropping_a_tail, "averages is wrong in 1 of"),
         ("noise", "scale_noise_", with_another_key, "gradients is wrong"),
@@ -131,7 +131,6 @@ def raising(original):
 )
 def test_verify_catches_a_planted_fault_in_every_dtype(op, primitive, fault, message, monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(reference, primitive, fault(getattr(reference, primitive)))
-    monkeypatch.setattr(reference.rows, "row_grad", reference.row_grad)  # `reduced_loss_grad` calls it by this name
     path = tmp_path / "verify.json"
     assert main(["verify", "--backend", "reference", "--op", op, "--json", str(path)]) == 1
     assert "FAIL" in capsys.readouterr().out

@@ -9,8 +9,10 @@ from oracle import assert_close, wide, with_grads
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import agron_kernels as ak
-from agron_kernels._backends.protocol import Measure
-from agron_kernels.losses._linear import Task
+from agron_kernels._backends.loss_protocol import Kind, Loss, Upstream
+from agron_kernels.losses._layer import Layer
+from agron_kernels.losses._plan import CHUNKS, KEEP, Plan
+from agron_kernels.losses._records import flattened
 
 
 @pytest.fixture
@@ -47,8 +49,9 @@ def test_losses(compiled):
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_linear_cross_entropy(compiled, reduction):
-    module = ak.LinearCrossEntropyLoss(reduction=reduction, chunk_size=4)
+@pytest.mark.parametrize("chunk_size", [4, None])
+def test_linear_cross_entropy(compiled, reduction, chunk_size):
+    module = ak.LinearCrossEntropyLoss(reduction=reduction, chunk_size=chunk_size)
     function = compiled(module)
     for length, z in CALLS:
         layer = [torch.randn(shape, requires_grad=True) for shape in ((length, 6), (20, 6), (20,))]
@@ -67,7 +70,10 @@ def test_new_lengths_compile_nothing_in_the_losses_of_post_training():
         logits, teacher = hidden @ weight.T, (hidden.detach().flip(-1), weight.detach())
         other = torch.nn.functional.linear(*teacher)
         tokens = *ak.token_stats(logits, target)[:3], *ak.linear_token_stats(hidden, weight, target)[:3]
+        several = torch.stack([target, target.flip(0)], -1)
         losses = [
+            ak.token_stats(logits, several).logprob,
+            ak.linear_token_stats(hidden, weight, several).logprob,
             ak.distillation_loss(logits, other, beta=0.5, dim=-1),
             ak.cross_entropy(logits, other.softmax(-1), dim=-1),
             ak.linear_distillation_loss(hidden, weight, *teacher),
@@ -128,27 +134,31 @@ def test_sparse_gradients_run_outside_the_graph():
 
 def op_arguments(name):
     logits, target, one = torch.randn(2, 4, 9)[:, :-1], torch.randint(9, (6,)), torch.tensor(0.5)
-    rows, grads = (logits, target > 1, target, torch.rand(9), 3.0, 0.5), [torch.randn(3), torch.randn(2, 2).half()]
-    layer = torch.randn(6, 4), torch.randn(9, 4), torch.randn(9)
-    pair = logits, torch.randn(2, 3, 9), target > 1, int(Measure.FORWARD_KL), 0.0, 1.0, 0.5, None, None
-    task = Task("cross_entropy", reduction="mean", share=0.1, z_weight=one, target=target)
+    grads, stats, factors = [torch.randn(3), torch.randn(2, 2).half()], torch.ones(8, 6), torch.rand(4)
+    layer = Layer(torch.randn(6, 4), torch.randn(9, 4), torch.randn(9), torch.bfloat16)
+    loss = flattened([Loss], [Loss(Kind.CROSS_ENTROPY, "mean", z_weight=one, with_z_term=True, target=target)])
+    pair = flattened([Loss], [Loss(Kind.FORWARD_KL, temperature=0.5, keep=target > 1)])
+    several = flattened([Loss], [Loss(Kind.TOKENS, with_entropy=True, targets=torch.randint(9, (6, 2)))])
+    head, upstream = (*layer, *[None] * 4, *loss), Upstream(one)
     return {
-        "row_stats": (*rows, 5, True, None),
-        "row_grad": (*rows, torch.ones(7, 6), torch.randn(6), one, one, one, None),
-        "pair_stats": (*pair, None, None),
-        "pair_grad": (*pair, torch.ones(8, 6), torch.randn(6), one, None),
-        "linear_loss": (*layer, [one], *task, 4, torch.float32, [True, False, True], None, None),
+        "logits_forward": (logits, None, *several),
+        "logits_backward": (logits, torch.randn(2, 3, 9), stats, factors, *pair, *upstream, False),
+        "head_forward keep": (*head, *Plan(KEEP, None, False, True, True, True)),
+        "head_forward chunks": (*head, *Plan(CHUNKS, 4, False, True, False, True)),
+        "head_backward": (*head, *Plan(KEEP, 4, True, True, True, True), stats, factors, None, None, *upstream, False),
         "grad_norm": (grads, 2.0, None),
         "clip_": (grads, [0, 2], 2.0, one, one, one, torch.tensor(7), False, None),
         "ema_update_": ([torch.randn(3), torch.randn(2, 2)], grads, one, None),
     }[name]
 
 
-@pytest.mark.parametrize(
-    "name", ["row_stats", "row_grad", "pair_stats", "pair_grad", "linear_loss", "grad_norm", "clip_", "ema_update_"]
-)
+LOSS_OPERATORS = ["logits_forward", "logits_backward", "head_forward keep", "head_forward chunks", "head_backward"]
+
+
+@pytest.mark.parametrize("name", [*LOSS_OPERATORS, "grad_norm", "clip_", "ema_update_"])
+@torch.no_grad()
 def test_opcheck(name):
-    results = torch.library.opcheck(getattr(torch.ops.agron_kernels, name).default, op_arguments(name))
+    results = torch.library.opcheck(getattr(torch.ops.agron_kernels, name.split()[0]).default, op_arguments(name))
     assert set(results.values()) == {"SUCCESS"}
 
 

@@ -17,7 +17,7 @@ import agron_kernels as ak
 from agron_kernels._backends import extension
 from agron_kernels._core import dispatch
 
-PRIMITIVES = ["row_stats", "row_grad", "reduced_loss", "reduced_loss_grad", "norm", "scale_noise_", "blend_", "step_"]
+PRIMITIVES = ["loss_stats", "loss_finish", "loss_grad", "norm", "scale_noise_", "blend_", "step_"]
 needs_extension = pytest.mark.skipif(not extension.module, reason="the extension is not built")
 
 
@@ -61,8 +61,8 @@ def test_only_the_native_back_end_computes_a_loss_in_the_extension(any_backend, 
     spy = mock.Mock(wraps=extension.module, Irregular=extension.module.Irregular)
     monkeypatch.setattr(extension, "module", spy)
     ak.z_loss(torch.ones(2, 3, requires_grad=True), backend=any_backend).backward()
-    expected = ["reduced_loss", "reduced_loss_grad"] if any_backend == "native" else []
-    assert [name for name, *_ in spy.method_calls if "loss" in name or "row_" in name] == expected
+    expected = ["row_stats", "finish", "row_grad"] if any_backend == "native" else []
+    assert [name for name, *_ in spy.method_calls if name == "finish" or "row_" in name] == expected
 
 
 def loss_and_average(x, backend=None):

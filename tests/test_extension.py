@@ -14,7 +14,8 @@ from torch._subclasses import FakeTensorMode
 
 import agron_kernels as ak
 from agron_kernels._backends import extension
-from agron_kernels._backends.protocol import FACTOR_COUNT, Attached, Batch, ReducedLoss, Rows, Terms
+from agron_kernels._backends.loss_protocol import Finished, Kind, Loss, Upstream
+from agron_kernels._backends.protocol import Attached, Batch
 
 C = extension.module
 pytestmark = [
@@ -89,53 +90,32 @@ def test_the_buffer_refuses(make):
 
 @bad_tensors
 def test_the_row_kernels_refuse(make):
-    def row_grad(logits, keep, target, class_weight, stats, softmax, onehot, uniform, entropy, out):
-        C.row_grad(Rows(logits, keep, target, class_weight), stats, Terms(softmax, onehot, uniform, entropy), out, 2)
+    def row_grad(logits, stats, factors, out, value, logsumexp, entropy, **fields):
+        C.row_grad(logits, Loss(Kind.TOKENS, **fields), stats, factors, Upstream(value, logsumexp, entropy), out, 2)
 
-    rows = {"logits": torch.ones(1, 3, 4), "keep": torch.ones(3).bool(), "target": torch.ones(3).long()}
-    rows["class_weight"] = torch.ones(4)
-    good = rows | {name: torch.ones(3) for name in Terms._fields}
-    good |= {"stats": torch.ones(7, 3), "out": torch.ones(1, 3, 4)}
-    row_grad(**good)
+    fields = {"keep": torch.ones(3).bool(), "target": torch.ones(3).long(), "class_weight": torch.ones(4)}
+    good = fields | {name: torch.ones(3) for name in (*Upstream._fields, "target_weight", "row_weight")}
+    good |= {"logits": torch.ones(1, 3, 4), "stats": torch.ones(7, 3), "out": torch.ones(1, 3, 4)}
+    row_grad(**(good := good | {"factors": torch.ones(4)}))
     for name, argument in good.items():
         if not (name == "stats" and make is BAD["smaller"]):  # the last statistic is not needed
             with pytest.raises(C.Irregular):
                 row_grad(**good | {name: make(argument.shape)})
     with pytest.raises(C.Irregular):
-        C.row_stats(Rows(**rows), make((3, 3)), 2)
+        C.row_stats(good["logits"], Loss(Kind.TOKENS, **fields), make((3, 3)), 2)
 
 
-@pytest.mark.parametrize("flaw", [name for name in BAD if name not in ("smaller", "expanded")])  # those can be valid
-@pytest.mark.parametrize("masked", [False, True])
-def test_the_reduced_loss_refuses(flaw, masked):
-    def forward(saved, **rows):
-        C.reduced_loss(Rows(**rows), ReducedLoss(mean=True, z_weight=0.1), saved, None, 2)
+@bad_tensors
+def test_the_finish_refuses(make):
+    def finish(keep, target, **results):
+        C.finish(Loss(Kind.TOKENS, keep=keep, target=target), Finished(**results))
 
-    def backward(saved, upstream, out, **rows):
-        C.reduced_loss_grad(Rows(**rows), saved, upstream, out, 2)
-
-    shared = {"logits": torch.ones(3, 4), "saved": torch.ones(4 * 3 + FACTOR_COUNT)}
-    shared |= {"keep": torch.ones(3).bool()} if masked else {"target": torch.ones(3).long()}
-    for function, good in (
-        (forward, shared),
-        (backward, shared | {"upstream": torch.ones(1), "out": torch.ones(3, 4)}),
-    ):
-        function(**good)
-        for name, argument in good.items():
-            with pytest.raises(C.Irregular):
-                function(**good | {name: BAD[flaw](argument.shape)})
-
-
-@pytest.mark.parametrize("flaw", [name for name in BAD if name != "smaller"])  # smaller logits can be valid
-def test_the_quick_check_of_the_losses_refuses(flaw, either_way):
-    def is_regular(logits, keep, target, vector):
-        return C.rows_signature(logits, keep, target, -100, vector) is not None
-
-    good = {"logits": torch.ones(3, 4), "keep": torch.ones(3).bool(), "target": torch.ones(3).long()}
-    good["vector"] = torch.ones(4)
-    assert is_regular(**good)
+    good = {name: torch.ones(3) for name in ("value", "z_term", "logsumexp", "entropy")}
+    good |= {"stats": torch.ones(7, 3), "factors": torch.ones(4), "is_top1": torch.ones(3).bool()}
+    finish(**(good := good | {"keep": torch.ones(3).bool(), "target": torch.ones(3).long()}))
     for name, argument in good.items():
-        assert not is_regular(**good | {name: BAD[flaw](argument.shape)})
+        with pytest.raises(C.Irregular):
+            finish(**good | {name: make(argument.shape)})
 
 
 def test_a_write_is_seen_by_autograd_and_by_no_lazy_clone(either_way):

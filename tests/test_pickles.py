@@ -17,7 +17,6 @@ RELEASED_PATHS = {
     "accumulate": ["GradAccumulator"],
     "clip": ["add_grad_noise_", "clip_grad_norm_", "grad_norm"],
     "ema": ["EMA", "ema_multi_avg_fn", "ema_update_"],
-    "linear_loss": ["LinearCrossEntropyLoss", "linear_cross_entropy"],
     "loss_scale": ["LossScale"],
     "losses": ["CrossEntropyLoss", "ZLoss", "cross_entropy", "logsumexp", "z_loss"],
     "optim": ["AdamW"],

@@ -18,12 +18,12 @@ PACKAGE = Path(ak.__file__).parent
 FLOORS = [
     ["_backends", "_version"],
     ["_core"],
-    ["accumulate", "checking", "clip", "ema", "linear_loss", "loss_scale", "losses"],
+    ["accumulate", "checking", "clip", "ema", "loss_scale", "losses"],
     ["optim", "train_step"],
     ["_cli", "_released", "__init__", "__main__", "algorithms", "integrations"],
 ]
 FLOOR_OF = {name: floor for floor, names in enumerate(FLOORS) for name in names}
-WITHIN_A_FLOOR = {("linear_loss", "losses"), ("train_step", "optim")}  # and any on the top floor
+WITHIN_A_FLOOR = {("train_step", "optim")}  # and any on the top floor
 TREES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
 
 

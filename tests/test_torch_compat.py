@@ -233,23 +233,6 @@ def test_a_zero_optimizer_is_found_on_the_stack(one_rank):
     assert Looking(parameters).found is None
 
 
-def test_quick_apply_skips_the_python_layer_except_under_a_transform(monkeypatch):
-    class Double(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            return 2 * x
-
-        @staticmethod
-        def backward(ctx, upstream):
-            return 2 * upstream
-
-    apply, x = torch_compat.quick_apply(Double), torch.ones((), requires_grad=True)
-    with pytest.raises(RuntimeError, match="setup_context"):
-        torch.func.vmap(lambda y: y * apply(x))(torch.ones(2))
-    monkeypatch.setattr(Double, "apply", None)
-    assert torch.autograd.grad(apply(x), x) == (2,)
-
-
 def test_a_distributed_checkpoint_is_found_on_the_stack():
     from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 

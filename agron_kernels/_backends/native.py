@@ -8,66 +8,41 @@ import torch
 from torch import Tensor
 
 from . import extension
-from .protocol import (
-    CLIP_EPSILON,
-    FACTOR_COUNT,
-    Adjustment,
-    Batch,
-    Blend,
-    Pair,
-    PairStat,
-    ReducedLoss,
-    Rows,
-    Scalar,
-    Step,
-    Terms,
-)
+from .loss_protocol import Finished, Loss, Stats, Upstream, new_results, new_stats
+from .protocol import CLIP_EPSILON, Adjustment, Batch, Blend, Scalar, Step
 
 # A new Python thread does not inherit torch's OpenMP setting, so every call passes it.
 _threads = torch.get_num_threads
-_CPU = torch.device("cpu")
 
 
-def _for_each_row(logits: Tensor, count: int) -> Tensor:
-    return torch.empty(count, logits.numel() // logits.shape[-1], dtype=torch.float32, device=_CPU)
+def loss_stats(
+    logits: Tensor, other: Tensor | None, loss: Loss, lazily: bool = False, draft: Tensor | None = None
+) -> Stats:
+    stats = new_stats(logits, loss)
+    if other is None:
+        extension.module.row_stats(logits, loss, stats, _threads())
+    else:
+        extension.module.pair_stats(logits, other, loss, stats, _threads())
+    return Stats(stats)
 
 
-def row_stats(rows: Rows, count: int, with_nll_sum: bool = True) -> Tensor:
-    extension.module.row_stats(rows, stats := _for_each_row(rows.logits, count), _threads(), with_nll_sum)
-    return stats
+def mixture_sums(logits: Tensor, other: Tensor, loss: Loss, stats: Tensor) -> None:
+    extension.module.mixture_sums(logits, other, loss, stats, _threads())
 
 
-def row_grad(rows: Rows, stats: Tensor, terms: Terms, out: Tensor) -> None:
-    extension.module.row_grad(rows, stats, terms, out, _threads())
+def loss_finish(stats: Stats, loss: Loss) -> Finished:
+    extension.module.finish(loss, results := new_results(stats.values, loss))
+    return results
 
 
-def pair_stats(pair: Pair) -> Tensor:
-    extension.module.pair_stats(pair, stats := _for_each_row(pair.logits, len(PairStat)), _threads())
-    return stats
-
-
-def mixture_sums(pair: Pair, stats: Tensor) -> Tensor:
-    extension.module.mixture_sums(pair, stats, sums := _for_each_row(pair.logits, 2), _threads())
-    return sums
-
-
-def pair_grad(pair: Pair, stats: Tensor, softmax: Tensor, factor: Tensor, out: Tensor) -> None:
-    extension.module.pair_grad(pair, stats, softmax, factor, out, _threads())
-
-
-def reduced_loss(rows: Rows, loss: ReducedLoss) -> tuple[Tensor, Tensor | None, Tensor]:
-    size = loss.stat_count(rows) * (rows.logits.numel() // rows.logits.shape[-1]) + FACTOR_COUNT
-    saved = torch.empty(size, dtype=torch.float32, device=_CPU)
-    each = torch.empty(rows.logits.shape[:-1], dtype=torch.float32, device=_CPU) if loss.each else None
-    value, z_term = extension.module.reduced_loss(rows, loss, saved, each, _threads())
-    if each is not None:
-        return each, None, saved
-    z_term = torch.scalar_tensor(z_term, dtype=torch.float32, device=_CPU) if loss.wants_z_term else None
-    return torch.scalar_tensor(value, dtype=torch.float32, device=_CPU), z_term, saved
-
-
-def reduced_loss_grad(rows: Rows, saved: Tensor, upstream: Tensor, out: Tensor) -> None:
-    extension.module.reduced_loss_grad(rows, saved, upstream, out, _threads())
+def loss_grad(
+    logits: Tensor, other: Tensor | None, loss: Loss, stats: Tensor, factors: Tensor, upstream: Upstream, out: Tensor,
+    row_scales: Tensor | None = None,
+) -> None:  # fmt: skip
+    if other is None:
+        extension.module.row_grad(logits, loss, stats, factors, upstream, out, _threads())
+    else:
+        extension.module.pair_grad(logits, other, loss, stats, factors, upstream, out, _threads())
 
 
 def norm(

@@ -2,6 +2,7 @@
 
 A back end is a module with the functions of `Backend`. The tuned ones (`native`, `triton`) see only float32,
 bfloat16 and float16, compute in float32 or better, round once on store, and repeat bit for bit.
+loss_protocol.py has the arguments of the losses' primitives.
 """
 
 from __future__ import annotations
@@ -17,6 +18,8 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+
+from .loss_protocol import Finished, Loss, Stats, Upstream
 
 Scalar = float | Tensor
 """A number, or a 0-d real tensor of any dtype on the device of the data, to be read there."""
@@ -35,136 +38,6 @@ CLIP_EPSILON = 1e-6
 
 MOST_AVERAGES = 4  # that one step moves
 BLOCK = 32  # this many consecutive 8-bit codes share a scale
-
-
-class Rows(NamedTuple):
-    """Logits as R rows of V classes, with R, V >= 1, and the contiguous tensors that go with them.
-
-    A row is left out where `keep` is false or, if there is no `keep`, where its target is `ignore_index`. Such a row is
-    never read, and all its outputs are 0.
-    """
-
-    logits: Tensor  # contiguous of any shape, or [outer, inner, V] with any two strides for the rows
-    keep: Tensor | None = None  # R booleans, in any shape
-    target: Tensor | None = None  # R of int64, in any shape; one outside [0, V) makes its row's NLL and gradient NaN
-    class_weight: Tensor | None = None  # [V], in the dtype of the statistics; None means ones
-    softcap: float | None = None  # a logit x is read as softcap * tanh(scale * x / softcap); -inf stays -inf
-    ignore_index: int = -100
-    memo: dict[Any, Any] | None = None  # see `Backend.reduced_loss`
-    scale: float = 1.0  # positive. Without a softcap, x is read as scale * x
-
-
-class Stat(enum.IntEnum):
-    """The statistics of a row of logits, in the order in which `row_stats` returns them.
-
-    The max is kept apart from the log-sum because, at logits of 1e8, their float32 sum is too coarse for a softmax.
-    """
-
-    MAX = 0  # clamped to the finite range, so that x - max is never inf - inf
-    LOG_SUM = 1  # log(sum(exp(x - max))). If NLL is wanted, it keeps its digits however small it is
-    LOGSUMEXP = 2  # max + log_sum
-    NLL = 3  # the target's negative log-likelihood: (max - x[target]) + log_sum
-    NLL_SUM = 4  # the same summed over all classes: sum(class_weight * ((max - x) + log_sum)); 0 * inf is 0
-    ENTROPY = 5
-    IS_TOP1 = 6  # 1 if the target is the first of the largest logits, and otherwise 0
-
-
-class Terms(NamedTuple):
-    """The coefficients of a gradient. With p = softmax(x), it is
-
-        softmax * p + onehot * onehot(target) + uniform * class_weight - entropy * p * (log(p) + ENTROPY)
-
-    Where p is nearly 1 and the first two terms cancel, the difference keeps its digits.
-    Each has the dtype of the statistics, and is 0-d or a contiguous [R]. `onehot` comes exactly when there is a target.
-    """
-
-    softmax: Tensor
-    onehot: Tensor | None = None
-    uniform: Tensor | None = None
-    entropy: Tensor | None = None
-
-
-class Measure(enum.IntEnum):
-    """How a `Pair` compares p, the softmax of its logits, with its other matrix. That may be q, a teacher's softmax."""
-
-    #                  VALUE                                                   direction, for `pair_grad`
-    SOFT_TARGET = 0  # -sum(w * log p), w = class_weight * (share * t + spread)    w
-    FORWARD_KL = 1  # KL(q || p)                                                   p - q
-    REVERSE_KL = 2  # KL(p || q)                                                   p * log(p / q)
-    MIXTURE = 3  # see `mixture_sums`; m = share * q + spread * p                  p * log(p / m)
-
-
-class Pair(NamedTuple):
-    """Logits and a second matrix with as many rows and classes. Each has any dtype, and a layout that `Rows` allows.
-
-    Rows that are left out are treated as in `Rows`. Wherever a probability or weight is 0, so is its term.
-    """
-
-    logits: Tensor
-    other: Tensor
-    keep: Tensor | None
-    measure: Measure
-    share: float = 1.0
-    spread: float = 0.0
-    scale: float = 1.0  # of a student's and its teacher's logits alike
-    softcap: float | None = None  # only with soft targets, as is the next
-    class_weight: Tensor | None = None
-    memo: dict[Any, Any] | None = None  # as in `Rows`
-
-
-class PairStat(enum.IntEnum):
-    """The statistics of a row of a `Pair`. Those that its measure does not have are 0."""
-
-    MAX = 0  # before the scale, so that log p = scale * (x - MAX) - LOG_SUM
-    LOG_SUM = 1
-    LOGSUMEXP = 2
-    VALUE = 3
-    MASS = 4  # sum(w)
-    OTHER_MAX = 5
-    OTHER_LOG_SUM = 6
-    LOG_RATIO = 7  # log(p / q) = scale * ((x - y) - (MAX - OTHER_MAX)) - LOG_RATIO, accurate where it is small
-
-
-class ReducedLoss(NamedTuple):
-    """The mean or sum, over the rows that are kept, of
-
-        (1 - label_smoothing) * NLL + label_smoothing / V * NLL_SUM + z_weight * LOGSUMEXP ** 2
-
-    Without a target there is only the last term. The mean of no row is 0.
-
-    Only on the CPU may its rows have class weights. Those also multiply NLL by the target's weight, and the mean of the
-    first two terms then divides by the sum of these weights.
-
-    Only Triton, where each small op is a launch, has two more forms. One is `of_tokens`. The other takes a `Pair` that
-    is no mixture, with VALUE in the place of NLL, and neither `label_smoothing` nor `each`.
-    """
-
-    mean: bool
-    z_weight: Scalar | None = None
-    label_smoothing: float = 0.0
-    wants_z_term: bool = False
-    each: bool = False  # the result is the loss of each row, shaped as the rows are, without a z term beside it
-    of_tokens: bool = False  # with `each` alone: the result is -NLL, ENTROPY, LOGSUMEXP and a boolean IS_TOP1
-
-    def stat_count(self, rows: Rows) -> int:
-        """How many of `Stat` this loss needs."""
-        return 7 if self.of_tokens else 3 if rows.target is None else 5 if self.label_smoothing else 4
-
-
-class Factor(enum.IntEnum):
-    """The numbers that turn the upstream gradient g of a `ReducedLoss` into the `Terms` of each row.
-
-    With class weights, onehot is also multiplied by the target's weight, and then subtracted from softmax.
-    For a `Pair`, `reference.pairs.reduced_loss_terms` says how they are used.
-    """
-
-    SOFTMAX = 0  # softmax = g * (SOFTMAX + Z * logsumexp); where Z is 0, the logsumexp is not used
-    Z = 1
-    ONEHOT = 2  # onehot = g * ONEHOT
-    UNIFORM = 3  # uniform = g * UNIFORM
-
-
-FACTOR_COUNT = len(Factor)
 
 
 class Layout(NamedTuple):
@@ -295,7 +168,7 @@ class Step(NamedTuple):
     An entry has None for a slot that it does not use, and its rule gets just the others. Of those, only the first can
     be negative. `reference.storage` defines the dtypes of slots and residuals. The slots of an entry are all float32,
     all bfloat16 or all 8-bit. The residual is then float32, int16 or int8, and None for a float32 parameter.
-    A direction is bfloat16 or None, and an average is float32 or None.
+    A direction is bfloat16, float32 or None, and an average is float32 or None.
     """
 
     rule: str  # the name under which each back end has its arithmetic
@@ -304,47 +177,37 @@ class Step(NamedTuple):
     ema_weights: Sequence[Scalar] = (0.0,)  # one for each column of averages: 1 to MOST_AVERAGES
     counters: Sequence[Tensor] = ()  # up to MOST_AVERAGES + 1 0-d int64 tensors, which grow by 1 if the step is taken
     has_directions: bool = False
-    norms: Tensor | None = None  # from `direction_norms`. Their ratio multiplies the rate, unless either is 0
+    norms: Tensor | None = None  # from `direction_norms`. A rule may multiply its rate by their ratio, if neither is 0
 
 
 class Backend(Protocol):
-    def row_stats(self, rows: Rows, count: int, with_nll_sum: bool = True) -> Tensor:
-        """The first `count` (3, 4, 5 or 7) of `Stat` as a contiguous [count, R], float32 (float64 for float64 logits).
+    def loss_stats(
+        self, logits: Tensor, other: Tensor | None, loss: Loss, lazily: bool = False, draft: Tensor | None = None
+    ) -> Stats:
+        """The first `loss.stat_count` of `Stat`, or all of `PairStat`, from one read of each matrix.
 
-        Reads each logit once. A NaN makes its row's log-sum NaN; otherwise +inf makes it inf, and all -inf, -inf.
-        NLL_SUM is 0 unless it is asked for.
+        A NaN makes its row's log-sum NaN; otherwise +inf makes it inf, and all -inf, -inf.
+        `lazily` promises that `loss_finish` gets the result, and that only `mixture_sums` looks at it before.
+        `draft` is bfloat16, and will be the `out` of a `loss_grad` with `row_scales`. A back end may start on the
+        gradient there. Its rows, and those of the float32 logits, start at multiples of 16 bytes.
         """
 
-    def row_grad(self, rows: Rows, stats: Tensor, terms: Terms, out: Tensor) -> None:
-        """Write the gradient that `terms` describes, times the slope of scale and softcap, to `out`.
+    def mixture_sums(self, logits: Tensor, other: Tensor, loss: Loss, stats: Tensor) -> None:
+        """Write a mixture's VALUE and OTHER_VALUE, from a second read. A part of the classes gives its share."""
 
-        The softmax is `exp((x - max) - log_sum)`, from the contiguous `stats`, which have NLL if there is a target.
-        `out` has the shape and dtype of the logits and a layout that `Rows` allows. It may be the logits themselves.
-        """
+    def loss_finish(self, stats: Stats, loss: Loss) -> Finished:
+        """The results of a loss, from the statistics of whole rows. Sums are float64, in a fixed order."""
 
-    def pair_stats(self, pair: Pair) -> Tensor:
-        """All of `PairStat`, laid out as by `row_stats`, from one read of each matrix."""
+    def loss_grad(
+        self, logits: Tensor, other: Tensor | None, loss: Loss, stats: Tensor, factors: Tensor, upstream: Upstream,
+        out: Tensor, row_scales: Tensor | None = None,
+    ) -> None:  # fmt: skip
+        """Write the gradient of the logits, as `reference.losses.terms_of` defines it, from one read of each matrix.
 
-    def mixture_sums(self, pair: Pair, stats: Tensor) -> Tensor:
-        """KL(p || m) and KL(q || m) as [2, R], from a second read. Over a part of the classes, it gives their share."""
-
-    def pair_grad(self, pair: Pair, stats: Tensor, softmax: Tensor, factor: Tensor, out: Tensor) -> None:
-        """Write `softmax * p + factor * direction`, times the slope of scale and softcap, as `row_grad` would."""
-
-    def reduced_loss(self, rows: Any, loss: ReducedLoss) -> tuple[Any, Tensor | None, Tensor]:
-        """`row_stats` of `Rows`, or `pair_stats` of a `Pair`, and the whole loss in one call. The sums are float64.
-
-        Returns the 0-d loss, its 0-d z term if that is wanted, and a vector to save for `reduced_loss_grad`. The vector
-        holds the flattened statistics, followed by one number for each `Factor`.
-
-        This and the next primitive may keep what they have worked out, such as launch arguments, in `rows.memo`. Calls
-        share a memo only if they differ in nothing but the values and addresses of their tensors, at equal alignment.
-        """
-
-    def reduced_loss_grad(self, rows: Any, saved: Tensor, upstream: Tensor, out: Tensor) -> None:
-        """`row_grad` or `pair_grad` for that loss, given its contiguous upstream gradient in the dtype of `saved`.
-
-        Where that is 0, no row is read and the gradient is 0.
+        The logits may be any run of the classes that `stats` describes. `out` has their shape, and may be their own
+        memory. It has their dtype, unless they are float32. A row without an upstream gradient gets 0 and is not read.
+        `row_scales` is a float32 [R] of ones. A back end that has written a draft may put other numbers there, and the
+        gradient is then `row_scales[:, None] * out`.
         """
 
     def norm(

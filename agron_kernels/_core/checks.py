@@ -156,14 +156,14 @@ def same_shapes(what: str, expected: Mapping[str, Sequence[int]], found: Mapping
         raise ValueError(f"{what} does not fit ({report})")
 
 
-_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARY_FOLDERS = os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(torch.__file__) + os.sep
 _warned: set[str] = set()
 
 
 def warn(message: str) -> None:
-    """Warn at the line of the nearest caller outside this package."""
+    """Warn at the line of the nearest caller outside this package and PyTorch."""
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
+    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)
 

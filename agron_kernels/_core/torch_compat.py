@@ -31,7 +31,6 @@ def _find(path: str) -> Any:
 
 _count_dispatch_modes = _find("_C._len_torch_dispatch_stack")
 _pre_dispatch_modes = _find("_ops.mode_stack_state_for_pre_dispatch")  # its item 0 is the mode of make_fx
-_func_transforms_active = _find("_C._are_functorch_transforms_active")
 _keeps_graph = _find("_C._autograd._get_current_graph_task_keep_graph")
 _saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
 
@@ -48,14 +47,6 @@ def is_make_fx_tracing() -> bool:
 def never_compiled(function: _Function) -> _Function:
     """`torch.compiler.disable` as a decorator that imports the compiler only at the first call, as optimizers do."""
     return (_find("_disable_dynamo") or torch.compiler.disable)(function)
-
-
-def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` for plain tensors, without the Python layer that only `torch.func` and `setup_context` need."""
-    direct = getattr(super(torch.autograd.Function, function), "apply", None)
-    if direct is None or _func_transforms_active is None:
-        return function.apply
-    return lambda *args: (function.apply if _func_transforms_active() else direct)(*args)
 
 
 def may_have_saved_tensor_hooks() -> bool:

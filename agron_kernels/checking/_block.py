@@ -12,31 +12,17 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from .._backends.protocol import Pair, ReducedLoss
 from .._core import atomic, checks, dispatch
-from . import _lists, _pairs, _rows, _step
+from . import _lists, _losses, _step
 from ._call import Call, MismatchError
 from ._report import Report
 
-
-def _reduced_loss(call: Call, rows: Any, loss: ReducedLoss) -> None:
-    (_pairs if isinstance(rows, Pair) else _rows).reduced_loss(call, rows, loss)
-
-
-def _reduced_loss_grad(call: Call, rows: Any, saved: Tensor, upstream: Tensor, out: Tensor) -> None:
-    (_pairs if isinstance(rows, Pair) else _rows).reduced_loss_grad(call, rows, saved, upstream, out)
-
-
 CHECKS: dict[str, tuple[Callable[..., None], str]] = {
-    "row_stats": (_rows.row_stats, "forward of cross_entropy, z_loss, logsumexp or token_stats"),
-    "row_grad": (_rows.row_grad, "backward of cross_entropy, z_loss, logsumexp or token_stats"),
-    "reduced_loss": (_reduced_loss, "forward of cross_entropy, z_loss, token_stats or distillation_loss"),
-    "reduced_loss_grad": (_reduced_loss_grad, "backward of cross_entropy, z_loss, token_stats or distillation_loss"),
-    "pair_stats": (_pairs.pair_stats, "forward of distillation_loss or of soft targets"),
-    "mixture_sums": (_pairs.mixture_sums, "forward of distillation_loss"),
-    "pair_grad": (_pairs.pair_grad, "backward of distillation_loss or of soft targets"),
+    "loss_stats": (_losses.loss_stats, "the forward pass of any loss over its logits"),
+    "mixture_sums": (_losses.mixture_sums, "forward of distillation_loss"),
+    "loss_finish": (_losses.loss_finish, "the end of any loss's forward pass"),
+    "loss_grad": (_losses.loss_grad, "the gradient of any loss"),
     "norm": (_lists.norm, "grad_norm, also in clip_grad_norm_ and an optimizer's step"),
     "scale_noise_": (_lists.scale_noise_, "clip_grad_norm_ or add_grad_noise_"),
     "blend_": (_lists.blend_, "an EMA's update, or accumulation"),
@@ -92,7 +78,7 @@ def checked() -> Iterator[Report]:
         >>> with ak.checked() as report:
         ...     ak.cross_entropy(logits, torch.tensor([1, 2, 3, 4])).backward()
         >>> report.calls
-        2
+        3
     """
     report = Report()
     try:

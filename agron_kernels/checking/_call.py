@@ -51,8 +51,9 @@ class Call:
         self.result: Any = None
         self.worst = 0.0
 
-    def run(self) -> Any:
-        self.result = self._kernel()
+    def run(self, *arguments: Any) -> Any:
+        """Call the kernel with these arguments, or by default with those that it was given."""
+        self.result = self._kernel.func(*arguments) if arguments else self._kernel()  # type: ignore[attr-defined]
         return self.result
 
     def about(self, inputs: Mapping[str, Tensor | None], where: str = "") -> None:

@@ -1,7 +1,7 @@
 """Our linear forms, with the arguments and results of TRL's two fused heads.
 
-TRL takes a value for each token, and weights them afterwards. A head that learns the weights only in backward has to
-make the logits again. SFT and distillation merely sum the tokens, so for them the gradients are made in forward.
+TRL takes a value for each token, and weights them afterwards. SFT and distillation merely sum the tokens, so for them
+the head is told so, and takes three products for any number of tokens.
 """
 
 from __future__ import annotations
@@ -13,21 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._core import checks
 from .._core.dispatch import PLAIN_TYPES
-from ..linear_loss import linear_cross_entropy
-from ..losses import _watched
-from ..losses._chunks import Layer
-from ._causal_loss import CausalLoss
+from ..losses import _logged, linear_cross_entropy
+from ._model_loss import ModelLoss
 
-# TRL's names for its optional outputs, in the order in which its head returns them, and ours.
-_OUTPUTS = {
-    "entropy": "entropy",
-    "log_sum_sq_probs": "log_sum_of_squares",
-    "mean_logits": "mean_logit",
-    "is_top1": "is_top1",
-}
+_OUTPUTS = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")  # optional, in the order of TRL's results
+_PADDING = -1  # of `score_ids`
 
-summed_loss: contextvars.ContextVar[CausalLoss | None] = contextvars.ContextVar("summed_loss", default=None)
+summed_loss: contextvars.ContextVar[ModelLoss | None] = contextvars.ContextVar("summed_loss", default=None)
 """Set while SFT computes a loss that is the plain sum over its tokens."""
 
 
@@ -47,20 +41,33 @@ class _SpreadOverTokens(torch.autograd.Function):
         return upstream[0], None
 
 
-def _is_plain(*tensors: Tensor | None) -> bool:
-    """Under DeepSpeed's ZeRO-3 a parameter has a `ds_id`, and only TRL's own backward gathers it."""
-    return all(t is None or (type(t) in PLAIN_TYPES and not hasattr(t, "ds_id")) for t in tensors)
-
-
 def has_kernels(device: torch.device) -> bool:
     return device.type in ("cpu", "cuda")
 
 
-def _layer(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Layer:
-    """Outside autocast, TRL multiplies in the dtype of the hidden states."""
+def _why_not_covered(hidden: Tensor, *layer: Tensor | None) -> str | None:
+    if not has_kernels(hidden.device):
+        return f"there are no kernels for {hidden.device.type}"
+    if any(hasattr(t, "ds_id") for t in layer):
+        return "under DeepSpeed's ZeRO 3 only TRL's own backward gathers the layer"
+    if odd := [t for t in (hidden, *layer) if t is not None and type(t) not in PLAIN_TYPES]:
+        return f"the layer has a {type(odd[0]).__name__}"
+    return None
+
+
+def _leave_to_trl(original: Any, reason: str, vocab_size: int | None, *arguments: Any) -> Any:
+    """TRL 1.20 has no `vocab_size`."""
+    checks.warn_once(f"trl.patch() leaves this call to TRL's own head: {reason}")
+    return original.apply(*arguments, *([] if vocab_size is None else [vocab_size]))
+
+
+def _layer(hidden: Tensor, weight: Tensor, bias: Tensor | None, vocab_size: int | None) -> tuple[Any, Any, Any]:
+    """The layer without its padding classes. Outside autocast, TRL multiplies in the dtype of the hidden states."""
+    if vocab_size is not None and vocab_size < len(weight):
+        weight, bias = weight[:vocab_size], None if bias is None else bias[:vocab_size]
     if torch.is_autocast_enabled(hidden.device.type):
-        return Layer(hidden, weight, bias)
-    return Layer(hidden, weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype))
+        return hidden, weight, bias
+    return hidden, weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,42 +76,57 @@ class LogProbHead:
 
     original: Any
     backend: str | None
+    recompute: bool = False
 
     @torch.compiler.disable
     def apply(
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, temperature: float, chunk_size: int,
-        final_logit_softcapping: float | None = None, logit_scale: float = 1.0, outputs: tuple[str, ...] = (*_OUTPUTS,),
-        support_ids: Tensor | None = None, score_ids: Tensor | None = None,
+        final_logit_softcapping: float | None = None, logit_scale: float = 1.0, outputs: tuple[str, ...] = _OUTPUTS,
+        support_ids: Tensor | None = None, score_ids: Tensor | None = None, vocab_size: int | None = None,
     ) -> tuple[Tensor | None, ...]:  # fmt: skip
         softcap, asked = final_logit_softcapping, set(outputs) - {"log_probs"}
-        is_covered = support_ids is None and score_ids is None and asked <= set(_OUTPUTS) and logit_scale > 0
-        if not (is_covered and has_kernels(hidden.device) and _is_plain(hidden, weight, bias)):
+        reason = _why_not_covered(hidden, weight, bias)
+        if support_ids is not None or logit_scale <= 0 or not asked <= set(_OUTPUTS):
+            reason = "it has support_ids, a logit scale that is not positive, or an output that the patch does not know"
+        if reason is not None:
             settings = temperature, chunk_size, softcap, logit_scale, outputs, support_ids, score_ids
-            return self.original.apply(hidden, weight, bias, targets, *settings)
+            return _leave_to_trl(self.original, reason, vocab_size, hidden, weight, bias, targets, *settings)
 
-        layer, loss = _layer(hidden, weight, bias), summed_loss.get()
-        if loss is not None and temperature == 1 and asked <= {"entropy", "is_top1"}:
+        layer, loss, scores = _layer(hidden, weight, bias, vocab_size), summed_loss.get(), None
+        if loss is not None and temperature == 1 and asked <= {"entropy", "is_top1"} and score_ids is None:
             found = self._summed(loss, layer, targets, logit_scale, softcap)
         else:
-            wanted = [_OUTPUTS[name] for name in asked]
-            found = _watched.token_stats(layer, targets, (logit_scale, softcap, temperature), wanted, self.backend)
-        return found["logprob"], *(found[own] if name in asked else None for name, own in _OUTPUTS.items()), None
+            found = _logged.token_stats(
+                layer, targets if score_ids is None else torch.cat([targets[:, None], score_ids], 1), _PADDING,
+                (logit_scale, softcap, temperature), "mean_logits" in asked, "log_sum_sq_probs" in asked,
+                self.backend, self.recompute,
+            )  # fmt: skip
+        if score_ids is not None:
+            scores = found.logprob[:, 1:]
+            found = found._replace(logprob=found.logprob[:, 0], is_top1=found.is_top1[:, 0])
+        optional = found.entropy, found.log_sum_of_squares, found.mean_logit, found.is_top1
+        return (
+            found.logprob,
+            *(t if name in asked else None for name, t in zip(_OUTPUTS, optional, strict=True)),
+            scores,
+        )
 
     def _summed(
-        self, loss: CausalLoss, layer: Layer, targets: Tensor, scale: float, softcap: float | None
-    ) -> dict[str, Tensor]:
-        """Each token's "logprob" has an equal share of what the z term and the smoothing add to the loss."""
-        options = loss.options()
+        self, loss: ModelLoss, layer: tuple[Any, Any, Any], targets: Tensor, scale: float, softcap: float | None
+    ) -> _logged.Tokens:
+        """Each token's `logprob` has an equal share of what the z term and the smoothing add to the loss."""
+        (hidden, weight, bias), options = layer, loss.options()
         options.update(backend=loss.backend or self.backend, reduction="sum", softcap=softcap)
+        options.update(recompute=self.recompute or loss.recompute)
         total, z_term, stats = linear_cross_entropy(
-            layer.hidden, layer.weight, targets, linear_bias=layer.bias, logit_scale=scale,
-            return_z_loss=True, return_stats=True, **options,
+            hidden, weight, targets, linear_bias=bias, logit_scale=scale, return_z_loss=True, return_stats=True,
+            **options,
         )  # fmt: skip
         loss.record(total, z_term, len(targets))
         values = stats.logprob
         if options["z_weight"] or options["label_smoothing"]:
             values = values - (total.detach() + values.sum()) / max(len(targets), 1)
-        return {"logprob": _SpreadOverTokens.apply(-total, values), "entropy": stats.entropy, "is_top1": stats.is_top1}
+        return _logged.Tokens(_SpreadOverTokens.apply(-total, values), stats.entropy, stats.is_top1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,6 +135,7 @@ class DivergenceHead:
 
     original: Any
     backend: str | None
+    recompute: bool = False
 
     @torch.compiler.disable
     def apply(
@@ -121,15 +144,19 @@ class DivergenceHead:
         beta: float, temperature: float = 1.0,
         student_logit_scale: float = 1.0, student_final_logit_softcapping: float | None = None,
         teacher_logit_scale: float = 1.0, teacher_final_logit_softcapping: float | None = None,
+        vocab_size: int | None = None,
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
         student = student_hidden, student_weight, student_bias
         teacher = teacher_hidden, teacher_weight, teacher_bias
-        shaping = [student_logit_scale, student_final_logit_softcapping]
-        shaping += [teacher_logit_scale, teacher_final_logit_softcapping]
-        is_covered = shaping == [1, None, 1, None] and 0 <= beta <= 1
-        if not (is_covered and has_kernels(student_hidden.device) and _is_plain(*student, *teacher)):
-            return self.original.apply(*student, *teacher, beta, temperature, *shaping)
-        total, values, entropy = _watched.distillation(
-            _layer(*student), _layer(*teacher), beta, temperature, self.backend
-        )
+        own = student_logit_scale, student_final_logit_softcapping
+        other = teacher_logit_scale, teacher_final_logit_softcapping
+        reason = _why_not_covered(*student, *teacher)
+        if min(student_logit_scale, teacher_logit_scale) <= 0 or not 0 <= beta <= 1:
+            reason = "a logit scale is not positive, or beta lies outside [0, 1]"
+        if reason is not None:
+            return _leave_to_trl(self.original, reason, vocab_size, *student, *teacher, beta, temperature, *own, *other)
+        total, values, entropy = _logged.distillation(
+            _layer(*student, vocab_size), _layer(*teacher, vocab_size), beta, (*own, temperature),
+            (*other, temperature), self.backend, self.recompute,
+        )  # fmt: skip
         return _SpreadOverTokens.apply(total, values), entropy

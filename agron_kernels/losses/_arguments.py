@@ -46,20 +46,15 @@ def like_logits(name: str, other: Any, logits: Tensor, dim: int | None) -> Tenso
     return moved
 
 
-def warn_if_dim_1_fits(op: str, logits: Tensor, dim: int | None, always: bool = False) -> None:
-    """One value for each row has the same shape under both readings if all dimensions but the first are equal.
+def refuse_if_dim_1_fits(logits: Tensor, dim: int | None, always: bool = False) -> None:
+    """Four dimensions or more may be images, whose classes `F.cross_entropy` has in dimension 1. Three are text.
 
-    Each op warns once for each number of dimensions, so that a text model leaves an image model its warning.
+    One value for each row has the same shape under both readings if all dimensions but the first are equal.
     """
-    if (
-        dim is None
-        and logits.ndim > 2
-        and not torch.compiler.is_compiling()
-        and (always or len(set(logits.shape[1:])) == 1)
-    ):
-        checks.warn_once(
-            f"{op}: these {logits.ndim}-D shapes fit classes in dimension 1, as in F.cross_entropy, but the last "
-            "dimension is used; pass dim=1 or dim=-1 to say which is meant"
+    if dim is None and logits.ndim > 3 and (always or logits.shape[1:-1] == logits.shape[2:]):
+        raise ValueError(
+            f"logits of shape {tuple(logits.shape)} could have their classes in dimension 1, as in F.cross_entropy, "
+            "or in the last; pass dim=1 or dim=-1"
         )
 
 
@@ -80,14 +75,15 @@ def check_companion(name: str, t: Any, shape: tuple[int, ...], device: torch.dev
         raise ValueError(f"{name} must be on {device}, got {t.device}")
 
 
-def check_labels(target: Any, weight: Any, leading: torch.Size, width: int, device: torch.device) -> None:
+def check_target(target: Any, leading: torch.Size, device: torch.device, may_be_several: bool = False) -> None:
     checks.instance("target", target, Tensor)
     if target.is_floating_point() or target.is_complex() or target.dtype is torch.bool:
         raise TypeError(f"target must hold class indices, got {target.dtype}")
-    check_companion(
-        "target", target, leading, device, "one for each row; classes are the last dimension unless dim says otherwise"
-    )
-    check_class_weight(weight, width, device)
+    if may_be_several and target.ndim == len(leading) + 1:
+        check_companion("target", target, (*leading, target.shape[-1]), device, "the same number for each row")
+    else:
+        meaning = "one for each row; classes are the last dimension unless dim says otherwise"
+        check_companion("target", target, leading, device, meaning)
 
 
 def check_class_weight(weight: Any, width: int, device: torch.device) -> None:
@@ -124,11 +120,24 @@ def checked_ignore_index(ignore_index: Any) -> int:
     return ignore_index
 
 
-def checked_shaping(logit_scale: Any, softcap: Any, temperature: Any) -> tuple[float, float | None]:
-    """The scale and softcap of `Rows`. Dividing capped logits by a temperature is the same as dividing both by it."""
-    temperature = checks.number("temperature", temperature, _FACTORS)
-    softcap = None if softcap is None else checks.number("softcap", softcap, checks.POSITIVE) / temperature
-    return checks.number("logit_scale", logit_scale, _FACTORS) / temperature, softcap
+class Shaping(NamedTuple):
+    """Logits are scaled, then softcapped, then divided by the temperature."""
+
+    scale: float
+    softcap: float | None
+    temperature: float
+
+    def folded(self) -> tuple[float, float | None]:
+        """A scale and a softcap alone. Dividing capped logits by a temperature is the same as dividing both by it."""
+        return self.scale / self.temperature, None if self.softcap is None else self.softcap / self.temperature
+
+
+def checked_shaping(logit_scale: Any, softcap: Any, temperature: Any, owner: str = "") -> Shaping:
+    return Shaping(
+        checks.number(f"{owner}logit_scale", logit_scale, _FACTORS),
+        None if softcap is None else checks.number(f"{owner}softcap", softcap, checks.POSITIVE),
+        checks.number("temperature", temperature, _FACTORS),
+    )
 
 
 def checked_chunk_size(chunk_size: Any) -> int | None:

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._backends.protocol import ReducedLoss, Rows, Scalar, real_dtype
+from .._backends.loss_protocol import Kind, Loss
+from .._backends.protocol import Scalar, real_dtype
 from .._core import checks, torch_compat
-from . import _arguments, _criterion, _few_launches, _reduced_loss, _rows, _vocabulary
+from . import _arguments, _description, _logits, _vocabulary
 from ._arguments import Options
-from ._criterion import Criterion
-from ._row_loss import RowLoss
+from ._layout import readable
 
 
 def _may_overwrite() -> bool:
@@ -24,7 +24,7 @@ def _may_overwrite() -> bool:
 
 
 def _shaped(loss: Tensor, logits: Tensor) -> Tensor:
-    return loss.view(logits.shape[:-1]) if loss.ndim else loss
+    return loss.view(logits.shape[:-1]) if loss.ndim and logits.ndim != 2 else loss
 
 
 def logsumexp(logits: Tensor, *, dim: int | None = None, vocab_group: Any = None, backend: str | None = None) -> Tensor:
@@ -41,9 +41,9 @@ def logsumexp(logits: Tensor, *, dim: int | None = None, vocab_group: Any = None
         >>> ak.logsumexp(torch.zeros(2, 4))
         tensor([1.3863, 1.3863])
     """
+    checks.not_jit_traced()
     logits, group = _vocabulary.local_logits("logits", _arguments.classes_last("logits", logits, dim), vocab_group)
-    _, loss = RowLoss.apply(logits, None, _criterion.for_logsumexp(group), False, backend)
-    return _shaped(loss, logits)
+    return _shaped(_logits.run(logits, None, Loss(Kind.LOGSUMEXP, group=group, backend=backend)).logsumexp, logits)
 
 
 def z_loss(
@@ -73,25 +73,14 @@ def z_loss(
         tensor(0.1922)
     """
     checks.not_jit_traced()
-    plan, logits = None, logits if dim is None else _arguments.classes_last("logits", logits, dim)
-    if vocab_group is None and not torch.compiler.is_compiling():  # a compiler fuses the small ops of an objective
-        plan = _reduced_loss.find_plan(logits, mask, None, None, None, weight, backend, reduction, dim)
-        if plan.name:
-            if mask is not None:  # A plan does not know how the rows are shaped.
-                _arguments.warn_if_dim_1_fits("z_loss", logits, dim)
-            return _reduced_loss.apply(logits, (plan, mask, None, None))
-    logits, group = _vocabulary.local_logits("logits", logits, vocab_group)
+    logits = _arguments.classes_last("logits", logits, dim)
+    local, group = _vocabulary.local_logits("logits", logits, vocab_group)
     weight = checks.scalar("weight", weight, checks.NON_NEGATIVE)
     if mask is not None:
-        mask = _arguments.checked_mask(_vocabulary.whole(mask), logits.shape[:-1], logits.device)
-        _arguments.warn_if_dim_1_fits("z_loss", logits, dim)
-    reduction = _arguments.check_reduction(reduction)
-    if plan and group is None:
-        rows, reduced = Rows(logits, mask), ReducedLoss(reduction == "mean", weight, each=reduction == "none")
-        if _reduced_loss.covers(plan, rows, reduced, backend):
-            return _reduced_loss.run(plan, rows, reduced, False, backend)
-    _, loss = RowLoss.apply(logits, None, _criterion.for_z_loss(logits, weight, mask, reduction, group), False, backend)
-    return _shaped(loss, logits)
+        mask = _arguments.checked_mask(_vocabulary.whole(mask), local.shape[:-1], local.device)
+        _arguments.refuse_if_dim_1_fits(logits, dim)
+    loss = _description.z_loss(local, weight, mask, _arguments.check_reduction(reduction), group, backend)
+    return _shaped(_logits.run(local, None, loss).value, local)
 
 
 def cross_entropy(
@@ -137,66 +126,23 @@ def cross_entropy(
         (tensor(1.5785), tensor(0.1922))
     """
     checks.not_jit_traced()
-    inplace, plan = bool(inplace_backward) and _may_overwrite(), None
-    if dim is not None:
-        logits = _arguments.classes_last("logits", logits, dim)
-    if vocab_group is None and not torch.compiler.is_compiling():
-        settings = reduction, label_smoothing, softcap, return_z_loss, inplace, dim
-        plan = _reduced_loss.find_plan(logits, None, target, weight, ignore_index, z_weight, backend, *settings)
-        if plan.name:
-            _arguments.warn_if_dim_1_fits("cross_entropy", logits, dim)  # A plan does not know how the rows are shaped.
-            return _reduced_loss.apply(logits, (plan, None, target, weight))
-        if not plan.signature and (soft := _constant_probabilities(target, logits, dim)) is not None:
-            plan = _few_launches.find_pair_plan(logits, soft, None, weight, z_weight, backend, ignore_index, *settings)
-            if plan.name:
-                _warn_of_soft_layout(logits, weight, dim)
-                return _few_launches.pair_loss(logits, soft, (plan, None, weight))
+    logits = _arguments.classes_last("logits", logits, dim)
     local, group = _vocabulary.local_logits("logits", logits, vocab_group)
     options = _arguments.checked_options(ignore_index, reduction, label_smoothing, z_weight, softcap)
-    weight, soft = _vocabulary.own_weights(weight, logits.shape[-1], local.shape[-1], group), None
+    classes, width, with_z_term = logits.shape[-1], local.shape[-1], bool(return_z_loss)
+    weight, soft = _vocabulary.own_weights(weight, classes, width, group), None
     if isinstance(target, Tensor) and target.is_floating_point():
-        _arguments.check_class_weight(weight, local.shape[-1], local.device)
+        _arguments.check_class_weight(weight, width, local.device)
         soft, options = _soft_targets(target, logits, local, dim, options, vocab_group)
-        _warn_of_soft_layout(logits, weight, dim)
-        classes = logits.shape[-1]
-
-        def criterion_for(local: Tensor, _: None, weight: Tensor | None) -> Criterion:
-            return _criterion.for_soft_targets(local, classes, weight, options, group)
-
-        if plan and _few_launches.plan_pair(plan, local, soft, criterion_for, bool(return_z_loss), inplace, backend):
-            return _few_launches.pair_loss(local, soft, (plan, None, weight))
-        criterion = criterion_for(local, None, weight)
+        _arguments.refuse_if_dim_1_fits(logits, dim, always=weight is None or logits.shape[1:2] == (classes,))
+        loss = _description.soft_targets(local, classes, weight, options, with_z_term, group, backend)
     else:
-        target = _vocabulary.whole(target)
-        _arguments.check_labels(target, weight, local.shape[:-1], local.shape[-1], local.device)
-        _arguments.warn_if_dim_1_fits("cross_entropy", logits, dim)
-        if plan and group is None:
-            if target.dtype is not torch.int64:
-                target = _rows.readable("target", target).long()
-            rows = Rows(local, None, target, weight, options.softcap, options.ignore_index)
-            terms = options.z_weight, options.label_smoothing, bool(return_z_loss)
-            reduced = ReducedLoss(reduction == "mean", *terms, each=reduction == "none")
-            if _reduced_loss.covers(plan, rows, reduced, backend):
-                return _reduced_loss.run(plan, rows, reduced, inplace, backend)
-        criterion = _criterion.for_cross_entropy(local, local.shape[-1], target, weight, options, group)
-    stats, loss = RowLoss.apply(local, soft, criterion, inplace, backend)
-    if return_z_loss:
-        return _shaped(loss, local), _shaped(_criterion.z_term(criterion, stats), local)
-    return _shaped(loss, local)
-
-
-def _constant_probabilities(target: Any, logits: Any, dim: int | None) -> Tensor | None:
-    """Unchecked soft targets with their classes last. None if they are anything else, or want a gradient."""
-    is_soft = type(target) is Tensor and target.is_floating_point() and not target.requires_grad
-    if not (is_soft and isinstance(logits, Tensor) and target.layout is torch.strided and target.ndim == logits.ndim):
-        return None
-    return target if dim is None else _arguments.classes_last("target", target, dim)
-
-
-def _warn_of_soft_layout(logits: Tensor, weight: Tensor | None, dim: int | None) -> None:
-    if logits.ndim > 2:
-        fits = weight is None or logits.shape[1] == logits.shape[-1]
-        _arguments.warn_if_dim_1_fits("cross_entropy with soft targets", logits, dim, always=fits)
+        _arguments.check_target(target := _vocabulary.whole(target), local.shape[:-1], local.device)
+        _arguments.check_class_weight(weight, width, local.device)
+        _arguments.refuse_if_dim_1_fits(logits, dim)
+        loss = _description.cross_entropy(local, width, target, weight, options, with_z_term, group, backend)
+    found = _logits.run(local, soft, loss, overwrite=bool(inplace_backward) and _may_overwrite())
+    return (_shaped(found.value, local), _shaped(found.z_term, local)) if with_z_term else _shaped(found.value, local)
 
 
 def _soft_targets(
@@ -211,6 +157,6 @@ def _soft_targets(
     if vocab_group is None or not (smoothing := options.label_smoothing):
         return target, options
     # The kernels need the number of all classes on the host, and reading it there would be a host sync.
-    wide = _rows.readable("target", target).to(real_dtype(local.dtype))
+    wide = readable("target", target).to(real_dtype(local.dtype))
     classes = _vocabulary.total(wide.new_full((), local.shape[-1]), vocab_group)
     return (1 - smoothing) * wide + smoothing / classes, options._replace(label_smoothing=0.0)

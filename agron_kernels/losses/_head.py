@@ -1,92 +1,111 @@
-"""Checks an output layer, and brings one that is sharded into a form that the chunk loop takes."""
+"""Any loss with its output layer, as one autograd function."""
 
 from __future__ import annotations
 
-import math
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from .._core import distributed
-from . import _arguments, _rows, _vocabulary
-from ._chunks import Layer
+from .._backends.loss_protocol import Finished, Kind, Loss, Upstream
+from .._backends.protocol import real_dtype
+from .._core import torch_compat
+from . import _arguments, _passes, _records, _schedules
+from ._layer import Layer
+from ._logits import Outputs
+from ._plan import CHUNKS, KEEP, RECOMPUTE, Plan, plan_for
+from ._products import Products, scaled
+from ._schedules import Gradients, Kept
 
-_OWN_NAMES, _TEACHER_NAMES = (
-    ("hidden", "linear_weight", "linear_bias"),
-    ("teacher_hidden", "teacher_weight", "teacher_bias"),
-)
-
-
-class Head(NamedTuple):
-    layer: Layer  # of plain tensors
-    leading: torch.Size  # the shape of the rows
-    dtype: torch.dtype  # of the matrix products
-    group: Any  # over which the classes are split, or None
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def checked(hidden: Any, weight: Any, bias: Any, group: Any, names: tuple[str, ...] = _OWN_NAMES) -> Head:
-    for name, t in zip(names, (hidden, weight, bias), strict=True):
-        if t is not None or name != names[2]:
-            _arguments.check_logits(name, t)
-    _vocabulary.check_group(group)
-    if distributed.any_dtensor((hidden, weight, bias)):
-        if group is not None:
-            raise ValueError("a DTensor names its own group; leave vocab_group unset")
-        hidden, weight, bias, group = _from_dtensors(hidden, weight, bias)
-    width = len(weight) if group is not None else max(1, len(weight))
-    _arguments.check_companion(names[1], weight, (width, hidden.shape[-1]), hidden.device, "classes, features")
-    if bias is not None:
-        _arguments.check_companion(names[2], bias, (width,), hidden.device, "one for each class")
-    layer = {
-        name: _rows.readable(name, t) for name, t in zip(names, (hidden, weight, bias), strict=True) if t is not None
-    }
-    leading = hidden.shape[:-1]
-    return Head(
-        Layer(hidden.reshape(math.prod(leading), hidden.shape[-1]), weight, bias), leading, _product_dtype(layer), group
+class _Summary(NamedTuple):
+    stats: Tensor
+    factors: Tensor
+
+
+def _without_autocast(function: Function) -> Function:
+    @functools.wraps(function)
+    def run(layer: Layer, *arguments: Any) -> Any:
+        with torch.autocast("cpu" if layer.hidden.is_meta else layer.hidden.device.type, enabled=False):
+            return function(layer, *arguments)
+
+    return cast(Function, run)
+
+
+def _empty_gradients(layer: Layer, plan: Plan, weight_dtype: torch.dtype) -> Gradients:
+    hidden, weight, _, dtype = layer
+    return Gradients(
+        hidden.new_empty(hidden.shape) if plan.needs_hidden else None,
+        hidden.new_empty(weight.shape, dtype=weight_dtype) if plan.needs_weight else None,
+        hidden.new_empty(weight.shape[0], dtype=real_dtype(dtype)) if plan.needs_bias else None,
     )
 
 
-def checked_teacher(hidden: Any, weight: Any, bias: Any, group: Any, student: Head) -> Layer:
-    """The teacher's layer, detached and in the dtype of its products."""
-    with torch.no_grad():
-        teacher = checked(hidden, weight, bias, group, _TEACHER_NAMES)
-    own, other = ((*head.leading, len(head.layer.weight)) for head in (student, teacher))
-    if own != other or teacher.layer.hidden.device != student.layer.hidden.device:
-        raise ValueError(
-            f"the teacher's logits would be {other} on {teacher.layer.hidden.device}, "
-            f"but the student's {own} on {student.layer.hidden.device}"
-        )
-    hidden, weight, bias = (None if t is None else t.detach().to(teacher.dtype) for t in teacher.layer)
-    return Layer(hidden, weight, bias)
+def _empty_results(
+    layer: Layer, teacher: Layer | None, loss: Loss, plan: Plan
+) -> tuple[Finished, Gradients | None, Kept | None]:
+    like, rows, kept = layer.hidden.new_empty(0, dtype=layer.dtype), layer.hidden.shape[0], None
+    results = _passes.empty_results(like, rows, loss)
+    if plan.schedule == KEEP:
+        width = Products(_schedules.is_for_gpu(like, loss)).padded(layer.weight.shape[0])
+        kept = Kept(like.new_empty((rows, width)), results.stats.new_empty(rows))
+    return results, _empty_gradients(layer, plan, results.stats.dtype) if plan.schedule == CHUNKS else None, kept
 
 
-def _from_dtensors(hidden: Any, weight: Any, bias: Any) -> tuple[Tensor, Tensor, Tensor | None, Any]:
-    """A weight that FSDP2 shards looks just like one under tensor parallel, but its ranks hold different rows.
-
-    So the classes stay split only if `hidden` is a DTensor too, which says that the ranks share it. Otherwise the layer
-    is gathered and its gradient averaged, which is right in both cases.
-    """
-    if distributed.is_dtensor(hidden) and distributed.is_dtensor(weight) and hidden.device_mesh == weight.device_mesh:
-        split = [dim for dim, p in enumerate(weight.placements) if not p.is_replicate()]
-        is_alike = bias is None or distributed.spread(bias) == distributed.spread(weight)
-        if is_alike and len(split) == 1 and distributed.is_chunked(weight.placements[split[0]], 0):
-            group = weight.device_mesh.get_group(split[0])
-            return hidden.full_tensor(), weight.to_local(), None if bias is None else bias.to_local(), group
-    # The cast is the one that FSDP2's mixed precision would make.
-    weight, bias = (
-        distributed.gathered(t.to(hidden.dtype)) if distributed.is_dtensor(t) else t for t in (weight, bias)
-    )
-    return _vocabulary.whole(hidden), weight, bias, None
+_forward = _records.operator("head_forward", _empty_results)(_without_autocast(_schedules.forward))
+_backward = _records.operator(
+    "head_backward", lambda layer, teacher, loss, plan, *_: (_empty_gradients(layer, plan, layer.weight.dtype),)
+)(_without_autocast(_schedules.backward))
 
 
-def _product_dtype(layer: dict[str, Tensor]) -> torch.dtype:
-    """The dtype in which `F.linear` would multiply."""
-    dtypes = [t.dtype for t in layer.values()]
-    device = next(iter(layer.values())).device.type
-    if device != "meta" and torch.is_autocast_enabled(device) and torch.float64 not in dtypes:
-        return torch.get_autocast_dtype(device)
-    if any(dtype != dtypes[0] for dtype in dtypes):
-        found = ", ".join(f"{name} is {t.dtype}" for name, t in layer.items())
-        raise TypeError(f"outside autocast the layer needs one dtype, but {found}")
-    return dtypes[0]
+class _OnHead(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, teacher: Layer | None,
+        loss: Loss, plan: Plan,
+    ) -> Any:  # fmt: skip
+        layer = Layer(hidden, weight, bias, dtype)
+        results, early, kept = _forward(layer, teacher, loss, plan)
+        summary = _Summary(results.stats, results.factors)
+        # Early gradients serve only the value, so the other statistics of tokens need the logits again.
+        if plan.schedule == RECOMPUTE or loss.kind == Kind.TOKENS:
+            _records.save(ctx, layer, teacher, loss, summary, early, kept)
+        elif plan.schedule == KEEP:
+            _records.save(ctx, layer, None, loss, summary, None, kept)
+        else:
+            _records.save(ctx, None, None, None, None, early, None)
+        ctx.plan, ctx.weight_dtype = plan, weight.dtype
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*[t for t in (results.z_term, results.stats) if t is not None])
+        return results.value, results.logsumexp, results.entropy, results.z_term, results.is_top1, results.stats
+
+    @staticmethod
+    def backward(ctx: Any, value: Any, logsumexp: Any, entropy: Any, *_: Any) -> Any:
+        if torch.is_grad_enabled():
+            raise RuntimeError("the linear forms have no second derivative; use the logits for create_graph=True")
+        layer, teacher, loss, summary, early, kept = _records.saved(ctx)
+        may_overwrite = not torch.compiler.is_compiling() and not torch_compat.may_run_backward_again()
+        if logsumexp is not None or entropy is not None:
+            early = kept = None
+        elif value is None:
+            return (None,) * 7
+        if early is None:
+            upstream = Upstream(value, logsumexp, entropy)
+            (found,) = _backward(
+                layer, teacher, loss, ctx.plan, summary.stats, summary.factors, kept, upstream, may_overwrite
+            )
+            return *found, None, None, None, None
+        dtypes = [None if t is None else ctx.weight_dtype if t is early.weight else t.dtype for t in early]
+        pairs = zip(early, dtypes, strict=True)
+        return *[dtype and scaled(t, value, dtype, may_overwrite) for t, dtype in pairs], None, None, None, None
+
+
+def run(layer: Layer, teacher: Layer | None, loss: Loss, chunk_size: Any, recompute: Any) -> tuple[Outputs, Tensor]:
+    """The results for flattened rows, and the detached statistics."""
+    plan = plan_for(layer, teacher, loss, _arguments.checked_chunk_size(chunk_size), bool(recompute))
+    *outputs, stats = _OnHead.apply(*layer, teacher, loss, plan)
+    return Outputs(*outputs), stats

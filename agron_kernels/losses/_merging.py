@@ -6,14 +6,13 @@ Below, the first dimension of a statistic runs over the shards. A shard whose lo
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._backends.protocol import Measure, Pair, PairStat, Rows, Stat, widest_dtype
+from .._backends.loss_protocol import Kind, Loss, PairStat, Stat
+from .._backends.protocol import widest_dtype
 from .._core import distributed
-from ._vocabulary import Shard
 
 
 def _softmax_of_shards(tops: Tensor, log_sums: Tensor, scale: float = 1.0) -> tuple[Tensor, Tensor, Tensor]:
@@ -33,42 +32,41 @@ def _nll_sum(sums: Tensor, masses: Tensor, shift: Tensor) -> Tensor:
     return torch.where(masses == 0, 0, torch.where(shift == math.inf, math.inf, sums + masses * shift)).sum(0)
 
 
-def _only_kept(keep: Tensor | None, merged: list[Tensor]) -> Tensor:
-    return torch.stack(merged) if keep is None else torch.where(keep, torch.stack(merged), 0)
+def merged(stats: Tensor, loss: Loss, width: int) -> Tensor:
+    """`width` is the number of this shard's classes."""
+    whole = torch.stack(_of_pair(stats, loss) if loss.is_pair else _of_logits(stats, loss, width)).to(stats.dtype)
+    return whole if loss.keep is None else torch.where(loss.keep, whole, 0)
 
 
-def merged_stats(stats: Tensor, rows: Rows, shard: Shard) -> Tensor:
-    mass, weight = None, rows.class_weight  # the sum of this shard's class weights, which NLL_SUM needs
-    if len(stats) > Stat.NLL_SUM:
-        mass = stats.new_full((), rows.logits.shape[-1]) if weight is None else weight.sum()
-    extras = [extra.to(stats.dtype).expand(1, stats.shape[1]) for extra in (shard.owned, mass) if extra is not None]
-    parts = distributed.gather(torch.cat([stats, *extras]), shard.group).transpose(0, 1)
+def _of_logits(stats: Tensor, loss: Loss, width: int) -> list[Tensor]:
+    extras = [] if loss.target is None else [(loss.target >= 0) & (loss.target < width)]
+    if len(stats) > Stat.NLL_SUM:  # which needs the sum of this shard's class weights
+        extras.append(stats.new_full((), width) if loss.class_weight is None else loss.class_weight.sum())
+    extras = [extra.to(stats.dtype).expand(1, stats.shape[1]) for extra in extras]
+    parts = distributed.gather(torch.cat([stats, *extras]), loss.group).transpose(0, 1)
     top, log_sum, shift = _softmax_of_shards(parts[Stat.MAX], parts[Stat.LOG_SUM])
     merged = [top, log_sum, top + log_sum]
-    if shard.owned is not None:
+    if loss.target is not None:
         owners = parts[len(stats)] > 0
         nll = torch.where(owners, torch.where(shift == math.inf, math.inf, parts[Stat.NLL] + shift), 0).sum(0)
-        # A target that no shard owns is out of range. As without shards, its loss and gradient become NaN.
-        outside = torch.where(owners.any(0), 0, math.nan)
-        merged = [top, log_sum + outside, top + log_sum, nll + outside]
-    if mass is not None:
+        merged.append(torch.where(owners.any(0), nll, math.nan))  # A target that no shard owns is out of range.
+    if len(stats) > Stat.NLL_SUM:
         merged.append(_nll_sum(parts[Stat.NLL_SUM], parts[-1], shift))
     if len(stats) > Stat.ENTROPY:
         shares = (-shift).exp()
         merged.append(torch.where(shares == 0, 0, shares * (parts[Stat.ENTROPY] + shift)).sum(0))
-        merged.append((parts[Stat.IS_TOP1] * owners).gather(0, parts[Stat.MAX].argmax(0, keepdim=True))[0])
-    return _only_kept(rows.keep, merged)
+        merged.append(parts[Stat.IS_TOP1].gather(0, parts[Stat.MAX].argmax(0, keepdim=True))[0])
+    return merged
 
 
-def merged_pair_stats(stats: Tensor, pair: Pair, group: Any) -> Tensor:
-    given = distributed.gather(stats, group).transpose(0, 1)
-    parts, scale = given.to(widest_dtype(stats.device)), pair.scale
+def _of_pair(stats: Tensor, loss: Loss) -> list[Tensor]:
+    given = distributed.gather(stats, loss.group).transpose(0, 1)
+    parts, scale = given.to(widest_dtype(stats.device)), 1 / loss.temperature
     top, log_sum, shift = _softmax_of_shards(parts[PairStat.MAX], parts[PairStat.LOG_SUM], scale)
     merged, zero = [top, log_sum, scale * top + log_sum], torch.zeros_like(top)
-    if pair.measure is Measure.SOFT_TARGET:
-        masses = parts[PairStat.MASS]
-        merged += [_nll_sum(parts[PairStat.VALUE], masses, shift), masses.sum(0), zero, zero, zero]
-        return _only_kept(pair.keep, merged).to(stats.dtype)
+    if loss.kind == Kind.SOFT_TARGET:
+        masses = parts[PairStat.OTHER_VALUE]
+        return [*merged, _nll_sum(parts[PairStat.VALUE], masses, shift), masses.sum(0), zero, zero, zero]
 
     # By the chain rule, a divergence is the mean of those within the shards, plus that between the shards' shares.
     # Both need the gap between the two logsumexps, which each shard knows far better than either of them.
@@ -78,9 +76,9 @@ def merged_pair_stats(stats: Tensor, pair: Pair, group: Any) -> Tensor:
     offset = scale * (top.to(stats.dtype) - other_top.to(stats.dtype)).to(top.dtype)
     gaps = scale * (given[PairStat.MAX] - given[PairStat.OTHER_MAX]).to(top.dtype) + parts[PairStat.LOG_RATIO]
     rough, sign = scale * (top - other_top) + (log_sum - other_log_sum), 1
-    if pair.measure is Measure.REVERSE_KL:
+    if loss.kind == Kind.REVERSE_KL:
         shift, other_shift, gaps, rough, sign = other_shift, shift, -gaps, -rough, -1
     shares = (-other_shift).exp()
     gap = torch.where(shares > 1e-30, gaps - other_shift, rough - shift).logsumexp(0)
     value = torch.where(shares == 0, 0, shares * (parts[PairStat.VALUE] + (gap - gaps))).sum(0).clamp(min=0)
-    return _only_kept(pair.keep, [*merged, value, zero, other_top, other_log_sum, sign * gap - offset]).to(stats.dtype)
+    return [*merged, value, zero, other_top, other_log_sum, sign * gap - offset]

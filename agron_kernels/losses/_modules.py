@@ -146,9 +146,7 @@ class LinearCrossEntropyLoss(_CrossEntropy):
             divides by the number of rows that are not ignored.
         softcap: If given, each logit is first mapped to `softcap * tanh(logit / softcap)`. -inf stays -inf.
         return_z_loss: Return `(loss, z_term)`. The term is detached, and `loss` includes it.
-        chunk_size: How many rows of logits exist at once. By default the chunks are equal, and have up to 512 MiB or
-            1024 rows, whichever is more.
-        logit_scale, return_stats, vocab_group: As for `linear_cross_entropy`.
+        chunk_size, logit_scale, return_stats, vocab_group, recompute: As for `linear_cross_entropy`.
         backend: "triton", "native" or "reference". None chooses by device and dtype.
 
     Example:
@@ -171,6 +169,7 @@ class LinearCrossEntropyLoss(_CrossEntropy):
         return_stats: bool = False,
         vocab_group: Any = None,
         backend: str | None = None,
+        recompute: bool = False,
     ) -> None:
         options = _arguments.checked_options(ignore_index, reduction, label_smoothing, z_weight, softcap)
         chunk_size = _arguments.checked_chunk_size(chunk_size)
@@ -184,7 +183,13 @@ class LinearCrossEntropyLoss(_CrossEntropy):
             return_stats=return_stats,
             vocab_group=vocab_group,
             backend=backend,
+            recompute=recompute,
         )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle of an earlier release gets the settings that have come since, so that they can be changed."""
+        since = {"logit_scale": 1.0, "return_stats": False, "vocab_group": None, "recompute": False}
+        super().__setstate__(since | state | {"_names": tuple(dict.fromkeys([*state["_names"], *since]))})
 
     def forward(
         self,

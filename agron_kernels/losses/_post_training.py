@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._backends.protocol import Stat
 from .._core import checks
-from . import _arguments, _criterion, _few_launches, _rows, _vocabulary
-from ._criterion import Criterion
-from ._reduced_loss import find_plan
-from ._row_loss import RowLoss
+from . import _arguments, _description, _logits, _vocabulary
+from ._logits import Outputs
 
 
 class TokenStats(NamedTuple):
-    """The statistics of each token, in the shape of the targets. An ignored token has 0 and False.
+    """The statistics of each token. One that is ignored has 0 and False.
+
+    `logprob` and `is_top1` have the shape of the targets, and the other two that of the rows.
 
     Args:
         logprob: The log-probability of the target.
@@ -36,8 +34,10 @@ class TokenStats(NamedTuple):
     is_top1: Tensor
 
 
-def as_token_stats(stats: Tensor, outputs: Any, target: Tensor) -> TokenStats:
-    return TokenStats(*[t.view(target.shape) for t in (*outputs, stats[Stat.IS_TOP1] > 0)])
+def as_token_stats(found: Outputs, leading: torch.Size, target: Tensor) -> TokenStats:
+    of_targets = [t[:, :0] if t.numel() > target.numel() else t for t in (found.value, found.is_top1)]  # of none a row
+    logprob, is_top1 = (t.view(target.shape) for t in of_targets)
+    return TokenStats(logprob, found.entropy.view(leading), found.logsumexp.view(leading), is_top1)
 
 
 def token_stats(
@@ -57,10 +57,11 @@ def token_stats(
 
     Args:
         logits: [..., classes]. Classes may be masked with -inf.
-        target: Class indices, [...]. One that is out of range raises on the CPU, and gives NaN on a GPU.
+        target: Class indices, [...], or [..., k] for several a row, which may repeat. One that is out of range raises
+            on the CPU, and gives its row NaN on a GPU.
         temperature: Divides the logits, after any softcap.
         softcap: If given, each logit is first mapped to `softcap * tanh(logit / softcap)`. -inf stays -inf.
-        ignore_index: Tokens with this target give exactly 0 and no gradient, whatever their logits hold.
+        ignore_index: Such a target gives exactly 0 and no gradient. A row that has no other may hold anything.
         dim: The dimension of the classes. None means the last.
         vocab_group: As for `logsumexp`. Targets index all classes.
         backend: "triton", "native" or "reference". None chooses by device and dtype.
@@ -71,24 +72,14 @@ def token_stats(
         (tensor([-1.3863,  0.0000]), tensor([1.3863, 0.0000]))
     """
     checks.not_jit_traced()
-    plan, moved = None, logits if dim is None else _arguments.classes_last("logits", logits, dim)
-    if vocab_group is None and type(target) is Tensor and not torch.compiler.is_compiling():
-        if target.layout is torch.strided and not target.is_contiguous() and not target.is_nested:  # shifted labels
-            target = _rows.readable("target", target).contiguous()
-        plan = find_plan(moved, None, target, None, ignore_index, 0.0, backend, "token_stats", temperature, softcap)
-        if plan.name:
-            _arguments.warn_if_dim_1_fits("token_stats", logits, dim)
-            return TokenStats(*_few_launches.tokens(moved, target, plan))
-    local, group = _vocabulary.local_logits("logits", moved, vocab_group)
-    target, shaping = _vocabulary.whole(target), _arguments.checked_shaping(1.0, softcap, temperature)
-    _arguments.check_labels(target, None, local.shape[:-1], local.shape[-1], local.device)
-    _arguments.warn_if_dim_1_fits("token_stats", logits, dim)
+    logits = _arguments.classes_last("logits", logits, dim)
+    local, group = _vocabulary.local_logits("logits", logits, vocab_group)
+    leading, shaping = local.shape[:-1], _arguments.checked_shaping(1.0, softcap, temperature)
+    _arguments.check_target(target := _vocabulary.whole(target), leading, local.device, may_be_several=True)
+    _arguments.refuse_if_dim_1_fits(logits, dim)
     ignore_index = _arguments.checked_ignore_index(ignore_index)
-    if plan and _few_launches.plan_tokens(plan, local, ignore_index, *shaping, backend):
-        return TokenStats(*_few_launches.tokens(local, target, plan))
-    criterion = _criterion.for_token_stats(local.shape[-1], target, ignore_index, *shaping, group)
-    stats, *outputs = RowLoss.apply(local, None, criterion, False, backend)
-    return as_token_stats(stats, outputs, target)
+    loss = _description.tokens(leading, local.shape[-1], target, ignore_index, shaping, group, backend)
+    return as_token_stats(_logits.run(local, None, loss), leading, target)
 
 
 def distillation_loss(
@@ -129,23 +120,13 @@ def distillation_loss(
     checks.not_jit_traced()
     student = _arguments.classes_last("logits", logits, dim)
     teacher = _arguments.like_logits("teacher_logits", teacher_logits, student, dim)
-    plan = None
-    if vocab_group is None and not torch.compiler.is_compiling():
-        plan = _few_launches.find_pair_plan(student, teacher, mask, None, 0.0, backend, beta, temperature, reduction)
-        if plan.name:
-            _arguments.warn_if_dim_1_fits("distillation_loss", logits, dim, always=mask is None)
-            return _few_launches.pair_loss(student, teacher.detach(), (plan, mask, None))
     local, group = _vocabulary.local_logits("logits", student, vocab_group)
     teacher = _vocabulary.local_like("teacher_logits", teacher.detach(), student, local)
     mask = _arguments.checked_mask(_vocabulary.whole(mask), local.shape[:-1], local.device)
-    _arguments.warn_if_dim_1_fits("distillation_loss", logits, dim, always=mask is None)
-    beta, scale = checks.number("beta", beta, checks.UNIT), _arguments.checked_shaping(1.0, None, temperature)[0]
-    rows, reduction = math.prod(local.shape[:-1]), _arguments.check_reduction(reduction)
-
-    def criterion_for(_: Tensor, mask: Tensor | None, __: None) -> Criterion:
-        return _criterion.for_distillation(rows, beta, scale, mask, reduction, group)
-
-    if plan and _few_launches.plan_pair(plan, local, teacher, criterion_for, False, False, backend):
-        return _few_launches.pair_loss(local, teacher, (plan, mask, None))
-    _, loss = RowLoss.apply(local, teacher, criterion_for(local, mask, None), False, backend)
-    return loss.view(local.shape[:-1]) if loss.ndim else loss
+    _arguments.refuse_if_dim_1_fits(student, dim, always=mask is None)
+    beta, shaping = checks.number("beta", beta, checks.UNIT), _arguments.checked_shaping(1.0, None, temperature)
+    loss = _description.distillation(
+        beta, shaping, shaping, mask, _arguments.check_reduction(reduction), group, backend
+    )
+    value = _logits.run(local, teacher, loss).value
+    return value.view(local.shape[:-1]) if value.ndim else value

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._backends.protocol import Terms
 from .._core import distributed
 from ._arguments import check_companion, check_logits
-from ._rows import check_targets
+from ._layout import is_on_host
 
 
 def check_group(group: Any) -> None:
@@ -71,29 +71,18 @@ def total(value: Tensor, group: Any) -> Tensor:
     return value if group is None else distributed.gather(value, group).sum(0)
 
 
-class Shard(NamedTuple):
-    """This rank's part of the classes. It works on statistics and terms, and so serves any objective.
-
-    The last three fields are None for an objective without targets.
-    """
-
-    group: Any
-    target: Tensor | None = None  # [R], as an index into this shard; 0 where the target lies in another
-    owned: Tensor | None = None  # [R], whether the target lies in this shard
-    classes: Tensor | None = None  # how many all shards have together
-
-    def own_part(self, terms: Terms) -> Terms:
-        """Only the shard that holds a row's target adds its one-hot term."""
-        if terms.onehot is None or self.owned is None:
-            return terms
-        return terms._replace(onehot=terms.onehot * self.owned)
+def check_targets(target: Tensor, ignore_index: int, classes: int | Tensor) -> None:
+    """Raise for a target out of range, unless that needs a host sync. On a GPU, its loss becomes NaN instead."""
+    if is_on_host(target):
+        values = np.from_dlpack(target.resolve_neg())  # `numpy()` would forbid the user to free this storage.
+        outside = values[(values.view("uint64") >= int(classes)) & (values != ignore_index)]
+        if len(outside):
+            raise ValueError(f"target holds {outside[0]}, which is no class in [0, {int(classes)})")
 
 
-def locate(target: Tensor, keep: Tensor | None, width: int, group: Any) -> Shard:
-    """The shard of a rank that has `width` classes, for targets that are indices into all classes."""
+def locate(target: Tensor, ignore_index: int, width: int, group: Any) -> tuple[Tensor, Tensor]:
+    """The targets as counted from the first of this rank's `width` classes, and the number of classes of all ranks."""
     widths = distributed.gather(target.new_full((), width), group)
     if not torch.compiler.is_compiling():  # a graph cannot raise, so there a bad target gives NaN, as on a GPU
-        check_targets(target, keep, widths.sum())
-    local = target - widths[: dist.get_rank(group)].sum()
-    owned = (local >= 0) & (local < width)
-    return Shard(group, local * owned, owned, widths.sum())
+        check_targets(target, ignore_index, widths.sum())
+    return target - widths[: dist.get_rank(group)].sum(), widths.sum()

@@ -97,16 +97,20 @@ struct Wanted {
   bool rest, gaps, entropy;  // the last stands for `tilt_sum` and `earlier`
 };
 
-// The statistics and `Terms` of one row, as in protocol.py.
+// The statistics of one row, and the `Terms` of its gradient that _backends/reference/rows.py defines.
 struct SoftmaxGrad {
-  float max, log_sum, softmax, onehot, uniform;
+  float max, log_sum, nll, entropy;
+  float softmax, pull, uniform, entropy_term;
   char* out;
-  float entropy_term, entropy;
 };
 
 enum class Measure : int { SoftTarget, ForwardKL, ReverseKL, Mixture };
 
-// Some classes of one row of a `Pair` of protocol.py.
+struct Shaping {
+  float scale, softcap;  // a softcap of 0 is none
+};
+
+// Some classes of one row of two matrices, with the fields of their `Loss`. `spread` is that of one class.
 struct PairBlock {
   static constexpr int kMost = 2048;
 
@@ -114,7 +118,8 @@ struct PairBlock {
   int64_t size;
   const float* class_weight;
   Measure measure;
-  float share, spread, scale, softcap;
+  float hit, spread, inverse_temperature;
+  Shaping shaping, other_shaping;
 };
 
 // The summary that _backends/triton/divergence.py defines.
@@ -128,7 +133,7 @@ struct MixtureSums {
 };
 
 struct PairRow {
-  float top, log_sum, other_top, other_log_sum, log_ratio, softmax, factor;
+  float top, log_sum, other_top, other_log_sum, log_ratio, softmax, pull;
 };
 
 struct Kernels {
@@ -137,11 +142,11 @@ struct Kernels {
   void (*blend)(Span out, Span source, int64_t size, Blend mode, float weight, float prescale);
   const RuleKernels* rules;  // ends with one whose name is null
   void (*softmax_sums)(const Segments& segments, Wanted wanted, SoftmaxSums* sums);
-  void (*softmax_grad)(const Segments& segments, const SoftmaxGrad* terms);
+  void (*softmax_grad)(const Segments& segments, const SoftmaxGrad* terms, Dtype of_out);
   SoftmaxSums (*soft_target_sums)(const PairBlock& block);
   DivergenceSums (*divergence_sums)(const PairBlock& block);
   MixtureSums (*mixture_sums)(const PairBlock& block, const PairRow& row);
-  void (*pair_grad)(const PairBlock& block, const PairRow& row, char* out);
+  void (*pair_grad)(const PairBlock& block, const PairRow& row, Span out);
 };
 
 // The kernels of the instruction set that is in use.

@@ -189,8 +189,8 @@ AGRON_INLINE void fill(T* out, int64_t size, Walk walk, Function f) {
 }
 
 // out[i] = f(x[i]), for an f that gives no NaN.
-template <class T, class Walk, class Function>
-AGRON_INLINE void map_numbers(const T* x, T* out, int64_t size, Walk walk, Function f) {
+template <class T, class Out, class Walk, class Function>
+AGRON_INLINE void map_numbers(const T* x, Out* out, int64_t size, Walk walk, Function f) {
   fill(out, size, walk, [=](int64_t i, auto extent) AGRON_LAMBDA { return f(load(x + i, extent)); });
 }
 

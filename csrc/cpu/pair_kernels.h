@@ -9,16 +9,21 @@
 
 namespace agron::cpu::AGRON_ISA {
 
-// A block as float32. One that is float32 already is not copied.
+// A block as float32, after its scale and softcap. One that needs none of this is not copied.
 struct Widened {
   alignas(64) float buffer[PairBlock::kMost];
   const float* values;
 
-  __attribute__((noinline)) Widened(Span span, int64_t size) : values(reinterpret_cast<const float*>(span.data)) {
-    if (span.dtype == Dtype::Float32) return;
-    typed(span, [&](auto* x) AGRON_LAMBDA {
-      replace(size, [=](int64_t i, auto extent) AGRON_LAMBDA { return load(x + i, extent); });
-    });
+  __attribute__((noinline)) Widened(Span span, int64_t size, Shaping shaping)
+      : values(reinterpret_cast<const float*>(span.data)) {
+    if (span.dtype != Dtype::Float32) {
+      typed(span, [&](auto* x) AGRON_LAMBDA {
+        replace(size, [=](int64_t i, auto extent) AGRON_LAMBDA { return load(x + i, extent); });
+      });
+    }
+    if (shaping.scale == 1 && shaping.softcap == 0) return;
+    replace(size, [=, x = values](int64_t i, auto extent)
+                      AGRON_LAMBDA { return shaped(load(x + i, extent), shaping.scale, shaping.softcap).value; });
   }
 
   template <class Function>
@@ -49,21 +54,17 @@ AGRON_INLINE auto towards_next(const PairBlock& block) {
 
 // Turns soft targets into the weight that each class has in the loss.
 __attribute__((noinline)) inline void weigh(const PairBlock& block, Widened& targets) {
-  const float share = block.share, spread = block.spread, *class_weight = block.class_weight, *y = targets.values;
-  if (share == 1 && spread == 0 && !class_weight) return;
+  const float hit = block.hit, spread = block.spread, *class_weight = block.class_weight, *y = targets.values;
+  if (hit == 1 && spread == 0 && !class_weight) return;
   targets.replace(block.size, [=](int64_t i, auto extent) AGRON_LAMBDA {
-    const F32 smoothed = fma(splat(share), load(y + i, extent), splat(spread));
+    const F32 smoothed = fma(splat(hit), load(y + i, extent), splat(spread));
     return class_weight ? smoothed * load(class_weight + i, extent) : smoothed;
   });
 }
 
 inline SoftmaxSums soft_target_sums(const PairBlock& block) {
-  Widened x(block.logits, block.size), weights(block.other, block.size);
+  Widened x(block.logits, block.size, block.shaping), weights(block.other, block.size, block.other_shaping);
   weigh(block, weights);
-  if (block.softcap != 0) {
-    x.replace(block.size, [logits = x.values, softcap = block.softcap](int64_t i, auto extent)
-                              AGRON_LAMBDA { return shaped(load(logits + i, extent), 1, softcap).value; });
-  }
   SoftmaxSums sums = kNoLogits;
   add_blocks(&sums, &x.values, 1, block.size, weights.values, {true, true, false},
              [&](int) AGRON_LAMBDA { return towards_next(block); });
@@ -71,9 +72,10 @@ inline SoftmaxSums soft_target_sums(const PairBlock& block) {
 }
 
 inline DivergenceSums divergence_sums(const PairBlock& block) {
-  const Widened own(block.logits, block.size), other(block.other, block.size);
+  const Widened own(block.logits, block.size, block.shaping), other(block.other, block.size, block.other_shaping);
   const auto top_of = [&](const float* x) { return __builtin_fminf(largest(x, block.size, -kLargest), kLargest); };
-  const float scale = block.scale, top = top_of(own.values), other_top = top_of(other.values), offset = top - other_top;
+  const float scale = block.inverse_temperature, top = top_of(own.values), other_top = top_of(other.values),
+              offset = top - other_top;
   F32 total{}, other_total{}, linear{}, curved{};
   for_each_vector(block.size, towards_next(block), [&](int64_t i, auto extent, int) AGRON_LAMBDA {
     const F32 x = logits_at(own.values, i, extent), y = logits_at(other.values, i, extent);
@@ -113,9 +115,9 @@ struct Mixture {
 };
 
 inline MixtureSums mixture_sums(const PairBlock& block, const PairRow& given) {
-  const Widened x(block.logits, block.size), y(block.other, block.size);
+  const Widened x(block.logits, block.size, block.shaping), y(block.other, block.size, block.other_shaping);
   const PairRow row = given;
-  const float scale = block.scale, beta = block.share, rest = block.spread;
+  const float scale = block.inverse_temperature, beta = block.spread, rest = block.hit;
   F32 of_logits{}, of_other{};
   for_each_vector(block.size, towards_next(block), [&](int64_t i, auto extent, int) AGRON_LAMBDA {
     const Compared c(logits_at(x.values, i, extent), logits_at(y.values, i, extent), scale, row);
@@ -129,20 +131,28 @@ inline MixtureSums mixture_sums(const PairBlock& block, const PairRow& given) {
   return {sum_of_lanes(of_logits), sum_of_lanes(of_other)};
 }
 
-inline void pair_grad(const PairBlock& block, const PairRow& given, char* out) {
-  Widened x(block.logits, block.size), y(block.other, block.size);
+inline void pair_grad(const PairBlock& block, const PairRow& given, Span out) {
+  Widened x(block.logits, block.size, block.shaping), y(block.other, block.size, block.other_shaping);
   const PairRow row = given;
-  const float scale = block.scale, softcap = block.softcap, beta = block.share, rest = block.spread;
-  float* const wide = block.logits.dtype == Dtype::Float32 ? reinterpret_cast<float*>(out) : x.buffer;
+  const float scale = block.inverse_temperature, beta = block.spread, rest = block.hit;
+  const float own_scale = block.shaping.scale, over_cap = block.shaping.softcap == 0 ? 0 : 1 / block.shaping.softcap;
+  const auto slope_at = [=](F32 shaped) AGRON_LAMBDA {
+    if (over_cap == 0) return splat(own_scale);
+    const F32 t = shaped * over_cap;  // the softcap's tanh, except at -inf
+    return max(fma(-t, t, splat(1)), F32{}) * own_scale;
+  };
+  float* const wide = out.dtype == Dtype::Float32 ? reinterpret_cast<float*>(out.data) : x.buffer;
   const auto write = [&](auto gradient) AGRON_LAMBDA {
     fill(wide, block.size, towards_next(block),
-         [&, own = x.values, other = y.values](int64_t i, auto extent)
-             AGRON_LAMBDA { return gradient(load(own + i, extent), load(other + i, extent)); });
+         [&, own = x.values, other = y.values](int64_t i, auto extent) AGRON_LAMBDA {
+           const F32 logit = load(own + i, extent);
+           return gradient(logit, load(other + i, extent)) * slope_at(logit);
+         });
   };
   const auto with = [&](auto direction) AGRON_LAMBDA {
     write([&](F32 own, F32 other) AGRON_LAMBDA {
       const Compared c(own, other, scale, row);
-      return fma(splat(row.softmax * scale), c.p, row.factor * scale * direction(c));
+      return fma(splat(row.softmax * scale), c.p, row.pull * scale * direction(c));
     });
   };
   if (block.measure == Measure::SoftTarget) {
@@ -150,9 +160,8 @@ inline void pair_grad(const PairBlock& block, const PairRow& given, char* out) {
     const float peak_at = row.log_sum < kCurveRange ? row.top : __builtin_nanf("");
     const F32 deficit = row.softmax * (curve(splat(-row.log_sum)) - row.log_sum);
     write([&](F32 logit, F32 weight) AGRON_LAMBDA {
-      const Shaped own = shaped(logit, 1, softcap);
-      const F32 p = exp(own.value - row.top - row.log_sum), pull = row.factor * weight;
-      return (own.value == peak_at ? (row.softmax + pull) + deficit : fma(splat(row.softmax), p, pull)) * own.slope;
+      const F32 p = exp(logit - row.top - row.log_sum), pull = row.pull * weight;
+      return logit == peak_at ? (row.softmax + pull) + deficit : fma(splat(row.softmax), p, pull);
     });
   } else if (block.measure == Measure::ForwardKL) {
     with([](const Compared& c) AGRON_LAMBDA {
@@ -167,7 +176,7 @@ inline void pair_grad(const PairBlock& block, const PairRow& given, char* out) {
     });
   }
   if (wide != x.buffer) return;
-  typed({out, block.logits.dtype}, [&](auto* to) AGRON_LAMBDA {
+  typed(out, [&](auto* to) AGRON_LAMBDA {
     fill(to, block.size, in_order(), [=](int64_t i, auto extent) AGRON_LAMBDA { return load(wide + i, extent); });
   });
 }

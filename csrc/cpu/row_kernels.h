@@ -1,4 +1,4 @@
-// The CPU kernels behind `row_stats` and `row_grad`. Each call works on a batch of segments, on one thread.
+// The CPU kernels on one matrix of logits. Each call works on a batch of segments, on one thread.
 #pragma once
 
 #include "functions.h"
@@ -168,24 +168,24 @@ constexpr int kGradientPrefetch = 2048;  // bytes
 
 // The gradient of one segment. `softmax` and `tilt` are the softmax and entropy terms times exp(-log_sum), and `centre`
 // is the entropy less log_sum. `write` handles all options and values, and the loops of `write_plain` are faster.
-template <class T>
+template <class T, class Out>
 struct Gradient {
   const T* x;
   const float* class_weight;
   float scale, softcap, top, softmax, uniform, tilt, centre;
 
-  // `at_target` may replace the softmax term, given the logit.
+  // `at_target` may replace the softmax term.
   template <class Extent, class AtTarget>
   AGRON_INLINE F32 at(int64_t i, Extent extent, AtTarget at_target) const {
     const Shaped logit = shaped(load(x + i, extent), scale, softcap);
     const F32 shifted = max(splat(-88), logit.value - top), e = exp(shifted);
     const F32 spread = class_weight ? uniform * load(class_weight + i, extent) : splat(uniform);
-    return (at_target(softmax * e, logit.value) + fma(-tilt * e, shifted + centre, spread)) * logit.slope;
+    return (at_target(softmax * e) + fma(-tilt * e, shifted + centre, spread)) * logit.slope;
   }
 
-  __attribute__((noinline)) void write(T* out, int64_t size) const {
+  __attribute__((noinline)) void write(Out* out, int64_t size) const {
     fill(out, size, in_order(beyond(x, kGradientPrefetch)),
-         [*this](int64_t i, auto extent) AGRON_LAMBDA { return this->at(i, extent, [](F32 v, F32) { return v; }); });
+         [*this](int64_t i, auto extent) AGRON_LAMBDA { return this->at(i, extent, [](F32 v) { return v; }); });
   }
 
   // The logits need not be searched: a NaN among them has made `softmax` NaN, and +inf has made `top` the largest
@@ -195,13 +195,13 @@ struct Gradient {
            __builtin_fabsf(softmax) + __builtin_fabsf(uniform) + __builtin_fabsf(tilt * centre) < kInfinity;
   }
 
-  AGRON_INLINE void write_plain(T* out, int64_t size) const {
+  AGRON_INLINE void write_plain(Out* out, int64_t size) const {
     if (tilt != 0 || scale != 1) return write_tilted(out, size);
     map_numbers(x, out, size, in_order(beyond(x, kGradientPrefetch)),
                 [*this](F32 logit) AGRON_LAMBDA { return fma(splat(softmax), exp(logit - top), splat(uniform)); });
   }
 
-  __attribute__((noinline)) void write_tilted(T* out, int64_t size) const {
+  __attribute__((noinline)) void write_tilted(Out* out, int64_t size) const {
     const F32 slope = splat(-tilt * scale), base = splat((softmax - tilt * centre) * scale),
               rest = splat(uniform * scale);
     map_numbers(x, out, size, in_order(beyond(x, kGradientPrefetch)), [=, *this](F32 logit) AGRON_LAMBDA {
@@ -211,32 +211,32 @@ struct Gradient {
   }
 };
 
-template <class T>
-void softmax_grad_typed(const T*, const Segments& segments, const SoftmaxGrad* terms) {
-  float shares[Segments::kMost] = {}, deficits[Segments::kMost];  // exp(-log_sum), and that less 1 where it is near 1
-  for (int row = 0; row < segments.count; ++row) shares[row] = -terms[row].log_sum;
+template <class T, class Out>
+void softmax_grad_typed(const T*, Out*, const Segments& segments, const SoftmaxGrad* terms) {
+  float shares[Segments::kMost] = {}, deficits[Segments::kMost] = {};  // exp(-log_sum), and expm1(-nll) near 0
+  for (int row = 0; row < segments.count; ++row) shares[row] = -terms[row].log_sum, deficits[row] = -terms[row].nll;
   for (int row = 0; row < segments.count; row += kLanes) {
-    const F32 log_share = load(shares + row, Whole{});
-    store(shares + row, Whole{}, exp(log_share)), store(deficits + row, Whole{}, log_share + curve(log_share));
+    const F32 log_p = load(deficits + row, Whole{});
+    store(shares + row, Whole{}, exp(load(shares + row, Whole{}))),
+        store(deficits + row, Whole{}, log_p + curve(log_p));
   }
 
   for (int row = 0; row < segments.count; ++row) {
     const auto* x = reinterpret_cast<const T*>(segments.logits[row]);
     const SoftmaxGrad& t = terms[row];
     const bool tilts = t.entropy_term != 0;
-    const Gradient<T> gradient{x,
-                               segments.class_weight,
-                               segments.scale,
-                               segments.softcap,
-                               t.max,
-                               t.softmax * shares[row],
-                               t.uniform,
-                               tilts ? t.entropy_term * shares[row] : 0,
-                               tilts ? t.entropy - t.log_sum : 0};
-    T* out = reinterpret_cast<T*>(t.out);
-    const auto with_onehot = [&](F32 term, F32 logit) {
-      const float peak = (t.softmax + t.onehot) + t.softmax * deficits[row];
-      return t.log_sum < kCurveRange && logit[0] == t.max ? splat(peak) : term + t.onehot;
+    const Gradient<T, Out> gradient{x,
+                                    segments.class_weight,
+                                    segments.scale,
+                                    segments.softcap,
+                                    t.max,
+                                    t.softmax * shares[row],
+                                    t.uniform,
+                                    tilts ? t.entropy_term * shares[row] : 0,
+                                    tilts ? t.entropy - t.log_sum : 0};
+    Out* out = reinterpret_cast<Out*>(t.out);
+    const auto with_onehot = [&](F32 term) {
+      return t.nll < kCurveRange ? splat((t.softmax + t.pull) + t.softmax * deficits[row]) : term + t.pull;
     };
     // The target's gradient is made before the loop, which may overwrite its logit, and stored after it.
     const int64_t target = segments.target[row];
@@ -246,8 +246,11 @@ void softmax_grad_typed(const T*, const Segments& segments, const SoftmaxGrad* t
   }
 }
 
-inline void softmax_grad(const Segments& segments, const SoftmaxGrad* terms) {
-  typed({nullptr, segments.dtype}, [&](auto* x) { softmax_grad_typed(x, segments, terms); });
+inline void softmax_grad(const Segments& segments, const SoftmaxGrad* terms, Dtype of_out) {
+  typed({nullptr, of_out}, [&](auto* out) {
+    if (segments.dtype == Dtype::Float32) return softmax_grad_typed(static_cast<float*>(nullptr), out, segments, terms);
+    softmax_grad_typed(out, out, segments, terms);
+  });
 }
 
 }  // namespace agron::cpu::AGRON_ISA

@@ -15,7 +15,7 @@ from oracle import wide
 import agron_kernels as ak
 
 ROWS, FEATURES, CLASSES = 14, 8, 67
-TOLERANCE = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}  # the logits are rounded, as in F.linear
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}  # the logits' gradient is rounded
 
 
 def layer(dtype=torch.float32, features=FEATURES):

@@ -55,6 +55,10 @@ LOSSES["logprob"] = (
     lambda x, **o: ak.token_stats(x, target(), temperature=0.5, **o).logprob,
     lambda x: oracle.token_stats(x, target(), 0.5)[0],
 )
+LOSSES["several targets"] = (
+    lambda x, **o: ak.token_stats(x, torch.stack([target(), target().roll(1)], 1), softcap=2.0, **o).logprob.sum(1),
+    lambda x: sum(oracle.token_stats(x, labels, softcap=2.0)[0] for labels in (target(), target().roll(1))),
+)
 LOSSES["soft targets"] = (
     lambda x, **o: ak.cross_entropy(x, other(), other()[0], z_weight=0.1, **o),
     lambda x: oracle.soft_cross_entropy(x, wide(other()), other()[0], z_weight=0.1),
@@ -105,9 +109,8 @@ def test_the_gradient_stays_differentiable_at_an_upstream_gradient_of_zero(any_b
 @each_loss
 def test_a_vectorized_jacobian(any_backend, name):
     (ours, formula), logits = LOSSES[name], torch.randn(4, WIDTH)
-    for _ in range(2):  # the second call reuses the plan of the first
-        found = jacobian(lambda x: ours(x, backend=any_backend), logits, vectorize=True)
-        assert_close(found, jacobian(formula, wide(logits)))
+    found = jacobian(lambda x: ours(x, backend=any_backend), logits, vectorize=True)
+    assert_close(found, jacobian(formula, wide(logits)))
 
 
 @each_loss
@@ -227,7 +230,7 @@ def test_class_weights_that_want_a_gradient_are_refused_after_a_call_without_aut
 
 
 @pytest.mark.parametrize("width", [WIDTH, 9000])
-def test_token_statistics_of_one_plan_may_have_any_shape_and_be_changed(any_backend, width):
+def test_token_statistics_may_have_any_shape_and_be_changed(any_backend, width):
     for shape in ((4,), (2, 2), (1, 4, 1)):
         logits, labels = torch.randn(*shape, width, requires_grad=True), target().view(shape)
         x = wide(logits).requires_grad_()
@@ -268,7 +271,6 @@ def test_inplace_backward_with_targets_that_sometimes_share_the_logits_storage(a
 def test_checkpointing_whose_inputs_come_back_in_another_layout(any_backend, ours, formula, second):
     logits, strided = torch.randn(4, WIDTH, requires_grad=True), torch.stack([second()] * 2, -1)[..., 0]
     x = wide(logits).requires_grad_()
-    ours(logits, second(), backend=any_backend)  # leaves a plan for the contiguous layout
     with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().contiguous(), lambda t: t):
         loss = checkpoint(lambda x, y: ours(x * 1, y, backend=any_backend), logits, strided, use_reentrant=False)
     assert_close(*torch.autograd.grad(loss.sum(), logits), *torch.autograd.grad(formula(x, second()).sum(), x))

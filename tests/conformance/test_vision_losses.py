@@ -111,17 +111,18 @@ def test_channels_last_logits_are_not_copied():
 
 
 @pytest.mark.parametrize("name", [name for name in ON_IMAGES if name != "logsumexp"])
-def test_shapes_that_fit_both_readings_warn_once(name):
+@pytest.mark.parametrize("compiled", [False, True])
+def test_shapes_that_fit_both_readings_need_dim(name, compiled):
     logits, target = torch.randn(2, 4, 4, 4), torch.randint(4, (2, 4, 4))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
         for dim in (1, -1):
             ON_IMAGES[name](logits, target, dim=dim)
         ON_IMAGES[name](logits[0, 0], target[0, 0])
-        assert not caught
-        for _ in range(2):
-            ON_IMAGES[name](logits, target)
-    assert ["dim=1" in str(warning.message) for warning in caught] == [True]
+        assert_same_bits(ON_IMAGES[name](logits[0], target[0]), ON_IMAGES[name](logits[0], target[0], dim=-1))
+    torch.compiler.reset()
+    with pytest.raises(ValueError, match="pass dim=1 or dim=-1"):
+        (torch.compile(ON_IMAGES[name], backend="eager") if compiled else ON_IMAGES[name])(logits, target)
 
 
 def test_bad_soft_targets_are_named():
@@ -132,14 +133,12 @@ def test_bad_soft_targets_are_named():
         ak.cross_entropy(logits, logits, ignore_index=0)
 
 
-def test_no_earlier_call_hides_the_warning_about_the_class_dimension():
-    ak.cross_entropy(torch.ones(32, 4), torch.zeros(32).long())  # the same rows, and so the same plan
-    with pytest.warns(UserWarning, match="soft targets"):
-        ak.cross_entropy(torch.ones(2, 3, 5), torch.ones(2, 3, 5))
-    with pytest.warns(UserWarning, match="cross_entropy: these 4-D"):
-        ak.cross_entropy(torch.ones(2, 4, 4, 4), torch.zeros(2, 4, 4).long())
-    with pytest.warns(UserWarning, match="distillation_loss: these 4-D"):
-        ak.distillation_loss(torch.ones(2, 5, 4, 4), torch.ones(2, 5, 4, 4))
+def test_a_second_matrix_fits_both_readings_at_any_shape_and_a_target_does_not():
+    logits = torch.ones(2, 21, 16, 16)
+    for loss in (ak.cross_entropy, ak.distillation_loss):
+        with pytest.raises(ValueError, match="pass dim=1"):
+            loss(logits, logits)
+    assert_close(ak.cross_entropy(logits, torch.zeros(2, 21, 16).long()), math.log(16))
 
 
 def test_an_error_names_the_shapes_as_the_user_has_them():

@@ -4,12 +4,12 @@ import tempfile
 
 import pytest
 import torch
+from integrations.transformers_support import arguments, samples, tiny
 from pickled_runs import data, tokens
 from pickled_runs_v2 import Run
 from torch.utils.data import DataLoader
 
 import agron_kernels as ak
-from integrations.transformers_support import arguments, samples, tiny
 
 L = pytest.importorskip("lightning")
 from agron_kernels.integrations.lightning import EMACallback  # noqa: E402

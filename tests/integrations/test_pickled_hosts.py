@@ -6,7 +6,6 @@ import pickled_runs
 import pickled_runs_v2 as runs
 import pytest
 import torch
-
 from integrations import pickled_hosts
 
 FIXTURE = Path(__file__).parents[1] / "data" / "formats" / "pickled_hosts_v2.pt"

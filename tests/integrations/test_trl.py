@@ -128,7 +128,7 @@ class HeadProducts(Products):
         return op(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize(("name", "count"), [("sft", 3), ("sft, lora", 2), ("sft, dft", 4)])
+@pytest.mark.parametrize(("name", "count"), [("sft", 3), ("sft, lora", 2), ("sft, dft", 3)])
 def test_the_number_of_matrix_products_of_sft(name, count, tmp_path):
     fused.patch()
     trainer = RUNS[name](tmp_path)
@@ -206,20 +206,6 @@ def test_every_output_of_the_head(softcap, backend):
     for values, expected in zip(found[:4], truth, strict=True):
         assert_near(values, expected, 1e-5)
     assert found[4].equal(logits.argmax(1) == target) and found[5] is None
-
-
-def test_what_we_do_not_cover_goes_to_trl():
-    layer, ids = [torch.randn(3, 8), torch.randn(21, 8), None], torch.randint(21, (3, 4))
-
-    def calls():
-        scores = trl.trainer.utils._ChunkedLogProbFunction.apply(*layer, ids[:, 0], 1.0, 8, None, 1.0, (), None, ids)
-        head = trl.trainer.distillation_trainer.ChunkedDivergenceFunction
-        return scores[5], head.apply(*layer, layer[0].flip(0), *layer[1:], 0.5, 1.0, 1.0, 2.0)
-
-    fused.patch()
-    ours = calls()
-    fused.unpatch()
-    torch.testing.assert_close(ours, calls(), rtol=0, atol=0)
 
 
 def test_unpatch_restores_and_a_changed_release_is_refused(monkeypatch):

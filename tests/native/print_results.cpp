@@ -96,12 +96,12 @@ int main() {
 
     const Buffer teacher(Dtype::Float32, 1.3001f);
     for (Measure measure : {Measure::SoftTarget, Measure::ForwardKL, Measure::ReverseKL, Measure::Mixture}) {
-      const PairBlock block{x.span, teacher.span, kSize, nullptr, measure, 0.25f, 0.75f, 1, 0};
+      const PairBlock block{x.span, teacher.span, kSize, nullptr, measure, 0.75f, 0.25f, 1, {1, 0}, {1, 0}};
       const PairRow row{3, 5.5f, 3, 5.5f, 0, 100, 30};
       print(run.soft_target_sums(block).exp_sum), print(run.divergence_sums(block).curved);
       print(run.mixture_sums(block, row).of_other);
       const Buffer out(dtype, 0);
-      run.pair_grad(block, row, out.span.data);
+      run.pair_grad(block, row, out.span);
       out.print();
     }
 
@@ -113,9 +113,9 @@ int main() {
         print(sums.max), print(sums.picked), print(sums.exp_sum), print(sums.gap_sum), print(sums.mass);
         print(sums.tilt_sum), print(sums.earlier);
         const Buffer out(dtype, 0);
-        const SoftmaxGrad terms{sums.max, static_cast<float>(std::log(sums.exp_sum)), 100, -1, 0.01f, out.span.data, 50,
-                                6};
-        run.softmax_grad(row, &terms);
+        const float log_sum = std::log(sums.exp_sum), nll = (sums.max - sums.picked) + log_sum;
+        const SoftmaxGrad terms{sums.max, log_sum, nll, 6, 100, -1, 0.01f, 50, out.span.data};
+        run.softmax_grad(row, &terms, dtype);
         out.print();
       }
     }

@@ -14,7 +14,7 @@ from adamw_settings import adamw
 from triton_support import DEVICE, batch, kernels, needs_ptxsim, randn, tensor
 
 import agron_kernels as ak
-from agron_kernels._backends.protocol import Adjustment, Blend, Noise, ReducedLoss, Rows, Terms
+from agron_kernels._backends.protocol import Adjustment, Blend, Noise
 from agron_kernels._backends.triton.runtime import Kernel
 
 triton = pytest.importorskip("triton")
@@ -32,15 +32,15 @@ def launch_every_kernel() -> None:
     """Each kernel once, and each option in one kernel at least."""
     one = tensor(1.0)
     kernels.probe(DEVICE)
-    narrow = Rows(randn(1, 1, 7), None, tensor([0]), randn(7), 30.0)
-    kernels.row_grad(narrow, kernels.row_stats(narrow, 5), Terms(one, one, one), narrow.logits)
-    wide = Rows(randn(1, 1, 5000, dtype=BF16))
-    kernels.reduced_loss_grad(wide, kernels.reduced_loss(wide, ReducedLoss(True, one))[2], one, wide.logits)
-
-    for logits, beta in ((narrow.logits, 0.5), (wide.logits, 1.0)):
-        ak.distillation_loss(logits.requires_grad_(), logits.float(), beta=beta, backend="triton").backward()
-    ak.cross_entropy(wide.logits, wide.logits.detach(), dim=-1, backend="triton").backward()
-    ak.token_stats(wide.logits, tensor([[0]]), temperature=2.0, backend="triton").entropy.backward()
+    narrow, wide = randn(1, 1, 7).requires_grad_(), randn(1, 1, 5000, dtype=BF16).requires_grad_()
+    options = {"label_smoothing": 0.1, "softcap": 30.0, "backend": "triton"}
+    ak.cross_entropy(narrow, tensor([[0]]), randn(7), **options).backward()
+    ak.z_loss(wide, one, backend="triton").backward()
+    for logits, beta in ((narrow, 0.5), (wide, 1.0)):
+        ak.distillation_loss(logits, logits.float(), beta=beta, backend="triton").backward()
+    ak.cross_entropy(wide, wide.detach(), dim=-1, **options).backward()
+    ak.token_stats(wide, tensor([[0]]), temperature=2.0, backend="triton").entropy.backward()
+    ak.linear_cross_entropy(wide[0, :, :1], wide[0].T, tensor([0]), backend="triton")  # with a draft
 
     column = [randn(8)]
     kernels.norm(batch(column), 2)

@@ -6,6 +6,7 @@ import functools
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 from triton_support import needs_ptxsim, randn
 
 import agron_kernels as ak
@@ -52,19 +53,29 @@ USUAL_LOSSES = {
     "every option": lambda x, target, mask, z: ak.cross_entropy(
         x, target, label_smoothing=0.1, z_weight=z, softcap=5.0, return_z_loss=True, backend="triton"
     )[0],
+    "each row": lambda x, target, mask, z: ak.cross_entropy(x, target, reduction="none", backend="triton"),
+    "logprob": lambda x, target, mask, z: ak.token_stats(x, target, backend="triton").logprob,
+    "entropy": lambda x, target, mask, z: ak.token_stats(x, target, backend="triton").entropy,
+    "distillation": lambda x, target, mask, z: ak.distillation_loss(x, x.detach(), mask=mask, backend="triton"),
+    "soft targets": lambda x, target, mask, z: ak.cross_entropy(x, x.detach(), z_weight=z, backend="triton"),
 }
 
 
 @pytest.mark.parametrize("width", [64, 9000], ids=["narrow", "cut into segments"])
 @pytest.mark.parametrize("loss", USUAL_LOSSES.values(), ids=USUAL_LOSSES)
-def test_a_usual_loss_of_sliced_logits_takes_three_launches(loss, width):
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_usual_loss_of_sliced_logits_takes_three_launches(loss, width, checkpointed):
+    """Checkpointing runs the two of forward again."""
     logits, upstream = randn(2, 4, width, dtype=torch.bfloat16)[:, :-1].requires_grad_(), torch.tensor(0.5)
     target, z = torch.tensor([[0, -100, 2], [3, 4, 5]]), torch.tensor(0.01)
     mask = target > 0
     with ptxsim.record() as launches, triton_counts.TorchKernels() as torch_kernels:
-        torch.autograd.grad(loss(logits, target, mask, z), logits, upstream)
+        value = (functools.partial(checkpoint, loss, use_reentrant=False) if checkpointed else loss)(
+            logits, target, mask, z
+        )
+        torch.autograd.grad(value, logits, upstream.expand_as(value))
     # The range of a z weight is checked only if it is a CPU tensor, as ptxsim's are.
-    assert len(launches) == 3 and set(torch_kernels.names) <= {"_local_scalar_dense"}
+    assert len(launches) == 3 + 2 * checkpointed and set(torch_kernels.names) <= {"_local_scalar_dense"}
 
 
 def test_a_repeated_loss_follows_the_launch_shapes(monkeypatch):

@@ -3,17 +3,34 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import oracle
 import pytest
 import torch
 from triton_support import DEVICE, assert_close, assert_same, kernels, needs_ptxsim, randn, tensor
 
-from agron_kernels._backends.protocol import ReducedLoss, Rows, Stat, Terms
+from agron_kernels._backends.loss_protocol import Kind, Loss, Stat, Upstream
 from agron_kernels._backends.triton.shapes import SHAPES
 
 BF16 = torch.bfloat16
 BOTH_KERNELS = pytest.mark.parametrize("width", [7, 5001], ids=["narrow", "wide"])
+
+
+class Rows(NamedTuple):
+    logits: torch.Tensor
+    keep: torch.Tensor | None = None
+    target: torch.Tensor | None = None
+    class_weight: torch.Tensor | None = None
+    softcap: float | None = None
+
+    def loss(self, **settings) -> Loss:
+        smooths, fields = self.class_weight is not None, {name: getattr(self, name) for name in self._fields[1:]}
+        kind = Kind.LOGSUMEXP if self.target is None else Kind.CROSS_ENTROPY
+        return Loss(kind, spread=0.1 * smooths, with_nll_sum=smooths, **fields, **settings)
+
+    def stats(self) -> torch.Tensor:
+        return kernels.loss_stats(self.logits, None, self.loss()).values
 
 
 def plain(logits, **options) -> Rows:
@@ -30,11 +47,11 @@ def run(rows: Rows, out=None):
     """The statistics, the gradient, and the factors (a, b, c) that it was made with."""
     count = len(rows.target)
     smooth = rows.class_weight is not None
-    factors = randn(count, seed=1), tensor(-0.75), randn(count, seed=2) / 64 if smooth else None
-    stats = kernels.row_stats(rows, 4 + smooth)
+    a, g, stats = randn(count, seed=1), randn(count, seed=2).sign() * 0.75, rows.stats()
     out = torch.full(rows.logits.shape, math.nan, dtype=rows.logits.dtype, device=DEVICE) if out is None else out
-    kernels.row_grad(rows, stats, Terms(*factors), out)
-    return stats, out, factors
+    upstream = Upstream(value=g, logsumexp=a - g)
+    kernels.loss_grad(rows.logits, None, rows.loss(), stats, tensor([1.0, smooth / 64, 0.0, 0.0]), upstream, out)
+    return stats, out, (upstream.logsumexp + g, -g, -g / 64 if smooth else None)
 
 
 def check(rows: Rows, out=None) -> None:
@@ -46,7 +63,7 @@ def check(rows: Rows, out=None) -> None:
     log_sum = (y - top).logsumexp(1, keepdim=True)
     nll = (top - y) + log_sum
     truth = [top, log_sum, top + log_sum, nll.gather(1, rows.target[:, None])]
-    objective = a[:, None] * log_sum + b * y.gather(1, rows.target[:, None])
+    objective = a[:, None] * log_sum + b[:, None] * y.gather(1, rows.target[:, None])
     if c is not None:
         truth.append((rows.class_weight * nll).sum(1, keepdim=True))
         objective = objective + c[:, None] * (rows.class_weight * y).sum(1, keepdim=True)
@@ -155,7 +172,7 @@ def test_rows_that_are_not_finite(width):
     logits[0, 0] = logits[0, 4] = -math.inf
     logits[0, 1, 3] = logits[0, 3, 0] = math.inf
     logits[0, 2:, -1] = math.nan
-    stats = kernels.row_stats(Rows(logits), 3)
+    stats = Rows(logits).stats()
     expected = tensor([-math.inf, math.inf, math.nan, math.nan, math.nan])
     assert_same(stats[Stat.LOG_SUM], expected)
     assert_same(stats[Stat.LOGSUMEXP], expected)
@@ -179,10 +196,10 @@ def test_masked_classes_of_weight_zero_leave_the_sum_finite(width):
 def test_softcap_keeps_relative_accuracy_and_minus_infinity():
     x = torch.cat([torch.logspace(-30, 4, 3000), torch.linspace(0, 150, 3000)]).to(DEVICE)
     x = torch.cat([x, -x, tensor([math.inf])])
-    stats = kernels.row_stats(full(x.view(1, -1, 1)), 5)
+    stats = full(x.view(1, -1, 1)).stats()
     assert_close(stats[Stat.MAX], 30 * torch.tanh(x.double() / 30), atol=0, rtol=4e-7)
 
-    stats = kernels.row_stats(full(tensor([[[0.0, -math.inf, -math.inf]]]), softcap=1.0), 5)
+    stats = full(tensor([[[0.0, -math.inf, -math.inf]]]), softcap=1.0).stats()
     assert_close(stats[Stat.LOGSUMEXP], tensor([0.0]))
 
 
@@ -210,13 +227,12 @@ def test_same_bits_in_any_order_of_threads(width, monkeypatch):
     assert_same(results[1:], results[:1] * 2)
 
 
-def check_reduced_loss(rows: Rows, loss: ReducedLoss) -> list[torch.Tensor]:
-    x = oracle.wide(rows.logits).requires_grad_()
-    options = {"reduction": "mean" if loss.mean else "sum", "label_smoothing": loss.label_smoothing}
-    truth, true_z = oracle.cross_entropy(x, rows.target, z_weight=loss.z_weight, softcap=rows.softcap, **options)
-    value, z_term, saved = kernels.reduced_loss(rows, loss._replace(wants_z_term=True))
+def check_reduced_loss(rows: Rows, reduction: str = "mean") -> list[torch.Tensor]:
+    x, loss = oracle.wide(rows.logits).requires_grad_(), rows.loss(reduction=reduction, z_weight=0.01, with_z_term=True)
+    truth, true_z = oracle.cross_entropy(x, rows.target[None], z_weight=0.01, reduction=reduction)
+    stats, factors, value, z_term, *_ = kernels.loss_finish(kernels.loss_stats(rows.logits, None, loss, True), loss)
     grad = torch.full(x.shape, math.nan, dtype=rows.logits.dtype, device=DEVICE)
-    kernels.reduced_loss_grad(rows, saved, tensor(3.0), grad)
+    kernels.loss_grad(rows.logits, None, loss, stats, factors, Upstream(tensor(3.0)), grad)
     oracle.assert_close(value, truth)
     oracle.assert_close(z_term, true_z)
     oracle.assert_close(grad, *torch.autograd.grad(3 * truth, x))
@@ -226,13 +242,13 @@ def check_reduced_loss(rows: Rows, loss: ReducedLoss) -> list[torch.Tensor]:
 def with_ignored_rows(count: int, width: int, shift: int = 0) -> Rows:
     rows = plain(randn(1, count, width, dtype=BF16, shift=shift))
     rows.target[1::3] = -100
-    return rows._replace(target=rows.target.view(1, -1))
+    return rows
 
 
-@pytest.mark.parametrize("mean", [True, False])
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
 @pytest.mark.parametrize(("count", "width"), [(1, 7), (512, 7), (513, 7), (70_000, 7), (130, 4097), (2, 300_000)])
-def test_a_reduced_loss_over_any_number_of_programs_and_segments(count, width, mean):
-    check_reduced_loss(with_ignored_rows(count, width), ReducedLoss(mean, 0.01))
+def test_a_reduced_loss_over_any_number_of_programs_and_segments(count, width, reduction):
+    check_reduced_loss(with_ignored_rows(count, width), reduction)
 
 
 @needs_ptxsim
@@ -241,7 +257,7 @@ def test_a_reduced_loss_has_the_same_bits_whichever_program_is_last(count, width
     results = []
     for order in ("forward", "reverse", "shuffle:1"):
         monkeypatch.setenv("PTXSIM_ORDER", order)
-        results.append(check_reduced_loss(with_ignored_rows(count, width), ReducedLoss(True, 0.01)))
+        results.append(check_reduced_loss(with_ignored_rows(count, width)))
     assert_same(results[1:], results[:1] * 2)
 
 
@@ -258,4 +274,4 @@ def test_other_launch_shapes(shapes, monkeypatch):
         monkeypatch.setattr(SHAPES, name, value)
     # At a shift of 1 and this width, the head and the tail of the first row hold more elements than a warp has threads.
     for count, width, shift in (600, 16, 0), (3, 9006, 1):
-        check_reduced_loss(with_ignored_rows(count, width, shift), ReducedLoss(True, 0.01))
+        check_reduced_loss(with_ignored_rows(count, width, shift))

@@ -71,6 +71,12 @@ def _soft_targets(logits, target, _):
     return ak.cross_entropy(logits, target, backend="triton")
 
 
+def _head() -> Work:
+    hidden, weight = (torch.randn(rows, 16).bfloat16().requires_grad_() for rows in (ROWS // 4, 50257))
+    loss = partial(ak.linear_cross_entropy, target=torch.arange(len(hidden)), z_weight=1e-4, backend="triton")
+    return lambda: torch.autograd.grad(loss(hidden / 2, weight), [hidden, weight]), len(hidden) * len(weight)
+
+
 def _model(dtype: torch.dtype = torch.float32) -> torch.nn.ParameterList:
     model = torch.nn.ParameterList(torch.randn(n, dtype=dtype) for n in SIZES)
     for p in model:
@@ -101,11 +107,12 @@ CASES = (
     Case("z-loss, bf16, 50,257 wide", partial(_loss, 50257, False), 6, 3, 20, 0),
     Case("cross-entropy + z-loss, bf16, 32,000 wide", partial(_loss, 32000, True), 6, 3, 22, 0),
     Case("cross-entropy + z-loss, bf16, 50,257 wide", partial(_loss, 50257, True), 6, 3, 22, 0),
-    Case("logprob + entropy, bf16", partial(_on_two, _tokens), 6, 4, 8 * 6, 12),
+    Case("logprob + entropy, bf16", partial(_on_two, _tokens), 6, 3, 8 * 6, 4),
     Case("distillation, bf16", partial(_distillation, 0.0), 10, 3, 8 * 10, 1),
     # A mixture misses the target of 8 instructions for each byte, so its limit only keeps it from growing.
-    Case("distillation at beta 0.5, bf16", partial(_distillation, 0.5), 14, 3, 245, 12),
+    Case("distillation at beta 0.5, bf16", partial(_distillation, 0.5), 14, 4, 245, 1),
     Case("soft targets, bf16", partial(_on_two, _soft_targets), 10, 3, 8 * 10, 1),
+    Case("the head's cross-entropy + z-loss, bf16, without its products", _head, 6, 5, 8 * 6, 999),
     Case("clip, fp32", partial(_clip, 1.0), 12, 3, 20, 0),
     Case("clip with nothing to clip, fp32", partial(_clip, 1e9), 4, 3, 12, 0),
     Case("clip + noise, fp32", partial(_clip, 1.0, 1e-3), 12, 3, 60, 1),

@@ -11,7 +11,8 @@ from adamw_settings import adamw
 import agron_kernels as ak
 from agron_kernels._backends import reference
 from agron_kernels._backends import triton as kernels
-from agron_kernels._backends.protocol import Adjustment, Attached, Batch, Blend, Noise, ReducedLoss, Rows, Terms
+from agron_kernels._backends.loss_protocol import Kind, Loss, Upstream
+from agron_kernels._backends.protocol import Adjustment, Attached, Batch, Blend, Noise
 
 CPU, BF16 = torch.device("cpu"), torch.bfloat16
 
@@ -26,13 +27,14 @@ def results(backend) -> list[object]:
     for width, softcap in ((7, None), (64, 5.0), (1025, 5.0), (4099, None)):
         logits = torch.randn(1, 2, width).to(BF16)
         logits[0, 0, 1] = -math.inf
-        rows = Rows(logits, torch.tensor([True, width == 64]), torch.tensor([3, 4]), torch.rand(width), softcap)
-        stats, out = backend.row_stats(rows, 5), torch.empty_like(logits)
-        backend.row_grad(rows, stats, Terms(torch.rand(2), torch.tensor(-1.0), torch.tensor(0.01)), out)
-        rows, grad = Rows(logits.clamp(-9), target=torch.tensor([3, -100]), softcap=softcap), torch.empty_like(logits)
-        loss, z_term, saved = backend.reduced_loss(rows, ReducedLoss(True, 0.1, 0.1, wants_z_term=True))
-        backend.reduced_loss_grad(rows, saved, torch.tensor(0.5), grad)
-        found += [stats, out, loss, z_term, saved, grad]
+        smoothed = Loss(Kind.CROSS_ENTROPY, hit=0.9, spread=0.1, classes=width, softcap=softcap, with_nll_sum=True)
+        keep, weight = torch.tensor([True, width == 64]), torch.rand(width)
+        masked = smoothed._replace(keep=keep, target=torch.tensor([3, 4]), class_weight=weight)
+        mean = smoothed._replace(reduction="mean", z_weight=0.1, with_z_term=True, target=torch.tensor([3, -100]))
+        for x, loss, upstream in (logits, masked, torch.rand(2)), (logits.clamp(-9), mean, torch.tensor(0.5)):
+            results, grad = backend.loss_finish(backend.loss_stats(x, None, loss, True), loss), torch.empty_like(x)
+            backend.loss_grad(x, None, loss, results.stats, results.factors, Upstream(upstream), grad)
+            found += [*(t for t in results if t is not None), grad]
 
     grads = column()
     found += [backend.norm(Batch([grads], CPU), p).float() for p in (0.5, 2, math.inf)]

@@ -2,11 +2,12 @@
 
 from .adjust import scale_noise_
 from .blend import blend_
-from .gradient import reduced_loss_grad, row_grad
+from .finish import loss_finish
+from .gradient import loss_grad
 from .norms import norm
-from .pairs import mixture_sums, pair_grad, pair_stats
+from .pairs import mixture_sums
 from .runtime import accepts, probe
-from .stats import reduced_loss, row_stats
+from .stats import loss_stats
 from .step import direction_norms, directions_, step_
 
 __all__ = [
@@ -14,15 +15,12 @@ __all__ = [
     "blend_",
     "direction_norms",
     "directions_",
+    "loss_finish",
+    "loss_grad",
+    "loss_stats",
     "mixture_sums",
     "norm",
-    "pair_grad",
-    "pair_stats",
     "probe",
-    "reduced_loss",
-    "reduced_loss_grad",
-    "row_grad",
-    "row_stats",
     "scale_noise_",
     "step_",
 ]

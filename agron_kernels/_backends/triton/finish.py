@@ -1,32 +1,43 @@
-"""The kernels that follow the pass over the logits. One merges the segments of rows that were cut, and adds up a loss.
-The other makes the loss of each row, where that is not to be added up.
+"""`loss_finish`: one kernel that merges the segments of rows that were cut, makes each row's loss, and adds them up.
 
-In the first, each program sums the losses of its rows in float64, stores that partial sum and increments an integer
-counter. The program that finds itself last adds the partial sums in the order of their programs. So a long sum is
-spread over the GPU in a single launch, and the result does not depend on which program was last.
+Each program sums the losses of its rows in float64, stores that partial sum and increments an integer counter. The
+program that finds itself last adds the partial sums in the order of their programs. So a long sum is spread over the
+GPU in a single launch, and the result does not depend on which program was last.
 
-It shares a float32 scratch vector with the pass. That holds the counter, padded to 8 bytes, then the summary of each
-segment if rows are cut, then the partial sums of each program.
+It shares a float32 scratch vector with the pass over the logits. That holds the counter, padded to 8 bytes, then the
+summary of each segment if rows are cut, then the partial sums of each program.
 """
 
 from __future__ import annotations
 
 import math
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from ..protocol import ReducedLoss, Rows, Stat
-from .elements import address, scalar
-from .rows import Tiling, is_kept
-from .runtime import Kernel, Launch, Own
+from ..loss_protocol import Factor, Finished, Kind, Loss, Stat, Stats, new_results
+from .elements import address, only_if, scalar
+from .rows import kept_targets, optional, or_null
+from .runtime import Kernel, Own
 from .shapes import SHAPES
 from .summary import FIELDS, empty, merge_all, merge_pairs, store_stats
 
+HIT, SPREAD, SPREAD_MASS, _Z = (tl.constexpr(int(factor)) for factor in Factor)
+_, _, _LOGSUMEXP, NLL, _NLL_SUM, ENTROPY, _IS_TOP1 = (tl.constexpr(int(stat)) for stat in Stat)
+
 _HEADER = tl.constexpr(2)
 _RECORD = tl.constexpr(FIELDS.value + 1)  # a summary and the target's logit; even, which aligns the partial sums
-_SUMS = tl.constexpr(3)  # cross-entropy, the squared logsumexps and the number of rows that are kept
-_ENTROPY, _IS_TOP1 = tl.constexpr(int(Stat.ENTROPY)), tl.constexpr(int(Stat.IS_TOP1))
+_SUMS = tl.constexpr(4)  # of the losses, the z terms, the targets' weights and the rows that are kept
+_REDUCTIONS = {"none": 0, "sum": 1, "mean": 2}
+
+
+@triton.jit
+def z_slope(factors: tl.tensor, own: tl.tensor, rows: tl.tensor, kept: tl.tensor) -> tl.tensor:
+    """The derivative of the z term by the logsumexp, or 0 without one. `own` points at the rows' first statistic."""
+    z = tl.load(factors + _Z)
+    return z * tl.load(own + _LOGSUMEXP * rows, only_if(z != 0, kept), 0.0)
 
 
 @triton.jit
@@ -45,7 +56,7 @@ def store_segment(scratch: tl.tensor, number: tl.tensor, summary: tl.tuple, pick
 
 
 @triton.jit
-def _merge_segments(
+def _merged(
     records: tl.tensor, segments: tl.tensor, COUNT: tl.constexpr, NLL_SUM: tl.constexpr, THREADS: tl.constexpr
 ) -> tl.tuple:
     """The summary of the row whose records start here."""
@@ -60,144 +71,123 @@ def _merge_segments(
 
 
 @triton.jit
-def _load_stats(
-    stats: tl.tensor, rows: tl.tensor, row: tl.tensor, COUNT: tl.constexpr, NLL_SUM: tl.constexpr
-) -> tl.tuple:
-    """What `store_stats` returned for these rows."""
-    logsumexp = tl.load(stats + 2 * rows + row, row < rows, 0.0)
-    nll = tl.load(stats + 3 * rows + row, row < rows, 0.0) if COUNT > 3 else tl.zeros_like(logsumexp)
-    return logsumexp, nll, tl.load(stats + 4 * rows + row, row < rows, 0.0) if NLL_SUM else tl.zeros_like(nll)
+def _is_last(sums: tl.tuple, counter: tl.tensor, partials: tl.tensor) -> tl.tensor:
+    """Publish this program's sums, and tell whether those of all others are there."""
+    for k in tl.static_range(_SUMS):
+        tl.store(partials + k * tl.num_programs(0) + tl.program_id(0), sums[k])
+    # The barrier and the release publish these stores before the count rises. The acquire lets the last program see
+    # the stores of all others.
+    tl.debug_barrier()
+    return tl.atomic_add(counter, 1, sem="acq_rel", scope="gpu") == tl.num_programs(0) - 1
 
 
 @triton.jit
-def _summands(
-    logsumexp: tl.tensor, nll: tl.tensor, nll_sum: tl.tensor, kept: tl.tensor, hit: tl.tensor, spread: tl.tensor
-) -> tl.tuple:
-    """What rows add to each of the sums."""
-    wide = logsumexp.to(tl.float64)
-    return hit * nll.to(tl.float64) + spread * nll_sum.to(tl.float64), wide * wide, tl.where(kept, 1, 0).to(tl.float64)
-
-
-@triton.jit
-def _sum_of_programs(partials: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
-    programs = tl.num_programs(0)
-    first, second, third = tl.zeros((TILE,), tl.float64), tl.zeros((TILE,), tl.float64), tl.zeros((TILE,), tl.float64)
+def _total(partials: tl.tensor, k: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    programs, total = tl.num_programs(0), tl.zeros((TILE,), tl.float64)
     for start in range(0, programs, TILE):
         i = start + tl.arange(0, TILE)
         # Other multiprocessors wrote these during this launch, so the loads must not be served by the L1 cache.
-        first += tl.load(partials + i, i < programs, 0.0, volatile=True)
-        second += tl.load(partials + programs + i, i < programs, 0.0, volatile=True)
-        third += tl.load(partials + 2 * programs + i, i < programs, 0.0, volatile=True)
-    return tl.sum(first, 0), tl.sum(second, 0), tl.sum(third, 0)
+        total += tl.load(partials + k * programs + i, i < programs, 0.0, volatile=True)
+    return tl.sum(total, 0)
 
 
 @triton.jit
-def _store_loss(
-    sums: tl.tuple, loss: tl.tensor, z_term: tl.tensor, factors: tl.tensor, HAS_TARGET: tl.constexpr, mean: tl.tensor,
-    hit: tl.tensor, spread: tl.tensor, z_weight: tl.tensor,
-) -> None:  # fmt: skip
-    """Store the loss, its z term unless that pointer is null, and the factors in the order of `Factor`."""
-    cross_entropy, squares, kept = sums
-    share = 1.0 / tl.where((mean != 0) & (kept > 1), kept, 1.0)
-    z, z_factor = tl.zeros_like(share), tl.zeros_like(share)
-    if z_weight is not None:
-        weight = scalar(z_weight, tl.float64) * share
-        z, z_factor = weight * squares, 2 * weight
-    tl.store(loss, (cross_entropy * share + z).to(tl.float32))
-    if address(z_term) != 0:
-        tl.store(z_term, z.to(tl.float32))
-    tl.store(factors, (share * (1.0 if HAS_TARGET else 0.0)).to(tl.float32))
-    tl.store(factors + 1, z_factor.to(tl.float32))
-    tl.store(factors + 2, (-hit * share).to(tl.float32))
-    tl.store(factors + 3, (-spread * share).to(tl.float32))
+def _store_factors(factors: tl.tensor, unit: tl.tuple, share: tl.tensor, z_share: tl.tensor) -> None:
+    for k in tl.static_range(len(unit)):
+        tl.store(factors + k, (unit[k] * (z_share if k == _Z else share)).to(tl.float32))
 
 
 @Kernel
 def finish_kernel(
-    keep: tl.tensor, target: tl.tensor, stats: tl.tensor, scratch: tl.tensor,
-    loss: tl.tensor, z_term: tl.tensor, z_weight: tl.tensor,
-    rows: tl.int64, segments: tl.int32, ignore_index: tl.int64, factors_at: tl.int64,
-    mean: tl.int32, hit: tl.float32, spread: tl.float32,
+    stats: Own, scratch: Own, keep: Own, target: Own, target_weight: Own, row_weight: Own,
+    factors: Own, value: Own, z_term: Own, logsumexp: Own, entropy: Own, is_top1: Own,
+    z_weight: tl.tensor, mass: tl.tensor, hit: tl.float64, spread: tl.float64,
+    rows: tl.int64, segments: tl.int32, ignore_index: tl.int64, has_value: tl.int32, reduction: tl.int32,
     COUNT: tl.constexpr, NLL_SUM: tl.constexpr, TILE: tl.constexpr, THREADS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes one row that was cut into segments, or TILE whole rows. With a null `loss` it only merges.
-
-    The loss of a row is `hit * NLL + spread * NLL_SUM + z_weight * LOGSUMEXP ** 2`.
-    """
+    """A program takes one row that was cut into segments, or TILE whole rows. With a null `value` it only merges."""
     program = tl.program_id(0).to(tl.int64)
-    wide_hit, wide_spread = scalar(hit, tl.float64), scalar(spread, tl.float64)
-    partials = scratch + _HEADER
+    first, end, partials = program * TILE, rows, scratch + _HEADER
     if segments > 1:
         records = partials + program * segments * _RECORD
-        partials += rows * segments * _RECORD
-        is_row_kept = is_kept(keep, target, ignore_index, program, rows)
-        summary = _merge_segments(records, segments, COUNT, NLL_SUM, THREADS)
-        stored = store_stats(summary, tl.load(records + FIELDS), stats, rows, program, is_row_kept, COUNT, NLL_SUM)
-        sums = _summands(stored[0], stored[1], stored[2], is_row_kept, wide_hit, wide_spread)
-    else:
-        row = program * TILE + tl.arange(0, TILE)
-        logsumexp, nll, nll_sum = _load_stats(stats, rows, row, COUNT, NLL_SUM)
-        kept = is_kept(keep, target, ignore_index, row, rows)
-        each = _summands(logsumexp, nll, nll_sum, kept, wide_hit, wide_spread)
-        sums = tl.sum(each[0], 0), tl.sum(each[1], 0), tl.sum(each[2], 0)
+        summary = _merged(records, segments, COUNT, NLL_SUM, THREADS)
+        is_kept = kept_targets(keep, target, ignore_index, program, rows)[0]
+        store_stats(summary, tl.load(records + FIELDS), stats, rows, program, is_kept, COUNT, NLL_SUM)
+        tl.debug_barrier()  # The statistics are read back below.
+        first, end, partials = program, program + 1, partials + rows * segments * _RECORD
+    if address(value) == 0:
+        return
 
-    if address(loss) != 0:
-        wide_partials = partials.to(tl.pointer_type(tl.float64))
-        for i in tl.static_range(_SUMS):
-            tl.store(wide_partials + i * tl.num_programs(0) + program, sums[i])
-        # The barrier and the release publish these stores before the count rises. The acquire lets the last program
-        # see the stores of all others.
-        tl.debug_barrier()
-        finished = tl.atomic_add(scratch.to(tl.pointer_type(tl.int32)), 1, sem="acq_rel", scope="gpu")
-        if finished == tl.num_programs(0) - 1:
-            tl.debug_barrier()
-            totals = _sum_of_programs(wide_partials, 4 * THREADS)
-            _store_loss(totals, loss, z_term, stats + factors_at, COUNT > 3, mean, wide_hit, wide_spread, z_weight)
-
-
-def plan_finish(
-    rows: Rows, tiling: Tiling, count: int, with_nll_sum: bool, loss: ReducedLoss, factors_at: int
-) -> tuple[Launch, int]:
-    """The launch, which takes the arguments up to `z_weight`, and the length of its scratch vector."""
-    segments, tile, smoothing = tiling.grid[1], SHAPES.finish_tile, loss.label_smoothing
-    programs, records = (tiling.rows, tiling.rows * segments) if segments > 1 else (math.ceil(tiling.rows / tile), 0)
-    launch = Launch(
-        finish_kernel, rows.logits.device, (programs, 1), SHAPES.finish_warps,
-        tiling.rows, segments, rows.ignore_index, factors_at,
-        int(loss.mean), 1.0 - smoothing, smoothing / rows.logits.shape[-1], count, with_nll_sum, tile,
-    )  # fmt: skip
-    return launch, _HEADER.value + records * _RECORD.value + programs * 2 * _SUMS.value
-
-
-@Kernel
-def each_kernel(
-    stats: Own, values: Own, entropy: Own, logsumexp: Own, is_top1: Own,
-    rows: tl.int64, softmax: tl.float32, hit: tl.float32, spread: tl.float32, z_weight: tl.tensor,
-    COUNT: tl.constexpr, NLL_SUM: tl.constexpr, THREADS: tl.constexpr,
-) -> None:  # fmt: skip
-    """Stores the loss of each row, and the factors. Where there are all statistics, it also copies those of tokens."""
-    row = tl.program_id(0).to(tl.int64) * THREADS + tl.arange(0, THREADS)
-    own, nll, nll_sum = _load_stats(stats, rows, row, COUNT, NLL_SUM)
-    value, square, _ = _summands(own, nll, nll_sum, row < rows, scalar(hit, tl.float64), scalar(spread, tl.float64))
-    z_factor = tl.zeros((), tl.float32)
+    row = first + tl.arange(0, TILE)
+    exists, kept = row < end, kept_targets(keep, target, ignore_index, row, end)[0]
+    a, b = scalar(hit, tl.float64), scalar(spread, tl.float64)
+    weight = tl.where(kept, optional(target_weight, row, kept, 1.0), 0.0).to(tl.float64)
+    own = a * weight * tl.load(stats + NLL * rows + row, only_if(has_value != 0, kept), 0.0).to(tl.float64)
+    own += b * tl.load(stats + _NLL_SUM * rows + row, only_if(b != 0, kept), 0.0).to(tl.float64)
+    normaliser = tl.load(stats + _LOGSUMEXP * rows + row, exists, 0.0)
+    z, z_terms = tl.zeros_like(a), tl.zeros_like(own)
     if z_weight is not None:
-        value, z_factor = value + scalar(z_weight, tl.float64) * square, 2 * scalar(z_weight)
-    tl.store(values + row, value.to(tl.float32), row < rows)
-    if COUNT > _IS_TOP1:
-        tl.store(entropy + row, tl.load(stats + _ENTROPY * rows + row, row < rows), row < rows)
-        tl.store(logsumexp + row, own, row < rows)
-        tl.store(is_top1 + row, tl.load(stats + _IS_TOP1 * rows + row, row < rows, 0.0) > 0, row < rows)
-    if tl.program_id(0) == 0:
-        factors = (scalar(softmax), z_factor, -scalar(hit), -scalar(spread))
-        for k in tl.static_range(len(factors)):
-            tl.store(stats + COUNT * rows + k, factors[k])
+        z = scalar(z_weight, tl.float64)
+        z_terms = z * normaliser.to(tl.float64) * normaliser.to(tl.float64)
+    if address(row_weight) != 0:
+        factor = tl.load(row_weight + row, kept, 0.0).to(tl.float64)
+        own, z_terms = tl.where(factor == 0, 0.0, own * factor), tl.where(factor == 0, 0.0, z_terms * factor)
+    unit = (a, b, b * scalar(mass, tl.float64), 2 * z)
+
+    if reduction == 0:
+        tl.store(value + row, (own + z_terms).to(tl.float32), exists)
+        tl.store(z_term + row, z_terms.to(tl.float32), only_if(address(z_term) != 0, exists))
+        tl.store(logsumexp + row, normaliser, only_if(address(logsumexp) != 0, exists))
+        if address(entropy) != 0:
+            tl.store(entropy + row, tl.load(stats + ENTROPY * rows + row, exists, 0.0), exists)
+            tl.store(is_top1 + row, tl.load(stats + _IS_TOP1 * rows + row, exists, 0.0) > 0, exists)
+        if program == 0:
+            _store_factors(factors, unit, 1.0, 1.0)
+    else:
+        sums = tl.sum(own, 0), tl.sum(z_terms, 0), tl.sum(weight, 0), tl.sum(tl.where(kept, 1, 0), 0).to(tl.float64)
+        wide_partials = partials.to(tl.pointer_type(tl.float64))
+        if _is_last(sums, scratch.to(tl.pointer_type(tl.int32)), wide_partials):
+            tl.debug_barrier()
+            weights, count = _total(wide_partials, 2, 4 * THREADS), _total(wide_partials, 3, 4 * THREADS)
+            share = tl.where(reduction == 1, 1.0, tl.where(weights == 0, 0.0, 1.0 / weights))
+            z_share = tl.where(reduction == 1, 1.0, tl.where(count == 0, 0.0, 1.0 / count))
+            z_total = _total(wide_partials, 1, 4 * THREADS) * z_share
+            tl.store(value, (_total(wide_partials, 0, 4 * THREADS) * share + z_total).to(tl.float32))
+            tl.store(z_term, z_total.to(tl.float32), address(z_term) != 0)
+            _store_factors(factors, unit, share, z_share)
 
 
-def plan_each(rows: Rows, tiling: Tiling, count: int, with_nll_sum: bool, loss: ReducedLoss) -> Launch:
-    """The launch, which takes the arguments up to `is_top1`."""
-    sign, smoothing, warps = -1.0 if loss.of_tokens else 1.0, loss.label_smoothing, SHAPES.finish_warps
-    return Launch(
-        each_kernel, rows.logits.device, (math.ceil(tiling.rows / (32 * warps)), 1), warps,
-        tiling.rows, 0.0 if rows.target is None else sign, sign * (1.0 - smoothing), smoothing / rows.logits.shape[-1],
-        loss.z_weight, count, with_nll_sum,
+def new_scratch(stats: Tensor, segments: int) -> Tensor:
+    rows = stats.shape[1]
+    if segments > 1:
+        return stats.new_empty(_HEADER.value + rows * (segments * _RECORD.value + 2 * _SUMS.value))
+    return stats.new_empty(_HEADER.value + math.ceil(rows / SHAPES.finish_tile) * 2 * _SUMS.value)
+
+
+def _launch(stats: Stats, loss: Loss, results: Finished | None) -> None:
+    values, scratch, segments = stats
+    device, rows, scratch = (
+        values.device,
+        values.shape[1],
+        new_scratch(values, 1).zero_() if scratch is None else scratch,
+    )
+    _, factors, value, z_term, logsumexp, entropy, is_top1 = results or (None,) * len(Finished._fields)
+    finish_kernel.launch(
+        device, (rows if segments > 1 else math.ceil(rows / SHAPES.finish_tile), 1), SHAPES.finish_warps,
+        values, scratch, or_null(loss.keep, device, torch.bool), or_null(loss.target, device, torch.int64),
+        or_null(loss.target_weight, device), or_null(loss.row_weight, device),
+        *[or_null(t, device) for t in (factors, value, z_term, logsumexp, entropy)],
+        or_null(is_top1, device, torch.bool), loss.z_weight, float(loss.classes) if loss.mass is None else loss.mass,
+        *loss.coefficients, rows, segments, loss.ignore_index,
+        int(loss.kind > Kind.Z_LOSS), _REDUCTIONS[loss.reduction],
+        Stat.NLL + 1 if loss.is_pair else loss.stat_count, loss.with_nll_sum, SHAPES.finish_tile,
     )  # fmt: skip
+
+
+def merge_segments(stats: Stats, loss: Loss) -> None:
+    _launch(stats, loss, None)
+
+
+def loss_finish(stats: Stats, loss: Loss) -> Finished:
+    _launch(stats, loss, results := new_results(stats.values, loss))
+    return results

@@ -1,4 +1,4 @@
-"""`row_grad` and `reduced_loss_grad`: one read and one write of each logit.
+"""`loss_grad`: one read and one write of each logit, or next to none where `loss_stats` has left a draft.
 
 The gradient may overwrite the logits, since an element's gradient depends on no other logit. The one-hot term comes
 from comparing column numbers, not from a second visit to the target.
@@ -11,66 +11,72 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..protocol import FACTOR_COUNT, Pair, Rows, Stat, Terms
+from ..loss_protocol import Loss, Upstream
 from .elements import INF, VECTOR_BYTES, address, load, only_if, store, vector_size
+from .finish import ENTROPY, HIT, NLL, SPREAD, SPREAD_MASS, z_slope
 from .functions import CURVE_RANGE, LOG2_E, curve, exp
-from .pair_loss import pair_loss_grad
+from .pairs import pair_grad
 from .rows import (
     class_weights,
+    draft_shift,
     kept_targets,
     narrow_pointers,
     narrow_tile,
+    optional,
+    or_null,
     peel,
-    planned,
     row_offset,
     row_strides,
     shaped,
     shaping_arguments,
     tiling_for,
     wide_segment,
-    with_upstream,
 )
-from .runtime import Kernel, Launch, null
+from .runtime import Kernel, Own
 
-_NLL, _ENTROPY = tl.constexpr(int(Stat.NLL)), tl.constexpr(int(Stat.ENTROPY))
+# A draft serves a row whose max lies at most so far above its shift, and whose scale is at least so large. Then the
+# products that take the draft and the scale apart stay far from both ends of float32's range.
+_DRAFT_REACH, _SMALLEST_SCALE = tl.constexpr(30.0), tl.constexpr(1e-21)
 
 
 @triton.jit
 def _row_terms(
-    row: tl.tensor, kept: tl.tensor, rows: tl.tensor, width: tl.tensor, target: tl.tensor, hit: tl.tensor,
-    stats: tl.tensor, factors_at: tl.tensor, softmax: tl.tensor, softmax_stride: tl.tensor,
-    onehot: tl.tensor, onehot_stride: tl.tensor, uniform: tl.tensor, uniform_stride: tl.tensor,
-    entropy: tl.tensor, entropy_stride: tl.tensor,
+    row: tl.tensor, rows: tl.tensor, width: tl.tensor, keep: tl.tensor, target: tl.tensor, ignore_index: tl.tensor,
+    target_weight: tl.tensor, row_weight: tl.tensor, stats: tl.tensor, factors: tl.tensor,
+    of_value: tl.tensor, of_logsumexp: tl.tensor, of_entropy: tl.tensor, strides: tl.tensor, SMOOTHS: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """The `terms` of `_gradient` for each row, and its target or -1.
+    """Whether each row has a gradient, its target or -1, and `reference.losses.terms_of` as `_gradient` takes them.
 
-    For a reduced loss all three terms point at the upstream gradient, and its factors start at `stats[factors_at]`.
-    Otherwise `factors_at` is 0. A row that is not kept gets zeros, which make its gradient 0.
+    Bit k of `strides` is the stride of the k-th upstream gradient. A row without a gradient gets terms of 0.
     """
-    top = tl.load(stats + row, kept, 0.0)
-    log_sum = tl.load(stats + rows + row, kept, 0.0)
-    factors, is_reduced = stats + factors_at, factors_at != 0
-    a = tl.load(softmax + row * softmax_stride, kept, 0.0)
-    if is_reduced:
-        z = tl.load(factors + 1)
-        a = tl.where(kept, a * (tl.load(factors) + z * tl.where(z == 0, 0.0, top + log_sum)), 0.0)
-    at_target = tl.zeros_like(a)
-    if address(target) != 0:
-        hit = tl.where(kept, hit, 0)
-        a = tl.where((hit >= 0) & (hit < width), a, float("nan"))
-        b = tl.load(onehot + row * onehot_stride, kept, 0.0) * tl.load(factors + 2, is_reduced, 1.0)
-        nll = tl.load(stats + _NLL * rows + row, kept, 0.0)
-        # `a * p + b`. Where p is nearly 1, a and b cancel first, so that the rest keeps its digits.
-        at_target = tl.where(nll < CURVE_RANGE, (a + b) + a * (curve(-nll) - nll), a * exp(-nll) + b)
-        hit = tl.where(b == 0, -1, hit)  # the target may lie in another shard, and NLL is then not this class's
+    kept, hit = kept_targets(keep, target, ignore_index, row, rows)
+    weight = optional(row_weight, row, kept, 1.0)
+    g = optional(of_value, row * (strides & 1), kept & (weight != 0), 0.0) * weight
+    softmax = optional(of_logsumexp, row * (strides >> 1 & 1), kept, 0.0)
+    live = (g != 0) | (softmax != 0)
+    if of_entropy is not None:
+        entropy = tl.load(of_entropy + row * (strides >> 2), kept, 0.0)
+        live = live | (entropy != 0)
+
+    top, log_sum = tl.load(stats + row, live, 0.0), tl.load(stats + rows + row, live, 0.0)
+    softmax += g * z_slope(factors, stats + row, rows, live)
+    at_target = tl.zeros_like(softmax)
     smoothing: tl.tuple = ()
-    if uniform is not None:
-        smoothing = (tl.load(uniform + row * uniform_stride, kept, 0.0) * tl.load(factors + 3, is_reduced, 1.0),)
+    if SMOOTHS:
+        softmax += g * tl.load(factors + SPREAD_MASS)
+        smoothing = (-g * tl.load(factors + SPREAD),)
+    if address(target) != 0:
+        nll = tl.load(stats + NLL * rows + row, live, 0.0)
+        pull = g * tl.load(factors + HIT) * optional(target_weight, row, live, 1.0)
+        softmax = tl.where(nll == nll, softmax + pull, float("nan"))
+        # `softmax * p - pull`. Where p is nearly 1, the two cancel first, so that the rest keeps its digits.
+        confident = (softmax - pull) + softmax * (curve(-nll) - nll)
+        at_target = tl.where(nll < CURVE_RANGE, confident, softmax * exp(-nll) - pull)
+        hit = tl.where((hit >= 0) & (hit < width), hit, -1)
     tilt: tl.tuple = ()
-    if entropy is not None:
-        above_log_sum = tl.load(stats + _ENTROPY * rows + row, kept, 0.0) - log_sum
-        tilt = (tl.load(entropy + row * entropy_stride, kept, 0.0), above_log_sum)
-    return (top, log_sum * LOG2_E, a, at_target, smoothing, tilt), hit
+    if of_entropy is not None:
+        tilt = (entropy, tl.load(stats + ENTROPY * rows + row, live, 0.0) - log_sum)
+    return live, hit, (top, log_sum * LOG2_E, softmax, at_target, smoothing, tilt)
 
 
 @triton.jit
@@ -94,33 +100,46 @@ def _gradient(
 
 @Kernel
 def narrow_grad_kernel(
-    logits: tl.tensor, keep: tl.tensor, target: tl.tensor, weight: tl.tensor, stats: tl.tensor, out: tl.tensor,
-    softmax: tl.tensor, onehot: tl.tensor, uniform: tl.tensor, entropy: tl.tensor,
-    softmax_stride: tl.int32, onehot_stride: tl.int32, uniform_stride: tl.int32, entropy_stride: tl.int32,
-    factors_at: tl.int64, inner: tl.int64, outer_stride: tl.int64, inner_stride: tl.int64,
-    rows: tl.int64, width: tl.int64, out_outer_stride: tl.int64, out_inner_stride: tl.int64,
-    ignore_index: tl.int64, scale: tl.tensor, softcap: tl.tensor,
+    logits: tl.tensor, out: tl.tensor, keep: Own, target: Own, target_weight: Own, row_weight: Own, weight: tl.tensor,
+    stats: Own, factors: Own, of_value: Own, of_logsumexp: Own, of_entropy: tl.tensor, strides: tl.int32,
+    inner: tl.int64, outer_stride: tl.int64, inner_stride: tl.int64, rows: tl.int64, width: tl.int64,
+    out_outer_stride: tl.int64, out_inner_stride: tl.int64,
+    ignore_index: tl.int64, scale: tl.tensor, softcap: tl.tensor, SMOOTHS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, VECTOR: tl.constexpr, THREADS: tl.constexpr,
 ) -> None:  # fmt: skip
     row, column, inside = narrow_tile(width, ROWS, COLUMNS, VECTOR, THREADS)
     logits = narrow_pointers(logits, row_offset(row, inner, outer_stride, inner_stride), column, VECTOR)
     out = narrow_pointers(out, row_offset(row, inner, out_outer_stride, out_inner_stride), column, VECTOR)
     row = row[None, :, None]
-    kept, hit = kept_targets(keep, target, ignore_index, row, rows)
-    kept = with_upstream(kept, softmax + row * softmax_stride, factors_at)
-    terms, hit = _row_terms(
-        row, kept, rows, width, target, hit, stats, factors_at,
-        softmax, softmax_stride, onehot, onehot_stride, uniform, uniform_stride, entropy, entropy_stride,
+    live, hit, terms = _row_terms(
+        row, rows, width, keep, target, ignore_index, target_weight, row_weight, stats, factors,
+        of_value, of_logsumexp, of_entropy, strides, SMOOTHS,
     )  # fmt: skip
     grad = _gradient(
-        logits, 0, column, kept & inside, hit.to(tl.int32), address(target) != 0, terms, weight, scale, softcap
+        logits, 0, column, live & inside, hit.to(tl.int32), address(target) != 0, terms, weight, scale, softcap
     )
     store(out, grad, (row < rows) & inside)
 
 
 @triton.jit
+def _complete_draft(
+    logits: tl.tensor, out: tl.tensor, row_scale: tl.tensor, width: tl.tensor, hit: tl.tensor, terms: tl.tuple,
+    scale: tl.tensor, softcap: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    """Turn a row's draft into its gradient, by a scale for the row and the target's entry. False if it cannot serve."""
+    top, log2_sum, softmax, at_target, _, _ = terms
+    shift, slope = draft_shift(logits, width, hit, scale, softcap)
+    factor = softmax * tl.exp2(tl.fma(shift - top, LOG2_E, -log2_sum))
+    serves = (top - shift <= _DRAFT_REACH) & (tl.abs(factor) >= _SMALLEST_SCALE) & (tl.abs(factor) < INF)
+    if serves & (tl.program_id(1) == 0):
+        tl.store(row_scale, factor)
+        store(out + hit, at_target * slope / factor, hit >= 0)
+    return serves
+
+
+@triton.jit
 def _write_body(
-    logits: tl.tensor, out: tl.tensor, head: tl.tensor, body: tl.tensor, kept: tl.tensor, hit: tl.tensor,
+    logits: tl.tensor, out: tl.tensor, head: tl.tensor, body: tl.tensor, live: tl.tensor, hit: tl.tensor,
     terms: tl.tuple, weight: tl.tensor, scale: tl.tensor, softcap: tl.tensor, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """`logits` and `out` point at the body, while `hit` and `weight` count from the start of the segment."""
@@ -128,78 +147,59 @@ def _write_body(
     for start in range(0, body, TILE):
         first, mask = head + start, i < body - start
         may_hit = (hit >= first) & (hit < first + TILE)
-        grad = _gradient(logits + start + i, first, i, only_if(kept, mask), hit, may_hit, terms, weight, scale, softcap)
+        grad = _gradient(logits + start + i, first, i, only_if(live, mask), hit, may_hit, terms, weight, scale, softcap)
         store(out + start + i, grad, mask)
 
 
 @Kernel
 def wide_grad_kernel(
-    logits: tl.tensor, keep: tl.tensor, target: tl.tensor, weight: tl.tensor, stats: tl.tensor, out: tl.tensor,
-    softmax: tl.tensor, onehot: tl.tensor, uniform: tl.tensor, entropy: tl.tensor,
-    softmax_stride: tl.int32, onehot_stride: tl.int32, uniform_stride: tl.int32, entropy_stride: tl.int32,
-    factors_at: tl.int64, inner: tl.int64, outer_stride: tl.int64, inner_stride: tl.int64,
-    rows: tl.int64, width: tl.int64, out_outer_stride: tl.int64, out_inner_stride: tl.int64,
-    ignore_index: tl.int64, scale: tl.tensor, softcap: tl.tensor,
-    segment: tl.int64, LOADS: tl.constexpr, THREADS: tl.constexpr,
+    logits: tl.tensor, out: tl.tensor, keep: Own, target: Own, target_weight: Own, row_weight: Own, weight: tl.tensor,
+    stats: Own, factors: Own, of_value: Own, of_logsumexp: Own, of_entropy: tl.tensor, strides: tl.int32,
+    inner: tl.int64, outer_stride: tl.int64, inner_stride: tl.int64, rows: tl.int64, width: tl.int64,
+    out_outer_stride: tl.int64, out_inner_stride: tl.int64,
+    ignore_index: tl.int64, scale: tl.tensor, softcap: tl.tensor, SMOOTHS: tl.constexpr,
+    row_scales: tl.tensor, segment: tl.int64, LOADS: tl.constexpr, THREADS: tl.constexpr,
 ) -> None:  # fmt: skip
-    TILE: tl.constexpr = LOADS * THREADS * vector_size(out.dtype)
+    TILE: tl.constexpr = LOADS * THREADS * vector_size(logits.dtype)
     row, first, length = wide_segment(width, segment)
-    logits += row_offset(row, inner, outer_stride, inner_stride) + first
-    out += row_offset(row, inner, out_outer_stride, out_inner_stride) + first
+    logits += row_offset(row, inner, outer_stride, inner_stride)
+    out += row_offset(row, inner, out_outer_stride, out_inner_stride)
+    live, hit, terms = _row_terms(
+        row, rows, width, keep, target, ignore_index, target_weight, row_weight, stats, factors,
+        of_value, of_logsumexp, of_entropy, strides, SMOOTHS,
+    )  # fmt: skip
+    if row_scales is not None:
+        length = tl.where(_complete_draft(logits, out, row_scales + row, width, hit, terms, scale, softcap), 0, length)
+    logits, out = logits + first, out + first
     if weight is not None:
         weight += first
-    kept, hit = kept_targets(keep, target, ignore_index, row, rows)
-    kept = with_upstream(kept, softmax + row * softmax_stride, factors_at)
-    terms, hit = _row_terms(
-        row, kept, rows, width, target, hit, stats, factors_at,
-        softmax, softmax_stride, onehot, onehot_stride, uniform, uniform_stride, entropy, entropy_stride,
-    )  # fmt: skip
     hit = tl.where((hit >= first) & (hit < first + length), hit - first, -1).to(tl.int32)
 
     head, body, edge = peel(out, length, THREADS)
     if body < length:
-        grad = _gradient(logits + edge, 0, edge, only_if(kept, edge < length), hit, True, terms, weight, scale, softcap)
+        grad = _gradient(logits + edge, 0, edge, only_if(live, edge < length), hit, True, terms, weight, scale, softcap)
         store(out + edge, grad, edge < length)
     out = tl.multiple_of(out + head, VECTOR_BYTES)
     if address(logits + head) % VECTOR_BYTES == 0:
         aligned = tl.multiple_of(logits + head, VECTOR_BYTES)
-        _write_body(aligned, out, head, body, kept, hit, terms, weight, scale, softcap, TILE)
+        _write_body(aligned, out, head, body, live, hit, terms, weight, scale, softcap, TILE)
     else:  # The logits are aligned differently from `out`, as `x[:, :-1]` is at an odd width. Only the stores are wide.
-        _write_body(logits + head, out, head, body, kept, hit, terms, weight, scale, softcap, TILE // 2)
+        _write_body(logits + head, out, head, body, live, hit, terms, weight, scale, softcap, TILE // 2)
 
 
-class _Pass:
-    """The launch that writes a gradient. `term_strides` and `factors_at` are as in `_row_terms`."""
-
-    def __init__(self, rows: Rows, out: Tensor, term_strides: tuple[int, ...], factors_at: int) -> None:
-        device, tiling = out.device, tiling_for(rows.logits, out)
-        self.write = Launch(
-            wide_grad_kernel if tiling.is_wide else narrow_grad_kernel, device, tiling.grid, tiling.warps,
-            *term_strides, factors_at, *tiling.layout, *row_strides(out), rows.ignore_index,
-            *shaping_arguments(rows), *tiling.tile,
-        )  # fmt: skip
-        self.nulls = null(torch.bool, device), null(torch.int64, device)
-        self.smooths = factors_at == 5 * tiling.rows  # only a loss with label smoothing saves all five statistics
-
-    def run(self, rows: Rows, stats: Tensor, out: Tensor, *terms: Tensor | None) -> None:
-        no_keep, no_target = self.nulls
-        keep, target = no_keep if rows.keep is None else rows.keep, no_target if rows.target is None else rows.target
-        self.write(rows.logits, keep, target, rows.class_weight, stats, out, *terms)
-
-
-def row_grad(rows: Rows, stats: Tensor, terms: Terms, out: Tensor) -> None:
-    if terms.onehot is None:  # it is not read then, and None would be another kernel to compile
-        terms = terms._replace(onehot=terms.softmax)
-    strides = tuple(0 if term is None else term.ndim for term in terms)  # a 0-d term is a vector of stride 0
-    _Pass(rows, out, strides, 0).run(rows, stats, out, *terms)
-
-
-def _plan_loss(rows: Rows, saved: Tensor, upstream: Tensor, out: Tensor) -> _Pass:
-    return _Pass(rows, out, (int(upstream.numel() > 1),) * 4, saved.numel() - FACTOR_COUNT)
-
-
-def reduced_loss_grad(rows: Rows | Pair, saved: Tensor, upstream: Tensor, out: Tensor) -> None:
-    if isinstance(rows, Pair):
-        return pair_loss_grad(rows, saved, upstream, out)
-    plan = planned(_plan_loss, rows, saved, upstream, out)
-    plan.run(rows, saved, out, upstream, upstream, upstream if plan.smooths else None, None)
+def loss_grad(
+    logits: Tensor, other: Tensor | None, loss: Loss, stats: Tensor, factors: Tensor, upstream: Upstream, out: Tensor,
+    row_scales: Tensor | None = None,
+) -> None:  # fmt: skip
+    if other is not None:
+        return pair_grad(logits, other, loss, stats, factors, upstream, out)
+    device, tiling = out.device, tiling_for(logits, out)
+    (wide_grad_kernel if tiling.is_wide else narrow_grad_kernel).launch(
+        device, tiling.grid, tiling.warps,
+        logits, out, or_null(loss.keep, device, torch.bool), or_null(loss.target, device, torch.int64),
+        or_null(loss.target_weight, device), or_null(loss.row_weight, device), loss.class_weight, stats, factors,
+        or_null(upstream.value, device), or_null(upstream.logsumexp, device), upstream.entropy,
+        sum(part.ndim << k for k, part in enumerate(upstream) if part is not None),
+        *tiling.layout, *row_strides(out), loss.ignore_index, *shaping_arguments(loss.scale, loss.softcap),
+        loss.spread != 0, *((row_scales,) if tiling.is_wide else ()), *tiling.tile,
+    )  # fmt: skip

@@ -7,20 +7,17 @@ too few wide rows to fill the GPU, each is cut into segments, and each segment g
 from __future__ import annotations
 
 import math
-import operator
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..protocol import Pair, Rows
-from .elements import INF, VECTOR_BYTES, address, vector_size
+from .elements import INF, VECTOR_BYTES, address, load, only_if, vector_size
 from .functions import tanh
+from .runtime import null
 from .shapes import SHAPES
-
-T = TypeVar("T")
 
 _NARROW_WIDTHS = (16, 64, 256, 1024)  # each is a kernel to compile, so there are few
 
@@ -29,29 +26,6 @@ _NARROW_WIDTHS = (16, 64, 256, 1024)  # each is a kernel to compile, so there ar
 # on where a tensor happened to be allocated.
 _BODY_ALIGNMENT = tl.constexpr(64)
 _MOST_EDGE_ELEMENTS = tl.constexpr(64)  # before and after the main loop, rounded up to a power of two
-
-
-_row_shapes = operator.attrgetter(
-    "narrow_warps",
-    "narrow_tile",
-    "wide_warps",
-    "wide_loads",
-    "wide_programs",
-    "pair_loads",
-    "finish_warps",
-    "finish_tile",
-)
-
-
-def planned(make: Callable[..., T], rows: Rows | Pair, *args: Any) -> T:
-    """`make(rows, *args)`, or its result from an earlier call with the same memo and the same launch shapes."""
-    memo = rows.memo
-    if memo is None:
-        return make(rows, *args)
-    shapes, known = _row_shapes(SHAPES), memo.get(make)
-    if known is None or known[0] != shapes:
-        known = memo[make] = shapes, make(rows, *args)
-    return known[1]
 
 
 class Tiling(NamedTuple):
@@ -99,6 +73,17 @@ def row_strides(matrix: Tensor) -> tuple[int, int]:
     return strides[0] if shape[0] > 1 else 0, strides[1] if shape[1] > 1 else 0
 
 
+def or_null(t: Tensor | None, device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
+    """An optional vector as the kernels take it: a null pointer needs no variant of its own."""
+    return null(dtype, device) if t is None else t
+
+
+@triton.jit
+def optional(vector: tl.tensor, index: tl.tensor, mask: tl.tensor, default: tl.constexpr) -> tl.tensor:
+    """`vector[index]`, or the default where the mask is false or the vector is null."""
+    return tl.load(vector + index, only_if(address(vector) != 0, mask), default)
+
+
 @triton.jit
 def row_offset(row: tl.tensor, inner: tl.tensor, outer_stride: tl.tensor, inner_stride: tl.tensor) -> tl.tensor:
     return row // inner * outer_stride + row % inner * inner_stride
@@ -108,7 +93,7 @@ def row_offset(row: tl.tensor, inner: tl.tensor, outer_stride: tl.tensor, inner_
 def kept_targets(
     keep: tl.tensor, target: tl.tensor, ignore_index: tl.tensor, row: tl.tensor, rows: tl.tensor
 ) -> tl.tuple:
-    """Whether these rows exist and are kept, by the rule of `Rows`, and the target of each kept row or else -1.
+    """Whether these rows exist and are kept, by the rule of `Loss`, and the target of each kept row or else -1.
 
     `keep` and `target` may be null.
     """
@@ -121,19 +106,6 @@ def kept_targets(
             kept = kept & (hit != ignore_index)
             hit = tl.where(kept, hit, -1)
     return kept, hit
-
-
-@triton.jit
-def is_kept(keep: tl.tensor, target: tl.tensor, ignore_index: tl.tensor, row: tl.tensor, rows: tl.tensor) -> tl.tensor:
-    return kept_targets(keep, target, ignore_index, row, rows)[0]
-
-
-@triton.jit
-def with_upstream(kept: tl.tensor, upstream: tl.tensor, factors_at: tl.tensor) -> tl.tensor:
-    """`kept`, less the rows of a reduced loss whose upstream gradient is 0. Skipping those avoids 0 * NaN."""
-    if factors_at != 0:
-        kept = tl.load(upstream, kept, 0.0) != 0
-    return kept
 
 
 @triton.jit
@@ -204,6 +176,20 @@ def shaped(x: tl.tensor, scale: tl.tensor, softcap: tl.tensor) -> tl.tuple:
     return x, slope
 
 
-def shaping_arguments(rows: Rows) -> tuple[float | None, float | None]:
-    """A kernel's `scale, softcap`."""
-    return None if rows.scale == 1 else rows.scale, rows.softcap
+@triton.jit
+def shaped_at(logits: tl.tensor, width: tl.tensor, column: tl.tensor, scale: tl.tensor, softcap: tl.tensor) -> tl.tuple:
+    """`shaped` of one logit in each row, which is NaN if there is no such column. `logits` points at the rows."""
+    inside = (column >= 0) & (column < width)
+    return shaped(tl.where(inside, load(logits + column, inside), float("nan")), scale, softcap)
+
+
+@triton.jit
+def draft_shift(logits: tl.tensor, width: tl.tensor, hit: tl.tensor, scale: tl.tensor, softcap: tl.tensor) -> tl.tuple:
+    """A draft of a row's gradient is `exp(x - shift) * slope`. The shift has to be known before the row is read, and
+    near its max, so it is the target's logit. In a shard without the target it is the first logit."""
+    return shaped_at(logits, width, tl.where((hit >= 0) & (hit < width), hit, 0), scale, softcap)
+
+
+def shaping_arguments(scale: float, softcap: float | None) -> tuple[float | None, float | None]:
+    """The arguments of `shaped`."""
+    return None if scale == 1 else scale, softcap

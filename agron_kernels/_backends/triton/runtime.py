@@ -67,17 +67,16 @@ class Kernel:
         self._last: tuple[Hashable, DirectCall | None] = None, None
         self._kept: set[Any] = set()  # the compiled kernels that the direct calls point into
 
-    def launch(self, device: torch.device, grid: tuple[int, int], warps: int, *args: Any) -> DirectCall | None:
+    def launch(self, device: torch.device, grid: tuple[int, int], warps: int, *args: Any) -> None:
         """Run `grid[0] * grid[1]` programs of `warps` warps on the current stream of `device`. THREADS is appended.
 
-        Returns the direct call of this variant, if there is one. A program's shape affects only its speed, so AMD's
-        wider warps give right results too.
+        A program's shape affects only its speed, so AMD's wider warps give right results too.
         """
         args += (32 * warps,)
         if INTERPRETED.value:
             with _without_warnings():
                 self.jit[grid](*args)
-            return None
+            return
         driver = _driver.active
         current = driver.get_current_device()
         if device.index not in (None, current):  # Triton launches on the current device
@@ -91,38 +90,20 @@ class Kernel:
             self._last = (None, None) if call is None else (key, call)
         if call is not None and not has_launch_hooks():
             call(grid[0], grid[1], driver.get_current_stream(current), args)
-            return call
+            return
         # Only an explicit `tl.fma` may be fused. Otherwise the compiler could round the 16-byte path of a kernel
         # differently from its element-wise path, and a value would depend on its address.
         # The hashes wrap around on purpose, which TRITON_DEBUG=1 would otherwise turn into a failed assertion.
         compiled = self.jit[grid](*args, num_warps=warps, enable_fp_fusion=False, sanitize_overflow=False)
         if int not in map(type, typed):  # Triton's type for an int depends on its value
             self._kept.add(compiled)
-            call = self._variants[key] = direct_call(compiled)
-        return call
+            self._variants[key] = direct_call(compiled)
 
 
 def _picker(parameters: list[inspect.Parameter], annotation: str) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
     """A function that picks the arguments with this annotation, always as a tuple."""
     at = [i for i, p in enumerate(parameters) if p.annotation == annotation]
     return operator.itemgetter(*at) if len(at) > 1 else operator.itemgetter(slice(at[0], at[0] + 1) if at else slice(0))
-
-
-class Launch:
-    """A launch that is repeated with other leading arguments of the same types, so its variant is looked up once."""
-
-    def __init__(self, kernel: Kernel, device: torch.device, grid: tuple[int, int], warps: int, *rest: Any) -> None:
-        self._kernel, self._device, self._grid, self._warps, self._rest = kernel, device, grid, warps, rest
-        self._direct: Any = None
-
-    def __call__(self, *args: Any) -> None:
-        if self._direct and not has_launch_hooks():
-            driver, index, call, (x, y), rest = self._direct
-            if driver is _driver.active and driver.get_current_device() == index:
-                call(x, y, driver.get_current_stream(index), args + rest)
-                return
-        if call := self._kernel.launch(self._device, self._grid, self._warps, *args, *self._rest):
-            self._direct = _driver.active, self._device.index or 0, call, self._grid, (*self._rest, 32 * self._warps)
 
 
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:

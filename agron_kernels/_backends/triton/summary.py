@@ -103,18 +103,13 @@ def log_sum_of(summary: tl.tuple, COUNT: tl.constexpr) -> tl.tensor:
 def store_stats(
     summary: tl.tuple, picked: tl.tensor, stats: tl.tensor, rows: tl.tensor, row: tl.tensor, kept: tl.tensor,
     COUNT: tl.constexpr, NLL_SUM: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """Store the first COUNT of `Stat` for whole rows, whose target has the logit `picked`.
-
-    Returns LOGSUMEXP, NLL and NLL_SUM, with 0 for a statistic that is not wanted.
-    """
+) -> None:  # fmt: skip
+    """Store the first COUNT of `Stat` for whole rows, whose target has the logit `picked`."""
     top, total, gap, mass, _, tilt, earlier = summary
     log_sum, zero = log_sum_of(summary, COUNT), tl.zeros_like(top)
     nll = (top - picked) + log_sum if COUNT > 3 else zero
     nll_sum = tl.fma(mass, log_sum, gap) if NLL_SUM else zero
     is_top1 = tl.where((picked >= top) & (picked > earlier), 1.0, 0.0)
     every = (top, log_sum, top + log_sum, nll, nll_sum, log_sum + tilt / total, is_top1)
-    values = [tl.where(kept, value, 0.0) for value in every]
     for k in tl.static_range(COUNT):
-        tl.store(stats + k * rows + row, values[k], row < rows)
-    return values[2], values[3], values[4]
+        tl.store(stats + k * rows + row, tl.where(kept, every[k], 0.0), row < rows)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from ...optim._orthogonal import product_dtype
+from ...optim._newton_schulz import product_dtype
 from . import hooks, lists, losses, post_training, rules, step
 from .work import Shape, Work
 
