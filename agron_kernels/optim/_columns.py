@@ -93,9 +93,8 @@ class Columns:
             address = count is not None and memory.is_addressable(count) and count.data_ptr()
             if address and owners.setdefault(address, p) is not p:
                 group, name = groups[self.parameters.group(i)], self.parameters.label(i)
-                _storage.fits(
-                    self._rule, group, p, own := as_live(name, state[p], p), name
-                )  # raises for a broken state
+                own = as_live(name, state[p], p)
+                _storage.fits(self._rule, group, p, own, name)  # raises for a state that has lost a part
                 state[p], shared = _storage.made_for(self._rule, group, p, own), True
         return shared
 

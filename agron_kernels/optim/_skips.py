@@ -58,6 +58,5 @@ class SkipWatch:
         cause = "skip or clip objects, or a gradient elsewhere is not finite"
         if bad:
             cause = f"the gradient of {name_at(bad[-1])} is not finite" + f", among {len(bad)}" * (len(bad) > 1)
-        checks.warn(
-            f"steps keep being skipped ({sum(self._skipped)} of the last {len(self._skipped)} sampled): {cause}"
-        )
+        share = f"{sum(self._skipped)} of the last {len(self._skipped)} sampled"
+        checks.warn(f"steps keep being skipped ({share}): {cause}")
