@@ -30,8 +30,8 @@ _MOST_STEPS = 99  # as in PyTorch
 # some of those negative, and they must stay near 0. These limits admit three steps of the default coefficients.
 _MOST_ROUND_STEPS, _MOST_ROUND_GAIN = 3, 48.0
 _LEAST_LARGE = 128  # Smaller matrices are cheap in float32, and have too few rounding errors to average them out.
-_LEAST_PANEL, _MOST_CPU_PANELS, _MOST_GPU_PANELS = 96, 8, 4
-_CACHED_ELEMENTS = 1 << 18
+_LEAST_PANEL, _MOST_CPU_PANELS, _MOST_GPU_PANELS = 128, 8, 4
+_CACHED_ELEMENTS = 1 << 17
 
 
 class Iteration(NamedTuple):
@@ -148,15 +148,18 @@ def _iterate_in_bfloat16_(matrix: Tensor, steps: Sequence[Triple], eps: float, a
     unit = 2.0 ** math.floor(math.log2(max(-low.item(), high.item(), eps)))  # a division by which is exact
     home = _short_side_first(matrix.div_(unit))
     x = home.contiguous()
-    spare, squares = torch.empty_like(x), _row_squares(x)
+    spare, squares = torch.empty_like(x), _row_dots(x, x)
     scale = 1 / max(math.sqrt(squares.sum().item()), eps / unit)
 
     rounds = [*_rounds(steps[:2], 2), *_rounds(steps[2:], 1)]
     for own in rounds:
         gram = _symmetric_product(x, x.mT, alpha=scale**2)
-        q = _polynomial(_ExactDiagonal.of(gram, squares * scale**2 if own is rounds[0] else _row_squares(x)), own)
-        shift, scale = q.diagonal.min().item(), scale * (adjustment if own is rounds[-1] else 1)
-        torch.addmm(x, q.plus_identity(-shift).values, x, beta=shift * scale, alpha=scale, out=spare)
+        q = _polynomial(_ExactDiagonal.of(gram, squares * scale**2 if own is rounds[0] else _row_dots(x, x)), own)
+        scale *= adjustment if own is rounds[-1] else 1
+        # What the whole diagonal shares goes into `beta`. oneDNN compiles a kernel for each value, so it has 4 bits.
+        mantissa, exponent = math.frexp(q.diagonal.min().nan_to_num(0, 0, 0).item() * scale)
+        beta = math.ldexp(math.floor(16 * mantissa), exponent - 4)
+        torch.addmm(x, q.plus_identity(-beta / scale).values, x, beta=beta, alpha=scale, out=spare)
         x, spare, scale = spare, x, 1.0
     if x is not home:
         home.copy_(x)
@@ -166,9 +169,13 @@ def _short_side_first(x: Tensor) -> Tensor:
     return x.mT if x.shape[-2] > x.shape[-1] else x
 
 
-def _row_squares(x: Tensor) -> Tensor:
-    """Each row's sum of squares in float32. The pieces that are widened for it stay in the cache."""
-    return torch.cat([rows.float().square_().sum(1) for rows in x.chunk(math.ceil(x.numel() / _CACHED_ELEMENTS))])
+def _row_dots(left: Tensor, right: Tensor) -> Tensor:
+    """The diagonal of `left @ right.T` in float32. The pieces that are widened for it stay in the cache."""
+    pieces, sums = math.ceil(left.numel() / _CACHED_ELEMENTS), []
+    for a, b in zip(left.chunk(pieces), right.chunk(pieces), strict=True):
+        wide = a.float()
+        sums.append(wide.mul_(wide if left is right else b.float()).sum(1))
+    return torch.cat(sums)
 
 
 def _polynomial(gram: Any, steps: Sequence[Triple]) -> Any:
@@ -216,9 +223,9 @@ class _ExactDiagonal(NamedTuple):
         return cls(values, diagonal)
 
     def times(self, other: _ExactDiagonal, beta: float, alpha: float = 1.0) -> _ExactDiagonal:
-        terms = self.values.float().mul_(other.values)
-        terms.diagonal().copy_(self.diagonal * other.diagonal)
-        diagonal = beta * self.diagonal + alpha * terms.sum(-1)
+        rounded = self.values.diagonal().float() * other.values.diagonal()
+        off_diagonal = _row_dots(self.values, other.values) - rounded
+        diagonal = beta * self.diagonal + alpha * (self.diagonal * other.diagonal + off_diagonal)
         return self.of(_symmetric_product(self.values, other.values, beta, alpha), diagonal)
 
     def plus_identity(self, factor: float) -> _ExactDiagonal:

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from muon_support import Products, direction_of, error, llama_layer, orthogonalised, plain_multiply_adds
+from muon_support import QUINTIC, Products, direction_of, error, llama_layer, orthogonalised, plain_multiply_adds
 from optimizer_support import holding
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -58,6 +58,15 @@ def test_the_direction_is_nearer_to_float64_than_pytorchs(kind, products):
         assert error(ours, truth) <= error(direction_of(grad, torch.optim.Muon), truth)
 
 
+@pytest.mark.parametrize("shape", [(260, 600), (600, 260), (260, 260)])
+def test_a_batch_in_panels_as_a_gpu_multiplies_it(shape):
+    stack = (torch.randn(2, *shape) * torch.tensor([1e-5, 1e20]).view(2, 1, 1)).bfloat16()
+    truth = orthogonalised(stack)
+    with InFloat32():
+        _newton_schulz._iterate_(stack, torch.float16, QUINTIC, 1e-7, max(1, shape[0] / shape[1]) ** 0.5)
+    assert error(stack, truth) < 0.004
+
+
 @pytest.mark.parametrize("steps", [5, 40])
 def test_degenerate_gradients_keep_their_singular_values_bounded(steps, products):
     single = torch.zeros(128, 320)
@@ -86,7 +95,7 @@ def test_a_gpu_does_under_six_tenths_of_the_plain_multiply_adds(layer):
     assert 0.5 < share < 0.56 and dtypes == {torch.float16}
 
 
-@pytest.mark.parametrize(("dtype", "most"), [(torch.float32, 0.56), (torch.bfloat16, 0.72)])
+@pytest.mark.parametrize(("dtype", "most"), [(torch.float32, 0.56), (torch.bfloat16, 0.73)])
 def test_the_multiply_adds_on_a_cpu(products, most):
     """In bfloat16, rounds that are long enough for 0.6 would be less exact than PyTorch's iteration."""
     assert 0.5 < multiply_adds(llama_layer(512))[0] < most
