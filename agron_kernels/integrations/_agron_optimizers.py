@@ -91,6 +91,13 @@ class AdamW(_AgronLayout, optim.AdamW):
         for settings in (self.defaults, *self.param_groups):  # Agron's class needs the key, which ours may leave out.
             settings.setdefault("amsgrad", amsgrad)
 
+    def _saved_form(self, saved: dict[str, Any]) -> dict[str, Any]:
+        saved = super()._saved_form(saved)
+        for group in saved["param_groups"]:
+            if isinstance(group.get("decoupled_weight_decay"), Mapping):  # a note that only PyTorch's Adam reads
+                del group["decoupled_weight_decay"]
+        return saved
+
 
 class SGD(_AgronLayout, optim.SGD):
     def __init__(

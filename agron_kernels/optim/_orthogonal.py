@@ -18,7 +18,6 @@ from .._core import atomic, distributed, memory, torch_compat
 from .._core.tensor_lists import Part, Plan
 from ._matrices import Layout, Matrices, matrices_of
 from ._newton_schulz import Iteration
-from ._newton_schulz import product_dtype as product_dtype
 from ._owners import share_out
 from ._parameters import Parameters
 from ._rule import Group, Preview

@@ -46,6 +46,6 @@ def test_the_choice_is_saved(always_adapt):
 
 def test_a_state_of_adam_leaves_the_choice_alone():
     optimizer = ak.LAMB(params := holding(torch.randn(3)))
-    for kind in (ak.Adam, torch.optim.AdamW):
+    for kind in (ak.AdamW, torch.optim.AdamW):
         optimizer.load_state_dict(kind(params).state_dict())
         assert optimizer.param_groups[0]["always_adapt"] is False
