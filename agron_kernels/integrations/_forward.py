@@ -15,10 +15,10 @@ import torch
 from torch import Tensor, nn
 
 from .._core import checks
-from ._deferred_logits import DeferredLogits
 from ._head import answering, classes_of, fusable_head, refuse, why_unfusable
 from ._labels import Diverting, TargetCount, marked, show_loss_to_compiler
 from ._model_loss import ModelLoss, forwards_of, language_model, patched_loss
+from ._placeholder import DeferredLogits
 
 _UNPREPARED = "_original_forward"  # where accelerate keeps the `forward` that it has wrapped for mixed precision
 NO_DATA_PARALLEL = (

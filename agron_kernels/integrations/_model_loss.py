@@ -15,8 +15,8 @@ from transformers.loss.loss_utils import ForCausalLMLoss, ForMaskedLMLoss
 from .._core import modules
 from ..losses import cross_entropy
 from . import _bypass
-from ._deferred_logits import DeferredLogits
 from ._labels import unmarked
+from ._placeholder import DeferredLogits
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

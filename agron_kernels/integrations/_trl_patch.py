@@ -117,7 +117,7 @@ def _changes(patch: _Patch) -> list[tuple[Any, str, Any]]:
         # TRL 1.21 has added a last argument, which 1.20 does not pass.
         ours = [argument for argument in _arguments(head.apply)[1:] if argument != "vocab_size"]
         _require(name, getattr(original, "forward", None), ours, _arguments(head.apply)[1:], skip=1)
-        changes.append((module, name, _NotedHead(head(original, *patch.options[: 1 + patch.options.recompute]), patch)))
+        changes.append((module, name, _NotedHead(head(original, *patch.options), patch)))
         # These two modules ask this only to decide whether to leave out the padding before they call the head.
         drops_padding = _require("_use_triton", vars(module).get("_use_triton"), ["device"])
         changes.append((module, "_use_triton", functools.partial(_either, drops_padding)))

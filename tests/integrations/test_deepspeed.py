@@ -58,7 +58,7 @@ def runs(rank):
         resumed = trainer_of(FusedTrainer, fresh(tied), "resumed", stage, fuse_linear=True)
         found[stage, tied, "resumed"] = outcome(resumed, f"{sys.argv[1]}/ours/checkpoint-2")
     found["z"] = outcome(trainer_of(FusedTrainer, fresh(True), "z", 3, z_weight=0.1))
-    patched = patch_loss(fresh(True), z_weight=0.1, fuse_linear=True)
+    patched = patch_loss(fresh(True), z_weight=0.1, fuse_linear=True, recompute=True)  # backward needs the weight
     found["z, patch_loss"] = outcome(trainer_of(Trainer, patched, "z", 3))
     return found | {"fused": resumed.fused}
 

@@ -4,13 +4,14 @@ import math
 
 import pytest
 import torch
-from algorithms.algorithm_support import assert_same_weights, flat, joined
+from algorithms.algorithm_support import VOCAB, assert_same_weights, flat, joined
+from conformance.loss_support import Products
 from faults import frozen
 from test_fused_trainer import Trainer, Watch, logged, make, overflowing_on_step_2, trained, weights  # noqa: F401
 from transformers_support import samples, tiny, transformers
 
 import agron_kernels as ak
-from agron_kernels.integrations.transformers import FusedTrainer
+from agron_kernels.integrations.transformers import FusedTrainer, patch_loss
 
 # ruff: noqa: F811
 ADAMW = {"optim": "adamw_torch", "adam_beta1": 0.5, "adam_beta2": 0.7, "adam_epsilon": 1e-2, "weight_decay": 0.3}
@@ -106,6 +107,25 @@ def test_the_z_term_is_logged(make, fuse_linear):
     z_term = 0.1 * outputs.logits[:, :-1].double().logsumexp(-1)[batch["labels"][:, 1:] != -100].square().mean()
     assert logged(trainer, "z_loss") == pytest.approx([z_term.item()], rel=1e-5)
     assert logged(trainer, "loss") == pytest.approx([(outputs.loss + z_term).item()], rel=1e-5)
+
+
+class HeadProducts(Products):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if any(VOCAB in getattr(t, "shape", ()) for t in args):
+            return super().__torch_dispatch__(op, types, args, kwargs)
+        return op(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("way", ["patch_loss", "FusedTrainer"])
+def test_the_head_multiplies_only_rows_with_a_target_and_recompute_adds_one_product(make, way, recompute):
+    options, args = {"fuse_linear": True, "recompute": recompute}, {"max_steps": 1}
+    ours = make(Trainer, patch_loss(tiny(), **options), args) if way == "patch_loss" else make(args=args, **options)
+    with HeadProducts() as products:
+        ours.train()
+    targets = sum((sample["labels"][1:] != -100).sum() for sample in samples(4))
+    assert products.multiplications == (3 + recompute) * targets * 16 * VOCAB
+    assert_same_weights(ours.model, trained(make(Trainer, args=args)).model, atol=1e-5)
 
 
 def test_fuse_linear_takes_a_head_that_peft_saves(make, monkeypatch):

@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from algorithms.algorithm_support import VOCAB, flat
-from conformance.loss_support import Products, assert_near
-from test_fused_trainer_step import ADAMW, muon_by_hand
+from conformance.loss_support import assert_near
+from test_fused_trainer_step import ADAMW, HeadProducts, muon_by_hand
 from transformers_support import config, tiny, transformers, with_lora
 
 from agron_kernels._core import checks
@@ -121,13 +121,6 @@ def test_it_follows_stock_trl(name, tmp_path, monkeypatch):
     assert_same_outcome(outcome(trainer), stock)
 
 
-class HeadProducts(Products):
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if any(VOCAB in getattr(t, "shape", ()) for t in args):
-            return super().__torch_dispatch__(op, types, args, kwargs)
-        return op(*args, **(kwargs or {}))
-
-
 @pytest.mark.parametrize(("name", "count"), [("sft", 3), ("sft, lora", 2), ("sft, dft", 3)])
 def test_the_number_of_matrix_products_of_sft(name, count, tmp_path):
     fused.patch()
@@ -140,6 +133,18 @@ def test_the_number_of_matrix_products_of_sft(name, count, tmp_path):
 
 class FusedSFT(FusedTrainer, trl.SFTTrainer):
     pass
+
+
+@pytest.mark.parametrize("way", ["trl.patch", "patch_loss", "FusedTrainer"])
+def test_recompute_reaches_the_head(way, tmp_path):
+    fused.patch(recompute=way == "trl.patch")
+    model = patch_loss(tiny(), fuse_linear=True, recompute=True) if way == "patch_loss" else tiny()
+    options = {"cls": FusedSFT, "recompute": True} if way == "FusedTrainer" else {}
+    trainer = trainer_of("SFT", tmp_path, PLAIN, model, **options)
+    batch, trainer.current_gradient_accumulation_steps = trainer.data_collator([trainer.train_dataset[0]]), 1
+    with HeadProducts() as products:
+        trainer.training_step(model, dict(batch))
+    assert products.multiplications == 4 * (batch["labels"][:, 1:] != -100).sum() * 16 * VOCAB
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")

@@ -8,7 +8,6 @@ with its logits gets an error and never a wrong loss.
 from __future__ import annotations
 
 import dataclasses
-import importlib
 import math
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -17,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..losses._linear_functions import linear_cross_entropy
+from ..losses import linear_cross_entropy
 from ._head import classes_of, refuse, run_in_place_of
 from ._labels import TargetCount
 
@@ -48,8 +47,6 @@ class DeferredLogits:
     def cross_entropy(self, target: Tensor, recompute: bool, **options: Any) -> Any:
         scale = self.scale * (self.cap or 1.0)  # the loss's softcap divides by the cap before the tanh
         options.update(logit_scale=1.0 if math.isclose(scale, 1.0, rel_tol=1e-12) else scale, softcap=self.cap)
-        if recompute:
-            options["recompute"] = True
         hidden = self.hidden
         if self.targets is not None and self.targets < target.numel():
             # With their number known, the rows are found without a host sync. If there is none, one is kept.
@@ -61,7 +58,7 @@ class DeferredLogits:
             weight, bias = linear.weight, linear.bias
             if self.offset is not None:
                 bias = (self.offset if bias is None else self.offset + bias).to(weight.dtype)
-            return linear_cross_entropy(hidden, weight, target, linear_bias=bias, **options)
+            return linear_cross_entropy(hidden, weight, target, linear_bias=bias, recompute=recompute, **options)
 
         return run_in_place_of(self.head, loss_of, hidden)
 
@@ -139,10 +136,3 @@ class DeferredLogits:
         refuse("the model does more arithmetic on its logits than a scale, a bias and a softcap")
 
     __setitem__ = __radd__ = __sub__ = __rsub__ = __neg__ = __pow__ = _unsupported
-
-
-def __getattr__(name: str) -> Any:
-    """Released pickles name the wrapper of `forward` in this module."""
-    if name != "DeferringForward":
-        raise AttributeError(name)
-    return importlib.import_module("._forward", __package__).PatchedForward
