@@ -1,7 +1,8 @@
-"""An EMA of a model under FSDP2 whose forward pass raises. These are also the canaries of `end_failed_fsdp_forward`."""
+"""An EMA of a model under FSDP2. The forward passes that raise are the canaries of `end_failed_fsdp_forward`."""
 
 import contextlib
 import copy
+import io
 
 import pytest
 import torch
@@ -96,3 +97,18 @@ def test_a_sharded_parameter_that_is_unfrozen_is_averaged():
     model[3].bias.detach().add_(2)
     ema.update()
     assert_near([ema.shadow["3.bias"]], [plain[3].bias + 1])
+
+
+@on_ranks(2)
+def test_a_file_with_another_ranks_shards_is_refused():
+    _, ema, _, _ = models()
+    torch.save(ema.state_dict(), file := io.BytesIO())
+    files, rank = [None, None], torch.distributed.get_rank()
+    torch.distributed.all_gather_object(files, file.getvalue())
+    own, others = (torch.load(io.BytesIO(files[i]), weights_only=False) for i in (rank, 1 - rank))
+    ema.update()
+    with pytest.raises(ValueError, match="another rank's shard"):
+        ema.load_state_dict(others)
+    assert ema.num_updates == 1
+    ema.load_state_dict(own)
+    assert ema.num_updates == 0

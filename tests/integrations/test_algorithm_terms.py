@@ -37,3 +37,9 @@ def test_the_z_term_of_patch_loss_is_kept(make):
     term = patch_loss(tiny(), z_weight=0.1)(**batch).loss - tiny()(**batch).loss
     found = first_loss(patch_loss(tiny(), z_weight=0.1), make()) - first_loss(tiny(), make())
     assert found == pytest.approx(term.item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("kind", [Mixup, DPO])
+def test_the_z_term_of_patch_loss_is_refused_where_the_model_makes_no_loss(kind):
+    with pytest.raises((ValueError, RuntimeError), match="z_weight"):
+        first_loss(patch_loss(tiny(), z_weight=0.1), kind())
