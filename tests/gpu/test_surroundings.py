@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from devices import HAS_GPU, IS_PRETEND
 from gpu_support import Card, card_only, in_new_process, logits_and_target, parameters
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import agron_kernels as ak
 from agron_kernels._backends import extension
@@ -28,6 +29,11 @@ def check_head(rig, dtype, rows=24, features=64, classes=203, chunk_size=10, aro
     wide = [leaf.detach().double().requires_grad_() for leaf in leaves]
     for own, truth in zip(found, torch.autograd.grad(F.cross_entropy(F.linear(*wide), target), wide), strict=True):
         assert (own - truth).norm() <= 0.03 * truth.norm()
+
+
+def test_a_16_bit_head_under_the_flop_counter(rig):
+    check_head(rig, torch.bfloat16, around=(counter := FlopCounterMode(display=False)))
+    assert counter.get_total_flops() >= 2 * 24 * 64 * 203  # It does not count products in place.
 
 
 def test_a_float16_head_while_products_may_accumulate_in_float16(rig):
