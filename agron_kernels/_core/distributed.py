@@ -292,8 +292,18 @@ def distributed_like(model: Any, value: Any) -> Tensor:
     if not is_dtensor(model):
         return value.full_tensor() if is_dtensor(value) else value
     if is_dtensor(value):
+        _refuse_foreign_shard(value, model.device_mesh)
         return value.redistribute(model.device_mesh, model.placements)
     return _api().distribute_tensor(value.detach(), model.device_mesh, model.placements, src_data_rank=None)
+
+
+def _refuse_foreign_shard(value: Any, mesh: Any) -> None:
+    """The mesh of an unpickled DTensor equals the live one, but keeps the coordinate of the rank that saved it."""
+    places = zip(value.device_mesh.get_coordinate() or (), mesh.get_coordinate() or (), value.placements, strict=False)
+    if value.device_mesh == mesh and any(saved != own and not how.is_replicate() for saved, own, how in places):
+        raise ValueError(
+            "a saved tensor is another rank's shard; save a file on each rank, or a distributed checkpoint"
+        )
 
 
 def as_dtensor(value: Any, model: Any) -> Any:

@@ -63,22 +63,7 @@ def _check_value(name: str, value: Tensor, target: Tensor) -> None:
         raise TypeError(f"{name} must be {_kind(target)}, got {value.dtype}")
     if value.is_meta != target.is_meta:
         raise ValueError(f"{name} cannot be copied from {value.device} to {target.device}: a meta tensor has no values")
-    if _is_another_ranks_shard(value, target):
-        raise ValueError(f"{name} holds another rank's shard; save a file on each rank, or a distributed checkpoint")
     _check_storage(name, value)
-
-
-def _is_another_ranks_shard(value: Any, target: Any) -> bool:
-    """The mesh of an unpickled DTensor equals the live one, but keeps the coordinate of the rank that saved it."""
-    if (
-        not (distributed.is_dtensor(value) and distributed.is_dtensor(target))
-        or value.device_mesh != target.device_mesh
-    ):
-        return False
-    saved, own = (tensor.device_mesh.get_coordinate() or () for tensor in (value, target))
-    return any(
-        a != b and not placement.is_replicate() for a, b, placement in zip(saved, own, value.placements, strict=False)
-    )
 
 
 def _storage(tensor: Tensor) -> Hashable:
@@ -91,7 +76,7 @@ def _storage(tensor: Tensor) -> Hashable:
 
 def _source(value: Tensor, target: Tensor, written: set[Hashable]) -> Tensor:
     """`value` in a form that `copy_` reads without allocating, and that no other copy will overwrite."""
-    source = distributed.distributed_like(target, value.detach())
+    source = distributed.distributed_like(target, value).detach()  # Detaching first would hide whose shard it is.
     if _storage(source) in written:
         in_place = memory.identity(distributed.local(source)) == memory.identity(distributed.local(target))
         source = source if in_place else source.clone()

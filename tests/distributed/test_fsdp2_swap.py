@@ -99,16 +99,26 @@ def test_a_sharded_parameter_that_is_unfrozen_is_averaged():
     assert_near([ema.shadow["3.bias"]], [plain[3].bias + 1])
 
 
+@pytest.mark.parametrize("part", ["ema", "optimizer"])
 @on_ranks(2)
-def test_a_file_with_another_ranks_shards_is_refused():
-    _, ema, _, _ = models()
-    torch.save(ema.state_dict(), file := io.BytesIO())
-    files, rank = [None, None], torch.distributed.get_rank()
+def test_a_file_with_another_ranks_shards_is_refused(part):
+    def step():
+        model(torch.tensor([1])).sum().backward()
+        optimizer.step()
+
+    def count():
+        return ema.num_updates if part == "ema" else optimizer.state[model[3].bias]["step"]
+
+    model, ema, _, _ = models()
+    optimizer = ak.AdamW(model.parameters(), ema=ema)
+    saved, files, rank = ema if part == "ema" else optimizer, [None, None], torch.distributed.get_rank()
+    step()
+    torch.save(saved.state_dict(), file := io.BytesIO())
     torch.distributed.all_gather_object(files, file.getvalue())
     own, others = (torch.load(io.BytesIO(files[i]), weights_only=False) for i in (rank, 1 - rank))
-    ema.update()
+    step()
     with pytest.raises(ValueError, match="another rank's shard"):
-        ema.load_state_dict(others)
-    assert ema.num_updates == 1
-    ema.load_state_dict(own)
-    assert ema.num_updates == 0
+        saved.load_state_dict(others)
+    assert count() == 2
+    saved.load_state_dict(own)
+    assert count() == 1
