@@ -21,6 +21,13 @@ class GradientAccumulation(Builtin):
     The sum is kept in float32, and under DDP it is reduced over the ranks once for each window. The context's
     `accum_step` is the number of micro-batches in the open window.
 
+    The sum takes 4 bytes a parameter, and `.grad` is None until the window is full. A partial window at the end of a
+    run is dropped, where Agron's leaks into the next run. DDP with `static_graph`, communication hooks, `join()` or
+    ignored parameters is refused.
+
+    Targets are the `shift_labels`, or else the `labels`, that are not -100. The first label of each row is left out,
+    unless the model is a masked or encoder-decoder model of Transformers.
+
     Args:
         steps: the number of micro-batches in a window. A value below 1 counts as 1.
         weight_by_tokens: weight each micro-batch by its number of targets, so that a window equals one large batch.

@@ -24,6 +24,10 @@ class EMA(Builtin):
 
     A run that begins at step 0 starts a new average, unless a state was loaded for it.
 
+    Unlike Agron's, it has names without DDP's prefix, and only persistent buffers, which `apply_shadow` swaps too.
+    `restore` undoes any number of such calls, by the rules of `agron_kernels.EMA.swapped`. Training on before `restore`
+    raises.
+
     Args:
         decay: the weight of the old average, in [0, 1].
         warmup_steps: any positive value caps the decay at `(1 + t) / (10 + t)`, with `t = ctx.step + 1`.

@@ -27,6 +27,9 @@ class Curriculum(Builtin):
 
     The ratio is left in the context as `seq_len_ratio`, which is 1.0 whenever nothing is cut.
 
+    It cuts `input_ids`, `labels` and `attention_mask`. Unlike Agron's, it also cuts `shift_labels`, `position_ids`,
+    `token_type_ids` and both axes of a square mask, and it leaves one label a sample alone.
+
     Args:
         start_ratio: the share of each sequence that is kept on the first step.
         end_ratio: the share that is kept at `ctx.max_steps`.

@@ -38,6 +38,10 @@ def fit(
     A step whose gradient is not finite, or that the optimizer's `skip` refuses, is skipped with a warning and is not
     counted. After 100 skipped steps in a row, this raises RuntimeError.
 
+    That check costs a host sync, and the context's `skipped_steps` counts the skips. The losses are this rank's, and
+    unweighted. A run starts at step 0. To resume, load each algorithm's state, and set `ctx.step` in an
+    `on_train_begin` that is listed first.
+
     Args:
         model: is called as `model(**batch)`, and returns its loss under the key "loss" or as `.loss`.
         optimizer: any optimizer that needs no closure.

@@ -25,6 +25,8 @@ class Mixup(Builtin):
     Both terms come from one read of the logits. The model needs `get_input_embeddings()`, and is called with only
     `inputs_embeds` and `attention_mask`. The terms of other algorithms, and that of a router, apply as usual.
 
+    The embedding is called outside the model's forward pass, which raises if FSDP2 shards it together with the root.
+
     Args:
         alpha: the larger, the nearer each share is to a half. With 0 or less, every step is a plain one.
         backend: "triton", "native" or "reference". None chooses for each tensor.

@@ -21,6 +21,9 @@ class GradientNoise(Builtin):
 
     This regularises training. It is not differential privacy: see `add_grad_noise_`.
 
+    One draw from torch's generator keys the stream, so later dropout masks differ from those under Agron's class. A
+    resumed run continues the stream, also from one of Agron's checkpoints.
+
     Args:
         sigma: the standard deviation. With 0 or less, no noise is added.
         backend: "triton", "native" or "reference". None chooses for each tensor.

@@ -73,6 +73,16 @@ class DefaultStep:
 class BaseAlgorithm(DefaultStep):
     """The base class of algorithms. Its hooks do nothing, and are listed in the order in which they are called.
 
+    The engine calls each hook on all algorithms, in list order, except that `LabelSmoothing` sees the loss first:
+
+        1. on_train_begin, and for each epoch on_epoch_begin
+        2. for each micro-batch: on_step_begin, the model, compute_loss, backward
+        3. if every should_step agrees: on_before_optimizer_step, the optimizer, the scheduler, on_step_end
+        4. on_train_end
+
+    One algorithm at most may run the model and backward itself, by overriding `train_step`. It applies the others' loss
+    hooks with `compose_loss`. The context holds the run's algorithms under "algorithms" and "loss_hooks".
+
     Args:
         **config: the algorithm's settings, which are kept as `config`.
 

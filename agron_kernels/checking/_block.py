@@ -73,6 +73,18 @@ def checked() -> Iterator[Report]:
     The block covers all threads. It gives a report, whose `calls` counts the calls that were compared, and which prints
     as a table of each kernel's worst error. `AGRON_CHECK=1` does the same for a whole program.
 
+    An element's error is its distance from float64, less the rounding of its dtype, divided by its size. That size is:
+
+        a loss, statistic, norm or clipped gradient    its own value, or that of its terms where they can cancel
+        a gradient of logits                           the terms of that one class, so unlikely classes count too
+        a weight, an average, a sum of gradients       its update, so a step that is slightly too long is found
+        optimizer state                                its value and its update
+
+    NaN, inf and step counts must match exactly. Inputs, and all that a skipped step could touch, must keep their bits.
+    Noise may differ by 1e-3 of its standard deviation. Compact state may be either neighbour of the exact value, so a
+    bias in its rounding is not found. Nor are differences below 1e-30, or in elements whose arithmetic leaves float32's
+    range. When the error is raised, the kernel has already written its outputs.
+
     Example:
         >>> logits = torch.randn(4, 10, requires_grad=True)
         >>> with ak.checked() as report:

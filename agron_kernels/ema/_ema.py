@@ -31,6 +31,9 @@ class EMA:
 
         average += (1 - decay) * (weight - average)
 
+    A tied weight is kept under its first name. One that is tied later is averaged under each name, and gets the last
+    one's average.
+
     Args:
         model: the model to follow. It may be compiled, or wrapped by DDP or FSDP2. An iterable of parameters
             also does, and their names are then "0", "1" and so on.
@@ -137,6 +140,12 @@ class EMA:
 
         Every tensor that was swapped gets its own values back bit for bit, also after an error or a Ctrl-C, and
         also if the block has changed the model. Until then, they take one more copy of the weights in memory.
+
+        A tensor that the block replaces by a copy of itself, and a reassigned buffer, get the live values too. Any
+        other new tensor, such as a pruning mask, keeps its values. A tensor whose shape changed in place is restored,
+        and the block then raises. A copy or pickle that is made inside the block keeps the averages as its weights. A
+        second Ctrl-C during the restore can leave averages in the model, and one in `ExitStack`'s own code delays the
+        restore until this context manager is freed.
         """
         return SwappedBlock(functools.partial(plan_swap, self, self._model), self._open_swaps)
 

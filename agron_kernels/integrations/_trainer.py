@@ -35,9 +35,17 @@ class FusedTrainer(LossTrainer, AverageTrainer):
     FSDP2, and with the loss and the head alone under DeepSpeed. List it before `Seq2SeqTrainer` or a trainer of TRL's
     to combine them. If its optimizer is one of this package with an `ema`, those averages are saved and resumed too.
 
+    Its `evaluate` uses only the average of `ema_decay`. That starts from a checkpoint's weights if the checkpoint has
+    none. A damaged file, an average that does not fit, and int8 or Muon state without its `fused_optimizer` raise
+    ValueError before the weights load; with `model_init` or FSDP2, the average is checked when training begins.
+
+    Under `fused_optimizer`, callbacks see the gradients before the clip, and may change `max_grad_norm` or the
+    optimizer's `max_norm`. The norm then covers the optimizer's parameters.
+
     Args:
         *args: the positional arguments of `Trainer`.
-        z_weight: the factor of the z-loss, which `eval_loss` leaves out. Options from `patch_loss` apply too.
+        z_weight: the factor of the z-loss, which `eval_loss` leaves out. Options from `patch_loss` apply too,
+            and raise ValueError if they conflict with those given here.
         noise_std: the standard deviation of the noise that is added after the clip, also at `max_grad_norm=0`.
         ema_decay: keep a moving average of the trained parameters, which `evaluate` and `predict` then use, and
             which `save_model` also writes as a model into `ema/`.

@@ -43,6 +43,9 @@ def patch() -> None:
     Call it before you build a trainer, and before you import those names from Agron. The trainer then also accepts
     instances from `agron_kernels.algorithms`. A second call does nothing.
 
+    A saved state gains a "version", which Agron ignores. Saving and loading rescale Muon's momentum, so that run
+    resumes up to rounding.
+
     Example:
         >>> from agron_kernels.integrations import agron
         >>> agron.patch()  # doctest: +SKIP

@@ -63,6 +63,26 @@ class AdamW(FusedOptimizer, rule=_ADAMW):
     are only read, unless a `GradScaler` has left their unscaling to the step. If their norm is not finite, the step is
     skipped and changes nothing. A 16-bit parameter has a residual in the state, which keeps what rounding would lose.
 
+    The optimizers of this package keep these keys in `state[p]`, which is allocated on first use:
+
+        exp_avg, exp_avg_sq,              a moment, under PyTorch's name
+        max_exp_avg_sq, momentum_buffer
+        the same + _codes and _scales     its 8-bit form. A signed code c means scale * c / (254 - abs(c)),
+                                          and an unsigned one scale * (c / 255) ** 2
+        residual                          what to add to the weight
+        residual_int16, residual_int8     a signed share, out of 65,536 or 256, of the way to the weight's next
+                                          value; positive is away from 0. The first is saved as pairs of int8
+
+    A saved `momentum_buffer` of 8-bit state is a placeholder, so that PyTorch's classes raise instead of losing it.
+    Loading refuses a negative or non-finite step count, a NaN moment, an infinite first moment and a negative second
+    one. A learning rate that has rounded to just below 0, down to -1e-12, counts as 0. Up to four EMAs move in the
+    step's own pass, and each further one takes another.
+
+    A guard of your own is saved if it has a `state_dict`. One that is assigned after `load_state_dict` gets its loaded
+    state, unless it has a history already. On a skipped step, `clip` is not called on a CPU; on a GPU it gets NaN, and
+    must keep its state. A factor that is negative or not finite raises on a CPU, and skips the step on a GPU. A zero
+    gradient keeps the factor 1.
+
     Args:
         params: the parameters, or dictionaries of them with their own values of the arguments up to `maximize`, and
             of `state_dtype`.

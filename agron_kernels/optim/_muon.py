@@ -66,6 +66,10 @@ class Muon(FusedOptimizer, rule=_RULE):
     Parameters of fewer than two dimensions take AdamW, and so do groups with `"use_muon": False`, which is where
     embeddings and the output layer belong. `muon_groups` makes such groups.
 
+    The iteration runs on the Gram matrix where one side is at least twice the other. A matrix with a side under 128 is
+    multiplied in float32, and a float64 one in float64. Sharing matrices among ranks takes two collectives for each
+    mesh dimension and 2^26 elements a rank. Experts that a rank holds whole never travel.
+
     Args:
         params, lr, weight_decay: as for `AdamW`.
         momentum: how much of `m` each step keeps.

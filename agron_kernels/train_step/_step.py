@@ -46,6 +46,16 @@ class TrainStep(GuardOwner, NoiseOwner):
         mean = sum(batch_weight * gradient) / sum(batch_weight)        over the window, on all ranks
         g = mean * min(1, max_norm / (norm(mean) + 1e-6)) * factor + noise_std * N(0, 1)
 
+    After a bad micro-batch, persistent buffers are restored from a copy, and other buffers only if it has spoilt one. A
+    buffer of over 2^24 floats or 2^16 integers is copied only once a forward pass has written to it. A step pre-hook
+    does not run on an overflow, except on DTensors without a loss scale. Our optimizers clip after it, and others
+    before. A `batch_weight` of 0 that is a GPU tensor, with `accumulate=1` and no DDP, skips the step if the gradient
+    is NaN. Under DDP, a clip per micro-batch sees only the rank's own gradient, and sparse gradients travel densely.
+
+    A call takes one host sync at most. A window's end takes more with a pre-hook, when a guard stops the step, under a
+    loss scale below 1, to write float16 gradients, and under DDP with noise or a parameter without a dense gradient. So
+    does a buffer that changes shape.
+
     Args:
         model: a module, which may be compiled or wrapped in DDP or FSDP2.
         optimizer: any optimizer that needs no closure. One of this package reads the float32 sums directly.
