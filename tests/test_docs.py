@@ -12,7 +12,7 @@ import pytest
 import agron_kernels as ak
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [page for folder in (".", "docs", "benchmarks") for page in sorted((ROOT / folder).glob("*.md"))]
 
 
 def blocks(page):
@@ -42,7 +42,12 @@ def test_code_runs(page, tmp_path, monkeypatch):
             exec(compile(block, str(page), "exec"), namespace)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in (ROOT / "docs").glob("*.md") if f"](docs/{page.name})" not in readme] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_and_make_targets_exist(page):
     text = page.read_text()
     links = re.findall(r"\]\((?!http)([^)#]+)", re.sub(r"```.*?```", "", text, flags=re.S))
@@ -64,7 +69,7 @@ def test_the_published_figures_are_those_of_the_results():
 
 API = "".join(
     (ROOT / "docs" / f"{name}.md").read_text()
-    for name in ("api", "losses", "optimizers", "gradients", "ema", "train_step", "checking")
+    for name in ("api", "losses", "optimizers", "muon", "gradients", "ema", "train_step", "checking")
 )
 
 
