@@ -47,7 +47,7 @@ class EMA:
             Under "average", an element of a buffer that is not finite leaves its average unchanged.
         trainable_only: keep only the parameters that require a gradient, and no buffer. This suits LoRA.
             A parameter that is unfrozen later is averaged from then on.
-        start_after: so many updates copy the weights, before the averaging and its warm-up begin.
+        start_after: this many updates only copy the weights, before the averaging and its warm-up begin.
         device: where to keep the averages. By default each is on the device of its tensor.
         backend: "triton", "native" or "reference". None chooses for each tensor.
 

@@ -52,7 +52,7 @@ def linear_cross_entropy(
             divides by the number of rows that are not ignored.
         softcap: If given, each logit is first mapped to `softcap * tanh(logit / softcap)`. -inf stays -inf.
         return_z_loss: Return `(loss, z_term)`. The term is detached, and `loss` includes it.
-        chunk_size: At most so many rows of logits, or of their gradient, exist at once. None chooses by memory.
+        chunk_size: At most this many rows of logits, or of their gradient, exist at once. None chooses by memory.
         logit_scale: Multiplies the logits, before any softcap.
         token_weight: Of the targets' shape and any sign. It multiplies each row's loss, and leaves the divisor of a
             mean as it is. It gets no gradient.

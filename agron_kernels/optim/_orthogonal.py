@@ -107,7 +107,7 @@ def _orthogonalise(every: list[Matrices]) -> None:
 
 
 def _batches(stacks: list[Tensor], most: int) -> Iterator[list[Tensor]]:
-    """The same matrices, at most so many at a time."""
+    """The same matrices, in batches of bounded size."""
     batch: list[Tensor] = []
     room = most
     for stack in stacks:

@@ -2,7 +2,7 @@
 
 These are plain data, the same on every GPU, and a user's call never tries others. An autotuner would run in-place
 kernels more than once, and a shape decides the order of a sum, so results would not repeat bit for bit.
-`make gpu-tune` times the alternatives on a card and prints the best, to be copied here.
+`make gpu-tune` times the alternatives on a GPU and prints the best, to be copied here.
 """
 
 from __future__ import annotations
