@@ -11,7 +11,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import agron_kernels as ak
 from agron_kernels._backends.loss_protocol import Kind, Loss, Upstream
 from agron_kernels.losses._layer import Layer
-from agron_kernels.losses._plan import CHUNKS, KEEP, Plan
+from agron_kernels.losses._plan import CHUNKS, HOLD, Plan
 from agron_kernels.losses._records import flattened
 
 
@@ -138,14 +138,14 @@ def op_arguments(name):
     layer = Layer(torch.randn(6, 4), torch.randn(9, 4), torch.randn(9), torch.bfloat16)
     loss = flattened([Loss], [Loss(Kind.CROSS_ENTROPY, "mean", z_weight=one, with_z_term=True, target=target)])
     pair = flattened([Loss], [Loss(Kind.FORWARD_KL, temperature=0.5, keep=target > 1)])
-    several = flattened([Loss], [Loss(Kind.TOKENS, with_entropy=True, targets=torch.randint(9, (6, 2)))])
+    several = flattened([Loss], [Loss(Kind.TOKENS, with_entropy=True, target_sets=torch.randint(9, (6, 2)))])
     head, upstream = (*layer, *[None] * 4, *loss), Upstream(one)
     return {
         "logits_forward": (logits, None, *several),
         "logits_backward": (logits, torch.randn(2, 3, 9), stats, factors, *pair, *upstream, False),
-        "head_forward keep": (*head, *Plan(KEEP, None, False, True, True, True)),
+        "head_forward keep": (*head, *Plan(HOLD, None, False, True, True, True)),
         "head_forward chunks": (*head, *Plan(CHUNKS, 4, False, True, False, True)),
-        "head_backward": (*head, *Plan(KEEP, 4, True, True, True, True), stats, factors, None, None, *upstream, False),
+        "head_backward": (*head, *Plan(HOLD, 4, True, True, True, True), stats, factors, None, None, *upstream, False),
         "grad_norm": (grads, 2.0, None),
         "clip_": (grads, [0, 2], 2.0, one, one, one, torch.tensor(7), False, None),
         "ema_update_": ([torch.randn(3), torch.randn(2, 2)], grads, one, None),

@@ -88,7 +88,7 @@ class Loss(NamedTuple):
     class_weight: Tensor | None = None  # [V]
     mass: Tensor | None = None  # 0-d: the sum of all class weights
     # Back ends do not read these. losses/_passes.py applies them.
-    targets: Tensor | None = None  # [R, k], int64: several targets for each row
+    target_sets: Tensor | None = None  # [R, k], int64: several targets for each row
     with_squares: bool = False  # a further statistic: log(sum(p ** 2))
     group: Any = None  # a process group, whose ranks each hold a run of the classes
     backend: str | None = None
@@ -149,7 +149,7 @@ class Upstream(NamedTuple):
 
 
 def new_stats(logits: Tensor, loss: Loss) -> Tensor:
-    dtype = torch.promote_types(logits.dtype, torch.float32)
+    dtype = torch.float64 if logits.dtype is torch.float64 else torch.float32
     return logits.new_empty((loss.stat_count, math.prod(logits.shape[:-1])), dtype=dtype)
 
 

@@ -189,7 +189,7 @@ class Backend(Protocol):
         A NaN makes its row's log-sum NaN; otherwise +inf makes it inf, and all -inf, -inf.
         `lazily` promises that `loss_finish` gets the result, and that only `mixture_sums` looks at it before.
         `draft` is bfloat16, and will be the `out` of a `loss_grad` with `row_scales`. A back end may start on the
-        gradient there. Its rows, and those of the float32 logits, start at multiples of 16 bytes.
+        gradient there. Its rows, and those of the float32 logits, start at multiples of 8 elements.
         """
 
     def mixture_sums(self, logits: Tensor, other: Tensor, loss: Loss, stats: Tensor) -> None:

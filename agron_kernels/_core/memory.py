@@ -58,11 +58,11 @@ def check_storage(name: str, t: Tensor) -> None:
     """Refuse a tensor whose storage was freed or shrunk, as offloading and sharding libraries do."""
     if is_addressable(t) and t.numel():
         try:
-            has_memory = t.data_ptr() not in (0, t.storage_offset() * t.element_size())
-            held = t.untyped_storage().nbytes() if has_memory else 0
+            start = t.storage_offset() * t.itemsize
+            held = 0 if t.data_ptr() in (0, start) else t.untyped_storage().nbytes()
         except (RuntimeError, NotImplementedError) as error:
             raise TypeError(f"{name} has no storage; torch.func transforms are not supported") from error
-        if held < (int(t.storage_offset()) + span(t)) * t.element_size():
+        if held < start + span(t) * t.itemsize:
             raise ValueError(f"the storage of {name} was freed or is too small for its shape")
 
 

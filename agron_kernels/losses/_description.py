@@ -101,7 +101,7 @@ def tokens(
     targets = torch.where(counts, target, _targets.IGNORED).view(leading.numel(), target_shape[-1])
     if not target_shape[-1]:  # One that is ignored does what none would, and spares every reduction the empty case.
         targets = torch.nn.functional.pad(targets, (0, 1), value=_targets.IGNORED)
-    return loss._replace(keep=_targets.counted(targets).any(1), targets=targets)
+    return loss._replace(keep=_targets.counted(targets).any(1), target_sets=targets)
 
 
 def distillation(

@@ -4,23 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .._backends.loss_protocol import Kind, Loss
 from .._backends.protocol import Scalar, real_dtype
-from .._core import checks, torch_compat
+from .._core import checks
 from . import _arguments, _description, _logits, _vocabulary
 from ._arguments import Options
-from ._layout import readable
-
-
-def _may_overwrite() -> bool:
-    """Overwriting the logits is safe only if another op that saved them would notice.
-
-    Saved-tensor hooks, such as those of activation checkpointing, switch off the version check by which it would.
-    """
-    return not torch.compiler.is_compiling() and not torch_compat.may_have_saved_tensor_hooks()
+from ._layout import may_overwrite_saved, readable
 
 
 def _shaped(loss: Tensor, logits: Tensor) -> Tensor:
@@ -141,7 +132,7 @@ def cross_entropy(
         _arguments.check_class_weight(weight, width, local.device)
         _arguments.refuse_if_dim_1_fits(logits, dim)
         loss = _description.cross_entropy(local, width, target, weight, options, with_z_term, group, backend)
-    found = _logits.run(local, soft, loss, overwrite=bool(inplace_backward) and _may_overwrite())
+    found = _logits.run(local, soft, loss, overwrite=bool(inplace_backward) and may_overwrite_saved())
     return (_shaped(found.value, local), _shaped(found.z_term, local)) if with_z_term else _shaped(found.value, local)
 
 

@@ -11,13 +11,15 @@ from torch import Tensor
 
 from .._backends.loss_protocol import Finished, Kind, Loss, Upstream
 from .._backends.protocol import real_dtype
+from .._backends.reference.rows import kept_rows
 from .._core import torch_compat
 from . import _arguments, _passes, _records, _schedules
 from ._layer import Layer
+from ._layout import may_overwrite_saved
 from ._logits import Outputs
-from ._plan import CHUNKS, KEEP, RECOMPUTE, Plan, plan_for
+from ._plan import CHUNKS, HOLD, RECOMPUTE, Plan, plan_for
 from ._products import Products, scaled
-from ._schedules import Gradients, Kept
+from ._schedules import Gradients, Held
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -47,19 +49,28 @@ def _empty_gradients(layer: Layer, plan: Plan, weight_dtype: torch.dtype) -> Gra
 
 def _empty_results(
     layer: Layer, teacher: Layer | None, loss: Loss, plan: Plan
-) -> tuple[Finished, Gradients | None, Kept | None]:
-    like, rows, kept = layer.hidden.new_empty(0, dtype=layer.dtype), layer.hidden.shape[0], None
+) -> tuple[Finished, Gradients | None, Held | None]:
+    like, rows, held = layer.hidden.new_empty(0, dtype=layer.dtype), layer.hidden.shape[0], None
     results = _passes.empty_results(like, rows, loss)
-    if plan.schedule == KEEP:
+    if plan.schedule == HOLD:
         width = Products(_schedules.is_for_gpu(like, loss)).padded(layer.weight.shape[0])
-        kept = Kept(like.new_empty((rows, width)), results.stats.new_empty(rows))
-    return results, _empty_gradients(layer, plan, results.stats.dtype) if plan.schedule == CHUNKS else None, kept
+        held = Held(like.new_empty((rows, width)), results.stats.new_empty(rows))
+    return results, _empty_gradients(layer, plan, results.stats.dtype) if plan.schedule == CHUNKS else None, held
 
 
 _forward = _records.operator("head_forward", _empty_results)(_without_autocast(_schedules.forward))
 _backward = _records.operator(
     "head_backward", lambda layer, teacher, loss, plan, *_: (_empty_gradients(layer, plan, layer.weight.dtype),)
 )(_without_autocast(_schedules.backward))
+
+
+def _copy(t: Tensor | None) -> Tensor | None:
+    return None if t is None else t.clone()
+
+
+def _savable(t: Tensor) -> Tensor:
+    """Autograd refuses to save what `inference_mode` has made, as the hidden states of a frozen body may be."""
+    return t.clone() if not torch.compiler.is_compiling() and t.is_inference() else t
 
 
 class _OnHead(torch.autograd.Function):
@@ -69,15 +80,19 @@ class _OnHead(torch.autograd.Function):
         loss: Loss, plan: Plan,
     ) -> Any:  # fmt: skip
         layer = Layer(hidden, weight, bias, dtype)
-        results, early, kept = _forward(layer, teacher, loss, plan)
+        results, early, held = _forward(layer, teacher, loss, plan)
         summary = _Summary(results.stats, results.factors)
+        if type(loss.z_weight) is Tensor:  # The factors hold it, so a schedule may change it before backward.
+            loss = loss._replace(z_weight=None)
+        rows = Loss(loss.kind, keep=_copy(kept_rows(loss)), group=loss.group, backend=loss.backend)
         # Early gradients serve only the value, so the other statistics of tokens need the logits again.
         if plan.schedule == RECOMPUTE or loss.kind == Kind.TOKENS:
-            _records.save(ctx, layer, teacher, loss, summary, early, kept)
-        elif plan.schedule == KEEP:
-            _records.save(ctx, layer, None, loss, summary, None, kept)
+            _records.save(ctx, layer, teacher, loss, summary, early, held)
+        elif plan.schedule == HOLD:
+            _records.save(ctx, Layer(_savable(hidden), _savable(weight), None, dtype), None, rows, summary, None, held)
         else:
-            _records.save(ctx, None, None, None, None, early, None)
+            _records.save(ctx, None, None, rows if loss.reduction == "none" else None, None, early, None)
+        ctx.owns_saved = may_overwrite_saved()
         ctx.plan, ctx.weight_dtype = plan, weight.dtype
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*[t for t in (results.z_term, results.stats) if t is not None])
@@ -87,18 +102,20 @@ class _OnHead(torch.autograd.Function):
     def backward(ctx: Any, value: Any, logsumexp: Any, entropy: Any, *_: Any) -> Any:
         if torch.is_grad_enabled():
             raise RuntimeError("the linear forms have no second derivative; use the logits for create_graph=True")
-        layer, teacher, loss, summary, early, kept = _records.saved(ctx)
-        may_overwrite = not torch.compiler.is_compiling() and not torch_compat.may_run_backward_again()
+        layer, teacher, loss, summary, early, held = _records.saved(ctx)
+        may_overwrite = ctx.owns_saved and not torch_compat.may_run_backward_again()
         if logsumexp is not None or entropy is not None:
-            early = kept = None
+            early = held = None
         elif value is None:
             return (None,) * 7
         if early is None:
             upstream = Upstream(value, logsumexp, entropy)
             (found,) = _backward(
-                layer, teacher, loss, ctx.plan, summary.stats, summary.factors, kept, upstream, may_overwrite
+                layer, teacher, loss, ctx.plan, summary.stats, summary.factors, held, upstream, may_overwrite
             )
             return *found, None, None, None, None
+        if value.ndim and (keep := kept_rows(loss)) is not None:  # The upstream gradient of another row may be NaN.
+            value = torch.where(keep, value, 0)
         dtypes = [None if t is None else ctx.weight_dtype if t is early.weight else t.dtype for t in early]
         pairs = zip(early, dtypes, strict=True)
         return *[dtype and scaled(t, value, dtype, may_overwrite) for t, dtype in pairs], None, None, None, None

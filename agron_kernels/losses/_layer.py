@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._core import distributed
+from .._core import checks, distributed
 from . import _arguments, _vocabulary
 from ._layout import readable
 
@@ -34,6 +34,7 @@ class Head(NamedTuple):
 
 
 def checked(hidden: Any, weight: Any, bias: Any, group: Any, names: tuple[str, ...] = _OWN_NAMES) -> Head:
+    checks.not_jit_traced()
     for name, t in zip(names, (hidden, weight, bias), strict=True):
         if t is not None or name != names[2]:
             _arguments.check_logits(name, t)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._backends import extension
-from .._core import memory
+from .._core import memory, torch_compat
 
 
 def readable(name: str, t: Tensor) -> Tensor:
@@ -61,6 +61,15 @@ def as_matrix(t: Any) -> Any:
         return t.contiguous()
     (outer, outer_stride), (inner, inner_stride) = [(1, 0), (1, 0), *axes][-2:]
     return t.as_strided((outer, inner, width), (outer_stride, inner_stride, 1))
+
+
+def may_overwrite_saved() -> bool:
+    """In forward: whether backward may write over what is saved now.
+
+    Saved-tensor hooks, such as those of checkpointing and offloading, may hand out memory that others use too, and they
+    switch off the version check by which another op would notice.
+    """
+    return not torch.compiler.is_compiling() and not torch_compat.may_have_saved_tensor_hooks()
 
 
 def gradient_memory(logits: Tensor, matrix: Tensor, overwrite: bool) -> tuple[Tensor, Tensor]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._backends.loss_protocol import Finished, Loss, PairStat, Upstream
+from .._backends.protocol import real_dtype
 from .._backends.reference import losses as formulas
 from .._backends.reference import pairs, rows
 from . import _passes, _records
@@ -42,7 +43,7 @@ def _backward(saved: Saved, loss: Loss, upstream: Upstream, overwrite: bool) -> 
         return logits.new_empty(logits.shape)
     if torch.is_grad_enabled() or _passes.needs_plain_ops(upstream, stats):
         return _passes.grad_by_plain_ops(logits, other, loss, stats, factors, upstream).to(logits.dtype)
-    dtype, matrix = torch.promote_types(logits.dtype, torch.float32), as_matrix(logits)
+    dtype, matrix = real_dtype(logits.dtype), as_matrix(logits)
     overwrite = overwrite and (other is None or other.untyped_storage() is not logits.untyped_storage())
     stats, factors, upstream = contiguous(stats, dtype), contiguous(factors, dtype), _passes.dense(upstream, dtype)
     grad, out = gradient_memory(logits, matrix, overwrite)
@@ -67,6 +68,8 @@ class _OnLogits(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, other: Tensor | None, loss: Loss, overwrite: bool) -> Any:
         (results,) = _forward(logits, other, loss)
+        if type(loss.z_weight) is Tensor:  # The factors hold it, so a schedule may change it before backward.
+            loss = loss._replace(z_weight=None)
         _records.save(ctx, Saved(logits, other, results.stats, results.factors), loss)
         ctx.overwrite = overwrite
         ctx.set_materialize_grads(False)

@@ -23,15 +23,16 @@ from ._layout import contiguous, is_opaque
 
 # The tensors of a `Loss`, under the names that the user knows them by.
 _ARGUMENTS = {
-    "keep": "mask", "target": "target", "targets": "target", "target_weight": "weight", "class_weight": "weight",
+    "keep": "mask", "target": "target", "target_sets": "target", "target_weight": "weight", "class_weight": "weight",
     "row_weight": "token_weight",
 }  # fmt: skip
 
 
 def validate(logits: Tensor, other: Tensor | None, loss: Loss, name: str = "logits") -> tuple[Backend, Loss]:
-    """The back end that takes these tensors, and the loss as it wants it.
+    """Check the memory of these tensors. Returns the back end that takes them, and the loss as that wants it.
 
-    Backward calls this again: saved-tensor hooks may have changed a layout, and a storage may have been freed.
+    The public function has checked the rest. Backward calls this again: saved-tensor hooks may have changed a layout,
+    and a storage may have been freed.
     """
     requested, dtype = dispatch.requested(loss.backend), real_dtype(logits.dtype)
     memory.check_storage(name, logits)
@@ -55,13 +56,13 @@ def check_range(loss: Loss, width: int) -> None:
     """Targets that are spread over shards have been checked while they were located."""
     if loss.group is None and loss.target is not None:
         _vocabulary.check_targets(loss.target, loss.ignore_index, width)
-    if loss.group is None and loss.targets is not None:
-        _vocabulary.check_targets(loss.targets, _targets.IGNORED, width)
+    if loss.group is None and loss.target_sets is not None:
+        _vocabulary.check_targets(loss.target_sets, _targets.IGNORED, width)
 
 
 def stat_count(loss: Loss) -> int:
-    """The back end's statistics, then one from a second read if it is wanted, then the logit of each of `targets`."""
-    return loss.stat_count + _reads_again(loss) + (0 if loss.targets is None else loss.targets.shape[1])
+    """The back end's statistics, then any from a second read, then the logit of each of several targets."""
+    return loss.stat_count + _reads_again(loss) + (0 if loss.target_sets is None else loss.target_sets.shape[1])
 
 
 def _reads_again(loss: Loss) -> bool:
@@ -72,13 +73,10 @@ def stats(
     kernels: Backend, logits: Tensor, other: Any, loss: Loss, lazily: bool = False, draft: Tensor | None = None
 ) -> Stats:
     """The statistics of whole rows. `lazily` and `draft` are as in `Backend.loss_stats`."""
-    if loss.targets is not None:
-        picked = _targets.picked_logits(logits, loss)
-        return Stats(torch.cat([stats(kernels, logits, None, _targets.likeliest(loss, picked)).values, picked]))
-    if logits.numel():
-        found = kernels.loss_stats(logits, other, loss, lazily and loss.group is None and not _reads_again(loss), draft)
-    else:
-        found = Stats(_of_no_logits(logits, loss))
+    if loss.target_sets is not None:
+        return _of_several_targets(kernels, logits, loss)
+    lazily = lazily and loss.group is None and not _reads_again(loss)
+    found = kernels.loss_stats(logits, other, loss, lazily, draft) if logits.numel() else _of_no_logits(logits, loss)
     if loss.group is not None:
         found = Stats(_merging.merged(found.values, loss, logits.shape[-1]))
     if loss.kind == Kind.MIXTURE:
@@ -91,12 +89,17 @@ def stats(
     return found
 
 
-def _of_no_logits(logits: Tensor, loss: Loss) -> Tensor:
+def _of_several_targets(kernels: Backend, logits: Tensor, loss: Loss) -> Stats:
+    picked = _targets.picked_logits(logits, loss)
+    return Stats(torch.cat([stats(kernels, logits, None, _targets.likeliest(loss, picked)).values, picked]))
+
+
+def _of_no_logits(logits: Tensor, loss: Loss) -> Stats:
     """There are no rows, or this is a shard without classes, whose sums of exponentials are 0."""
     values = loss_protocol.new_stats(logits, loss).zero_()
     for top in (Stat.MAX, PairStat.OTHER_MAX) if loss.is_pair else (Stat.MAX,):
         values[top], values[top + 1] = torch.finfo(values.dtype).min, -math.inf
-    return values
+    return Stats(values)
 
 
 def _further_statistic(kernels: Backend, logits: Tensor, loss: Loss, known: Tensor) -> Tensor:
@@ -112,7 +115,7 @@ def _further_statistic(kernels: Backend, logits: Tensor, loss: Loss, known: Tens
 
 
 def finish(kernels: Backend, stats: Stats, loss: Loss) -> Finished:
-    if loss.targets is not None:
+    if loss.target_sets is not None:
         results = finish(kernels, stats, best := _targets.likeliest(loss, stats.values))
         return _targets.for_each_target(results, loss, best)
     return (kernels if stats.values.shape[1] else reference).loss_finish(stats, loss)
@@ -122,13 +125,15 @@ def empty_results(like: Tensor, rows: int, loss: Loss) -> Finished:
     """What `finish` returns, for a compiler to trace with."""
     values = like.new_empty((stat_count(loss), rows), dtype=real_dtype(like.dtype))
     results = loss_protocol.new_results(values, loss)
-    if loss.targets is None:
+    if loss.target_sets is None:
         return results
-    return results._replace(value=values.new_empty(loss.targets.shape), is_top1=torch.empty_like(loss.targets).bool())
+    return results._replace(
+        value=values.new_empty(loss.target_sets.shape), is_top1=torch.empty_like(loss.target_sets).bool()
+    )
 
 
 def needs_plain_ops(upstream: Upstream, stats: Tensor) -> bool:
-    return any(is_opaque(part, stats) for part in upstream)
+    return any(is_opaque(part, stats) for part in upstream if part is not None)
 
 
 def dense(upstream: Upstream, dtype: torch.dtype) -> Upstream:
@@ -146,7 +151,7 @@ def grad(
     out: Tensor, row_scales: Tensor | None = None,
 ) -> None:  # fmt: skip
     """`Backend.loss_grad`, whose arguments these are."""
-    if loss.targets is not None and logits.numel():
+    if loss.target_sets is not None and logits.numel():
         grad(
             kernels, logits, None, _targets.likeliest(loss, stats), stats, factors, _targets.summed(loss, upstream), out
         )
@@ -166,10 +171,10 @@ def grad_by_plain_ops(
         known = _recorded_stats(logits, other, loss._replace(keep=live))
     loss = loss._replace(keep=live)
     one, of_one = (loss, upstream)
-    if loss.targets is not None:
+    if loss.target_sets is not None:
         one, of_one = _targets.likeliest(loss, known), _targets.summed(loss, upstream)
     gradient = formulas.gradient(logits, other, one, known, formulas.terms_of(one, known, factors, of_one))
-    if loss.targets is not None:
+    if loss.target_sets is not None:
         _targets.write_entries_(gradient.view(-1, gradient.shape[-1]), loss, known, upstream)
     return gradient
 

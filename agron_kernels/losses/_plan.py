@@ -2,7 +2,7 @@
 
 | schedule  | forward                                           | backward                                | products |
 |-----------|---------------------------------------------------|-----------------------------------------|----------|
-| KEEP      | the gradient of all logits                        | scales its rows, and writes dW once     | 3        |
+| HOLD      | the gradient of all logits                        | scales its rows, and writes dW once     | 3        |
 | CHUNKS    | all gradients, by chunks of rows into float32 dW  | scales them                             | 3        |
 | RECOMPUTE | the statistics                                    | makes the logits again, a tile at a time | 4        |
 
@@ -20,7 +20,7 @@ from .._backends.loss_protocol import Kind, Loss
 from .._backends.protocol import real_dtype
 from ._layer import Layer
 
-KEEP, CHUNKS, RECOMPUTE = "keep", "chunks", "recompute"
+HOLD, CHUNKS, RECOMPUTE = "hold", "chunks", "recompute"
 
 _TILE_BYTES = 128 << 20  # what a tile may always hold
 _CHUNK_BYTES = 512 << 20
@@ -69,8 +69,8 @@ class Sizes:
         self._chunk_rows = self._rows if self._rows <= most else _parts(self._rows, _parts(self._rows, most))
         self._chunk_bytes = self._chunk_rows * row_bytes
 
-    def can_keep(self) -> bool:
-        """Whether KEEP holds no more than CHUNKS, whose float32 dW stands beside a chunk or beside its rounded copy."""
+    def can_hold(self) -> bool:
+        """Whether HOLD holds no more than CHUNKS, whose float32 dW stands beside a chunk or beside its rounded copy."""
         if self._plan.chunk_size is not None:
             return self._rows <= self._plan.chunk_size
         if self._rows <= self._chunk_rows or not (self._is_narrow and self._plan.needs_weight):
@@ -87,7 +87,7 @@ class Sizes:
         budget = self._chunk_bytes + _TILE_BYTES * self._is_narrow
         if plan.schedule == RECOMPUTE:
             return (self._rows_in(free if plan.recompute else max(free, budget), self._in_tile, count),) * 2
-        if plan.schedule == KEEP:
+        if plan.schedule == HOLD:
             return max(count, 1), self._rows_in(free, self._in_tile, count) if self._has_tile else max(count, 1)
         if not self._is_narrow:
             return (self._rows_in(budget + _TILE_BYTES // 2, self._in_tile, count, 4),) * 2
@@ -122,9 +122,9 @@ def plan_for(layer: Layer, teacher: Layer | None, loss: Loss, chunk_size: int | 
         return plan
     # Finished gradients can be scaled afterwards if the loss is a sum, and that of `hidden` also row by row.
     is_frozen = not (plan.needs_weight or plan.needs_bias)
-    if is_frozen and loss.targets is None:
+    if is_frozen and loss.target_sets is None:
         return plan._replace(schedule=CHUNKS)
     must_chunk = chunk_size is not None and torch.compiler.is_compiling()  # One graph serves any number of rows.
-    if not must_chunk and Sizes(layer, teacher, loss, plan).can_keep():
-        return plan._replace(schedule=KEEP)
+    if not must_chunk and Sizes(layer, teacher, loss, plan).can_hold():
+        return plan._replace(schedule=HOLD)
     return plan if loss.reduction == "none" else plan._replace(schedule=CHUNKS)

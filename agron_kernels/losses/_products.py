@@ -1,4 +1,4 @@
-"""The three matrix products of an output layer. All sum in float32 or better, and round once."""
+"""The three matrix products of an output layer. Their results are float32 wherever a later product adds to them."""
 
 from __future__ import annotations
 
@@ -45,10 +45,13 @@ class Products:
         return [slice(body, width), slice(0, body)] if 0 < body < width else [slice(0, width)]
 
     def write_logits_(self, out: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """A weight of another dtype than `hidden` is cast a few classes at a time."""
         if bias is not None:
             out.copy_(bias)
         for block in self._blocks(len(weight)):
-            _multiply_(out[:, block], hidden, weight[block].T, adds=bias is not None)
+            is_cast = weight.dtype is hidden.dtype
+            for part in [block] if is_cast else runs(block.stop, _WIDENED, block.start):
+                _multiply_(out[:, part], hidden, weight[part].to(hidden.dtype).T, adds=bias is not None)
         return out
 
     def add_hidden_gradient_(self, out: Tensor, grad: Tensor, weight: Tensor, adds: bool) -> Tensor:
@@ -128,12 +131,13 @@ def _summing_in_float32(a: Tensor) -> Iterator[None]:
 
 def scaled(t: Tensor, scales: Tensor, dtype: torch.dtype, in_place: bool = False) -> Tensor:
     """`t * scales` in `dtype`, and 0 for a scale of 0 whatever `t` holds. `scales` is 0-d, or has one for each row."""
-    scales = scales[:, None] if scales.ndim else scales
+    # A 0-d factor would not promote a 16-bit tensor, and a GPU would then round the factor first.
+    is_shared, scales = not scales.ndim, scales.reshape(-1, *[1] * (t.ndim - 1))
     if torch.compiler.is_compiling() or is_opaque(scales, t):
         return torch.where(scales == 0, 0, t * scales).to(dtype)
     out = t.detach() if in_place and t.dtype is dtype else torch.empty_like(t, dtype=dtype)
     readable("the upstream gradient", scales)
     # One op scales and rounds. A CPU holds a float32 copy while it does, so it takes a few rows at a time.
     for rows in runs(len(t), _WIDENED if t.is_cpu else max(1, len(t))):
-        torch.mul(t[rows], scales[rows] if scales.ndim else scales, out=out[rows])
+        torch.mul(t[rows], scales if is_shared else scales[rows], out=out[rows])
     return out if is_on_host(scales) and scales.all() else out.masked_fill_(scales == 0, 0)

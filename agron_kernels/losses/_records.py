@@ -23,13 +23,25 @@ _SCHEMA_TYPES = {
 
 def save(ctx: Any, *records: Any) -> None:
     """Keep named tuples for backward. Their tensors are saved as autograd wants, for its hooks and version checks."""
-    ctx.save_for_backward(*[field for record in records for field in record or () if isinstance(field, Tensor)])
-    ctx.records = [r and type(r)(*[... if isinstance(field, Tensor) else field for field in r]) for r in records]
+    tensors, ctx.records = [], []
+    for record in records:
+        fields = list(record or ())
+        places = [i for i, field in enumerate(fields) if field is not None and isinstance(field, Tensor)]
+        for i in places:
+            tensors.append(fields[i])
+            fields[i] = None
+        ctx.records.append((record and type(record), fields, places))
+    ctx.save_for_backward(*tensors)
 
 
 def saved(ctx: Any) -> list[Any]:
-    tensors = iter(ctx.saved_tensors)
-    return [r and type(r)(*[next(tensors) if field is ... else field for field in r]) for r in ctx.records]
+    tensors, records = iter(ctx.saved_tensors), []
+    for kind, kept, places in ctx.records:
+        fields = list(kept)
+        for i in places:
+            fields[i] = next(tensors)
+        records.append(kind and kind(*fields))
+    return records
 
 
 def operator(name: str, fake: Callable[..., Any]) -> Callable[[Function], Function]:

@@ -17,8 +17,8 @@ from .._backends.reference.losses import kept_rows, live_rows, times
 from .._core import dispatch
 from . import _passes, _targets, _vocabulary
 from ._layer import Layer
-from ._layout import is_on_host
-from ._plan import CHUNKS, KEEP, Plan, Sizes
+from ._layout import is_on_host, readable
+from ._plan import CHUNKS, HOLD, Plan, Sizes
 from ._products import Products, runs, scaled
 
 
@@ -30,7 +30,7 @@ class Gradients(NamedTuple):
     bias: Tensor | None = None
 
 
-class Kept(NamedTuple):
+class Held(NamedTuple):
     """The gradient of the logits for an upstream gradient of 1 is `scales[:, None] * matrix`."""
 
     matrix: Tensor
@@ -47,13 +47,13 @@ def _of_rows(t: Tensor | None, rows: slice | Tensor | None) -> Any:
 
 
 def _for_rows(loss: Loss, rows: slice | Tensor | None) -> Loss:
-    names = "keep", "target", "targets", "target_weight", "row_weight"
+    names = "keep", "target", "target_sets", "target_weight", "row_weight"
     return loss._replace(**{name: _of_rows(getattr(loss, name), rows) for name in names})
 
 
 def _for_classes(loss: Loss, classes: slice) -> Loss:
-    target, targets = (None if t is None else t - classes.start for t in (loss.target, loss.targets))
-    return loss._replace(target=target, targets=targets, class_weight=_of_rows(loss.class_weight, classes))
+    target, targets = (None if t is None else t - classes.start for t in (loss.target, loss.target_sets))
+    return loss._replace(target=target, target_sets=targets, class_weight=_of_rows(loss.class_weight, classes))
 
 
 class _Work:
@@ -65,6 +65,8 @@ class _Work:
     def __init__(self, layer: Layer, teacher: Layer | None, loss: Loss, plan: Plan, wanted: Tensor | None) -> None:
         self.plan, self.sizes, self.own = plan, Sizes(layer, teacher, loss, plan), layer
         self.products, self.wide = Products(is_for_gpu(layer.hidden, loss)), real_dtype(layer.dtype)
+        for name, t in ("hidden", layer.hidden), ("linear_weight", layer.weight):
+            readable(name, t)  # It may have been freed since forward.
         like, other = (None if t is None else t.hidden.new_empty(0, dtype=t.dtype) for t in (layer, teacher))
         self.kernels, self.whole_loss = _passes.validate(like, other, loss, "hidden")  # type: ignore[arg-type]
         drops = wanted is not None and not is_for_gpu(layer.hidden, loss) and is_on_host(wanted) and not wanted.all()
@@ -96,9 +98,10 @@ class _Logits:
         self._layer, self._products = layer, products
         self._buffer = None if room is None else products.new_matrix(layer.hidden, *room, real_dtype(layer.dtype))
 
-    def select(self, classes: slice) -> Tensor:
+    def select(self, classes: slice, casts: bool) -> Tensor:
         _, weight, bias, dtype = self._layer
-        self._weight, self._bias = weight[classes].to(dtype), None if bias is None else bias[classes].to(dtype)
+        self._weight = weight[classes].to(dtype) if casts else weight[classes]
+        self._bias = None if bias is None else bias[classes].to(dtype)
         return self._weight
 
     def of(self, rows: slice, into: Any = None) -> Tensor:
@@ -114,11 +117,11 @@ class _Tiles:
         self._own = _Logits(work.layer, work.products, (rows, classes) if has_buffer else None)
         self._other = None if work.teacher is None else _Logits(work.teacher, work.products, (rows, classes))
 
-    def select(self, classes: slice) -> Tensor:
-        """Go on with these classes, and return their part of the weight in the dtype of the products."""
+    def select(self, classes: slice = slice(None), casts: bool = True) -> Tensor:
+        """Go on with these classes, and return their part of the weight. With `casts`, it is cast only once."""
         if self._other is not None:
-            self._other.select(classes)
-        return self._own.select(classes)
+            self._other.select(classes, casts)
+        return self._own.select(classes, casts)
 
     def logits(self, rows: slice, into: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """Without a buffer, the layer's own go `into` that matrix."""
@@ -127,22 +130,23 @@ class _Tiles:
 
 def forward(
     layer: Layer, teacher: Layer | None, loss: Loss, plan: Plan
-) -> tuple[Finished, Gradients | None, Kept | None]:
+) -> tuple[Finished, Gradients | None, Held | None]:
     """The results, and what the schedule makes ahead of backward, for an upstream gradient of 1."""
     work = _Work(layer, teacher, loss, plan, kept_rows(loss))
     _passes.check_range(work.whole_loss, work.width)
     stats = work.new(_passes.stat_count(loss), work.count).zero_()
-    (chunk_rows, tile_rows), early, kept = work.sizes.forward(work.count), None, None
-    if plan.schedule == KEEP:
-        kept = _keep(work, stats, tile_rows)
+    (chunk_rows, tile_rows), early, held = work.sizes.forward(work.count), None, None
+    if plan.schedule == HOLD:
+        held = _hold(work, stats, tile_rows)
     elif plan.schedule == CHUNKS:
         early = _by_chunks(work, stats, chunk_rows, tile_rows)
     else:
-        (tiles := _Tiles(work, tile_rows, work.width)).select(slice(None))
+        tiles = _Tiles(work, tile_rows, work.width)
+        tiles.select(casts=not plan.recompute or (plan.needs_weight and teacher is None))  # in the room of dW
         for rows in runs(work.count, tile_rows):
             stats[:, rows] = _passes.stats(work.kernels, *tiles.logits(rows), _for_rows(work.loss, rows)).values
     stats = work.of_all_rows(stats.T).T.contiguous()
-    return _passes.finish(work.kernels, Stats(stats), work.whole_loss), early, kept
+    return _passes.finish(work.kernels, Stats(stats), work.whole_loss), early, held
 
 
 class _EarlyGradient:
@@ -151,10 +155,10 @@ class _EarlyGradient:
     def __init__(self, work: _Work, stats: Tensor, tile_rows: int) -> None:
         self._work, self._stats, self._tile_rows = work, stats, tile_rows
         self._tiles = _Tiles(work, tile_rows, work.width, has_buffer=work.layer.dtype is not work.wide)
-        self.weight = self._tiles.select(slice(None))
+        self.weight = self._tiles.select()
         self._factors = _passes.finish(work.kernels, Stats(stats), work.loss).factors  # No statistic enters them.
         # Where the gradient is a multiple of the softmax, the pass for the statistics can store its exponentials.
-        is_softmax = not work.loss.is_pair and work.loss.spread == 0 and work.loss.targets is None
+        is_softmax = not work.loss.is_pair and work.loss.spread == 0 and work.loss.target_sets is None
         self._drafts = is_softmax and work.layer.dtype is torch.bfloat16
 
     def write_(self, matrix: Tensor, chunk: slice) -> Tensor:
@@ -169,7 +173,7 @@ class _EarlyGradient:
             (logits, other), out = self._tiles.logits(rows, into=matrix[own]), matrix[None, own]
             draft, row_scales = (out, scales[own]) if self._drafts else (None, None)
             self._stats[:, rows] = stats = _passes.stats(work.kernels, logits, other, loss, draft=draft).values
-            loss = loss if loss.targets is None else _targets.likeliest(loss, stats)
+            loss = loss if loss.target_sets is None else _targets.likeliest(loss, stats)
             is_finite = _has_finite_gradient(loss, stats)
             upstream = Upstream(is_finite.to(work.wide))
             _passes.grad(work.kernels, logits, other, loss, stats, self._factors, upstream, out, row_scales)
@@ -185,11 +189,11 @@ def _has_finite_gradient(loss: Loss, stats: Tensor) -> Tensor:
     return is_finite & stats[PairStat.VALUE].isfinite() if loss.kind == Kind.REVERSE_KL else is_finite
 
 
-def _keep(work: _Work, stats: Tensor, tile_rows: int) -> Kept:
+def _hold(work: _Work, stats: Tensor, tile_rows: int) -> Held:
     """The rows that were dropped are at the end of the matrix, whose pages are never touched."""
     matrix = work.products.new_matrix(stats, len(work.own.hidden), work.width, work.layer.dtype)
     scales = _EarlyGradient(work, stats, tile_rows).write_(matrix[: work.count, : work.width], slice(0, work.count))
-    return Kept(matrix, work.of_all_rows(scales))
+    return Held(matrix, work.of_all_rows(scales))
 
 
 def _by_chunks(work: _Work, stats: Tensor, chunk_rows: int, tile_rows: int) -> Gradients:
@@ -211,36 +215,41 @@ def _by_chunks(work: _Work, stats: Tensor, chunk_rows: int, tile_rows: int) -> G
 
 
 def backward(
-    layer: Layer, teacher: Layer | None, loss: Loss, plan: Plan, stats: Tensor, factors: Tensor, kept: Kept | None,
+    layer: Layer, teacher: Layer | None, loss: Loss, plan: Plan, stats: Tensor, factors: Tensor, held: Held | None,
     upstream: Upstream, may_overwrite: bool,
 ) -> tuple[Gradients]:  # fmt: skip
-    """The gradients, from what forward has `kept`, which this may overwrite, or else from new logits."""
+    """The gradients, from what forward has `held`, which this may overwrite, or else from new logits."""
     is_opaque = _passes.needs_plain_ops(upstream, stats)
     upstream = upstream if is_opaque else _passes.dense(upstream, real_dtype(layer.dtype))
-    wanted = live_rows(loss, upstream, len(layer.hidden)) if kept is None and not is_opaque else kept_rows(loss)
+    wanted = live_rows(loss, upstream, len(layer.hidden)) if held is None and not is_opaque else kept_rows(loss)
     work = _Work(layer, teacher, loss, plan, wanted)
     upstream = Upstream(*[_of_rows(t, work.index) for t in upstream])
     stats, factors = _of_rows(stats.T, work.index).T.to(work.wide), factors.to(work.wide).contiguous()
-    if kept is not None:
-        kept = Kept(kept.matrix[: work.count, : work.width].to(layer.dtype), _of_rows(kept.scales, work.index))
+    if held is not None:
+        held = Held(held.matrix[: work.count, : work.width].to(layer.dtype), _of_rows(held.scales, work.index))
     if is_opaque:
-        return (_by_plain_ops(work, stats, factors, kept, upstream),)
-    if kept is None:
+        return (_by_plain_ops(work, stats, factors, held, upstream),)
+    if held is None:
         return (_from_new_logits(work, stats, factors, upstream),)
-    return (_from_kept(work, stats, kept, upstream, may_overwrite),)
+    return (_from_held(work, stats, held, upstream, may_overwrite),)
 
 
-def _from_kept(work: _Work, stats: Tensor, kept: Kept, upstream: Upstream, may_overwrite: bool) -> Gradients:
-    plan, products, (hidden, weight, _, dtype), matrix = work.plan, work.products, work.layer, kept.matrix
+def _scales_for(upstream: Any, held: Held) -> Tensor:
+    """A 0 on either side wins, also over a NaN on the other."""
+    return torch.where(held.scales == 0, 0, times(upstream, held.scales))
+
+
+def _from_held(work: _Work, stats: Tensor, held: Held, upstream: Upstream, may_overwrite: bool) -> Gradients:
+    plan, products, (hidden, weight, _, dtype), matrix = work.plan, work.products, work.layer, held.matrix
     of_rows: Any = upstream.value
-    if work.loss.targets is not None:  # A sum of 0 is replaced by a negligible one that the targets can divide by.
+    if work.loss.target_sets is not None:  # A sum of 0 is replaced by a negligible one that the targets can divide by.
         total: Any = _targets.summed(work.loss, upstream).value
-        least = of_rows.abs().amax(1).nan_to_num(0.0, 0.0) * 2.0**-40
+        least = _targets.of_counted(work.loss, of_rows).abs().amax(1).nan_to_num(0.0, 0.0) * 2.0**-40
         of_rows, matrix = torch.where(total.abs() < least, least, total), matrix if may_overwrite else matrix.clone()
-        is_sound = (kept.scales == 1) & (of_rows != 0)
+        is_sound = (held.scales == 1) & (of_rows != 0)
         if matrix.numel():
             _targets.write_entries_(matrix, work.loss._replace(keep=is_sound), stats, upstream, of_rows)
-    scales, gradients = times(of_rows, kept.scales), Gradients()
+    scales, gradients = _scales_for(of_rows, held), Gradients()
     if plan.needs_hidden:
         of_hidden = scaled(products.hidden_gradient(matrix, weight.to(dtype)), scales, work.own.hidden.dtype, True)
         gradients = Gradients(work.whole_hidden_gradient(of_hidden))
@@ -263,7 +272,9 @@ def _sum_over_tiles(work: _Work, stats: Tensor, factors: Tensor, upstream: Upstr
     plan, products, own, dtype = work.plan, work.products, work.own, work.layer.dtype
     tile_rows, tile_classes = work.sizes.backward(work.count, work.width)
     chunks, blocks = runs(work.count, tile_rows) or [slice(0, 0)], runs(work.width, tile_classes) or [slice(0, 0)]
-    hidden_dtype = work.wide if len(blocks) > 1 else own.hidden.dtype
+    hidden_dtype = (
+        own.hidden.dtype if len(blocks) == 1 and work.loss.group is None else work.wide
+    )  # alike on all shards
     weight_dtype = work.wide if len(blocks) == 1 and len(chunks) > 1 else own.weight.dtype
     of_hidden = work.new(*work.layer.hidden.shape, dtype=hidden_dtype) if plan.needs_hidden else None
     of_weight = work.new(*own.weight.shape, dtype=weight_dtype) if plan.needs_weight else None
@@ -301,18 +312,18 @@ def _sum_over_tiles(work: _Work, stats: Tensor, factors: Tensor, upstream: Upstr
     return Gradients(of_hidden, of_weight, of_bias)
 
 
-def _by_plain_ops(work: _Work, stats: Tensor, factors: Tensor, kept: Kept | None, upstream: Upstream) -> Gradients:
+def _by_plain_ops(work: _Work, stats: Tensor, factors: Tensor, held: Held | None, upstream: Upstream) -> Gradients:
     """For a batch of upstream gradients, which `vmap` cannot write into a buffer. All logits exist at once."""
 
     def widened(layer: Layer) -> list[Any]:
         return [t if t is None else t.to(layer.dtype).to(real_dtype(layer.dtype)) for t in layer[:3]]
 
     hidden, weight, bias = widened(work.layer)
-    if kept is not None and work.loss.targets is None:
-        grad = times(upstream.value, kept.scales)[:, None] * kept.matrix.to(work.wide)  # type: ignore[arg-type]
+    if held is not None and work.loss.target_sets is None:
+        grad = _scales_for(upstream.value, held)[:, None] * held.matrix.to(work.wide)  # type: ignore[arg-type]
     else:
         logits, other = F.linear(hidden, weight, bias), work.teacher and F.linear(*widened(work.teacher))
-        grad = _passes.grad_by_plain_ops(logits, other, work.loss, stats, factors, upstream)
+        grad = _passes.grad_by_plain_ops(logits, other, work.loss, stats, factors, upstream).to(work.wide)
     inputs = torch.where(live_rows(work.loss, upstream, work.count)[:, None], hidden, 0)
     of_hidden = work.of_all_rows(_vocabulary.total(grad @ weight, work.loss.group))
     found = of_hidden.to(work.own.hidden.dtype), (grad.t() @ inputs).to(work.own.weight.dtype), grad.sum(0)

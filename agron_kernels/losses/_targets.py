@@ -18,7 +18,7 @@ from .._backends.reference import losses as formulas
 from .._backends.reference import rows
 from .._core import distributed
 
-IGNORED = -(2**62)  # in `Loss.targets`. It stays recognisable when a shard's first class is subtracted
+IGNORED = -(2**62)  # in `Loss.target_sets`. It stays recognisable when a shard's first class is subtracted
 
 
 def counted(targets: Tensor) -> Tensor:
@@ -26,8 +26,8 @@ def counted(targets: Tensor) -> Tensor:
 
 
 def _targets_of(loss: Loss) -> Tensor:
-    assert loss.targets is not None
-    return loss.targets
+    assert loss.target_sets is not None
+    return loss.target_sets
 
 
 def picked_logits(logits: Tensor, loss: Loss) -> Tensor:
@@ -53,7 +53,7 @@ def likeliest(loss: Loss, stats: Tensor) -> Loss:
     targets = _targets_of(loss)
     scores = torch.where(counted(targets), _picked(loss, stats).nan_to_num(math.inf, math.inf, -math.inf), -math.inf)
     is_best = counted(targets) & (scores == scores.amax(1, keepdim=True))
-    return loss._replace(target=torch.where(is_best, targets, -IGNORED).amin(1), targets=None)
+    return loss._replace(target=torch.where(is_best, targets, -IGNORED).amin(1), target_sets=None)
 
 
 def _is_best(loss: Loss, best: Loss) -> Tensor:
@@ -75,11 +75,15 @@ def for_each_target(results: Finished, loss: Loss, best: Loss) -> Finished:
     return results._replace(value=_logprobs(loss, best, results.stats), is_top1=is_top1)
 
 
+def of_counted(loss: Loss, upstream: Tensor) -> Tensor:
+    return torch.where(counted(_targets_of(loss)), upstream, 0)
+
+
 def summed(loss: Loss, upstream: Upstream) -> Upstream:
     """The upstream gradient of one target that gives all classes but the targets their right gradient."""
     if upstream.value is None:
         return upstream
-    return upstream._replace(value=torch.where(counted(_targets_of(loss)), upstream.value, 0).sum(1))
+    return upstream._replace(value=of_counted(loss, upstream.value).sum(1))
 
 
 def write_entries_(out: Tensor, loss: Loss, stats: Tensor, upstream: Upstream, scales: Tensor | None = None) -> None:

@@ -75,9 +75,9 @@ def check_targets(target: Tensor, ignore_index: int, classes: int | Tensor) -> N
     """Raise for a target out of range, unless that needs a host sync. On a GPU, its loss becomes NaN instead."""
     if is_on_host(target):
         values = np.from_dlpack(target.resolve_neg())  # `numpy()` would forbid the user to free this storage.
-        outside = values[(values.view("uint64") >= int(classes)) & (values != ignore_index)]
-        if len(outside):
-            raise ValueError(f"target holds {outside[0]}, which is no class in [0, {int(classes)})")
+        outside = (values.view(np.uint64) >= int(classes)) & (values != ignore_index)
+        if np.count_nonzero(outside):
+            raise ValueError(f"target holds {values[outside][0]}, which is no class in [0, {int(classes)})")
 
 
 def locate(target: Tensor, ignore_index: int, width: int, group: Any) -> tuple[Tensor, Tensor]:

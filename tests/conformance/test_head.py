@@ -1,6 +1,8 @@
 """The schedules of the head: each gives the values of float32 logits, with the products that it promises."""
 
 import math
+import runpy
+from pathlib import Path
 
 import oracle
 import pytest
@@ -8,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from loss_support import Products, named, pairwise
 from oracle import assert_close, wide
+from torch.autograd.functional import jacobian
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -15,7 +18,7 @@ import agron_kernels as ak
 from agron_kernels.losses import _plan
 
 ROWS, FEATURES, CLASSES = 11, 24, 1301
-SCHEDULES = {"keep": {}, "chunks": {"chunk_size": 4}, "recompute": {"recompute": True}}
+SCHEDULES = {"hold": {}, "chunks": {"chunk_size": 4}, "recompute": {"recompute": True}}
 SCHEDULES["recompute in chunks"] = {"recompute": True, "chunk_size": 4}
 each_schedule = pytest.mark.parametrize("schedule", SCHEDULES)
 
@@ -37,7 +40,7 @@ def trained_layer(dtype=torch.bfloat16, rows=ROWS):
 
 
 def error(found, truth):
-    return float((wide(found) - truth).norm() / truth.norm())
+    return float((wide(found) - truth.detach()).norm() / truth.detach().norm())
 
 
 def assert_gradients(loss, leaves, truth, twins, tolerance=0.006):
@@ -179,7 +182,7 @@ def test_a_retained_graph_and_checkpointing_give_the_same_bits(any_backend, sche
     torch.testing.assert_close(results[1:], results[:1] * 3, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("schedule", ["keep", "recompute"])
+@pytest.mark.parametrize("schedule", ["hold", "recompute"])
 def test_upstream_gradients_of_several_targets_that_add_up_to_0(any_backend, schedule):
     (hidden, weight, _), target = trained_layer()
     pair, twins = torch.stack([target, (target + 1) % CLASSES], 1), twins_of([hidden, weight])
@@ -205,6 +208,71 @@ def test_no_row_counts(any_backend, schedule, rows, several):
     loss = ak.linear_cross_entropy(*layer[:2], torch.full((rows,), -100), **options) + stats.logprob.sum()
     assert stats.logprob.shape == (rows, *several) and loss == 0
     assert not any(grad.any() for grad in torch.autograd.grad(loss, layer))
+
+
+@each_schedule
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("several", [False, True])
+def test_the_upstream_gradient_of_an_ignored_target_may_be_anything(any_backend, schedule, frozen, several):
+    layer, target = trained_layer()
+    target = (torch.stack([target, target.flip(0)], 1) if several else target).index_fill(0, torch.tensor(2), -100)
+    target.view(-1)[1], leaves = -100, layer[: 1 if frozen else 2]
+    options = {"backend": any_backend, **SCHEDULES[schedule]}
+    logprob = ak.linear_token_stats(layer[0], layer[1].requires_grad_(not frozen), target, **options).logprob
+    found = [
+        torch.autograd.grad(logprob, leaves, torch.where(target < 0, odd, 0.7), retain_graph=True)
+        for odd in (0.0, math.nan, 1e30)
+    ]
+    torch.testing.assert_close(found[1:], found[:1] * 2, rtol=0, atol=0)
+
+
+@each_schedule
+def test_saved_tensor_hooks_keep_their_memory(schedule):
+    (hidden, weight, _), target = trained_layer(torch.float32)
+    packed = []
+
+    def pack(t):
+        packed.append((t.detach().clone(), t.detach().clone()))
+        return packed[-1][0]
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda t: t):
+        several = ak.linear_token_stats(hidden, weight, torch.stack([target] * 2, 1), **SCHEDULES[schedule]).logprob
+        loss = ak.linear_cross_entropy(hidden, weight, target, **SCHEDULES[schedule]) + several.sum()
+    (3 * loss).backward()
+    torch.testing.assert_close(*zip(*packed, strict=True), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("schedule", ["hold", "chunks"])
+def test_a_sum_needs_neither_its_labels_nor_a_normal_tensor_of_hidden_states_afterwards(schedule):
+    (hidden, weight, _), target = trained_layer(torch.float32)
+    twin, z_weight = wide(weight).requires_grad_(), torch.tensor(0.01)
+    truth = oracle.cross_entropy(F.linear(wide(hidden), twin), target, z_weight=0.01)[0]
+    with torch.inference_mode():
+        frozen = hidden.detach().clone()
+    loss = ak.linear_cross_entropy(frozen, weight, target, z_weight=z_weight, **SCHEDULES[schedule])
+    target.zero_(), z_weight.zero_()
+    assert_gradients(loss, [weight], truth, [twin], 2e-5)
+
+
+@each_schedule
+def test_a_vectorized_jacobian_of_distillation(schedule):
+    (hidden, weight, _), _ = trained_layer(torch.float32, rows=5)
+    teacher, options = hidden.detach().flip(0), {"reduction": "none", **SCHEDULES[schedule]}
+    found = jacobian(
+        lambda h: ak.linear_distillation_loss(h, weight, teacher, weight, **options), hidden, vectorize=True
+    )
+    other = F.linear(wide(teacher), wide(weight))
+    truth = jacobian(lambda h: oracle.distillation(F.linear(h, wide(weight)), other, reduction="none"), wide(hidden))
+    assert error(found, truth) <= 1e-4
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_recompute_under_autocast(any_backend, frozen):
+    (hidden, weight, _), target = trained_layer()
+    layer, twins = [hidden.float(), weight.detach().float().requires_grad_(not frozen)], twins_of([hidden, weight])
+    with torch.autocast(hidden.device.type, torch.bfloat16):
+        loss = ak.linear_cross_entropy(*layer, target, recompute=True, backend=any_backend)
+    assert_gradients(loss, layer[: 2 - frozen], oracle.cross_entropy(F.linear(*twins), target)[0], twins[: 2 - frozen])
 
 
 def logprob(hidden, weight, target, **options):
@@ -250,3 +318,10 @@ def test_float16_products_sum_in_float32_whatever_torch_allows(any_backend, requ
     twins, loss = twins_of([hidden, weight]), ak.linear_cross_entropy(hidden, weight, target, backend=any_backend)
     assert_gradients(loss, [hidden, weight], oracle.cross_entropy(F.linear(*twins), target)[0], twins, 1e-3)
     assert torch.backends.cuda.matmul.allow_fp16_accumulation
+
+
+@pytest.mark.slow
+def test_a_pretrained_models_log_probabilities():
+    tool = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "head_error.py"))
+    errors = tool["measure"](tool["MODEL"])["the linear forms"]
+    assert errors["logprob"] <= 1e-3 and errors["gradients"] <= 0.006 and errors["distillation_gradients"] <= 0.02

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from unittest import mock
 
 import oracle
 import pytest
@@ -16,6 +17,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import agron_kernels as ak
+from agron_kernels.losses import _plan
 
 
 @pytest.mark.parametrize("widths", WIDTHS, ids=str)
@@ -118,6 +120,27 @@ def test_a_head_that_is_split_over_the_classes(how):
         leaves = [hidden, *(distribute_tensor(t, mesh(), [Shard(0)]) for t in tensors[1:])]
     loss = loss_of(*(t.requires_grad_() for t in leaves), target, **options)
     assert_near([loss, *torch.autograd.grad(loss, leaves)], [truth, *expected])
+
+
+@pytest.mark.parametrize("options", [{}, {"chunk_size": 4}, {"recompute": True}], ids=str)
+@on_ranks(3)
+def test_a_bfloat16_head_on_very_uneven_shards(options, any_backend):
+    """Only the last rank makes its logits again in several blocks of classes."""
+    widths, targets = (0, 3, 1300), torch.tensor([[0, 700], [1302, 2], [-100, -100], [5, 5], [-100, 1], [9, 8]])
+    hidden, weight = torch.randn(6, 8).bfloat16(), torch.randn(sum(widths), 8).bfloat16()
+    wide = [t.double().requires_grad_() for t in (hidden, weight)]
+    leaves = [hidden.requires_grad_(), weight.split(widths)[dist.get_rank()].requires_grad_()]
+    options = options | {"vocab_group": dist.group.WORLD, "backend": any_backend}
+    with mock.patch.object(_plan, "_TILE_BYTES", 1 << 14):
+        loss = ak.linear_token_stats(*leaves, targets, **options).logprob.sum()
+        loss = loss + ak.linear_cross_entropy(*leaves, targets[:, 0], z_weight=0.01, **options)
+        found = torch.autograd.grad(loss, leaves)
+    truth = sum(oracle.token_stats(F.linear(*wide), column)[0].sum() for column in targets.T)
+    truth = truth + oracle.cross_entropy(F.linear(*wide), targets[:, 0], z_weight=0.01)[0]
+    of_hidden, of_weight = torch.autograd.grad(truth, wide)
+    assert_near([loss], [truth])
+    assert_near(found[:1], [of_hidden], 0.02)
+    assert_own_gradient(found[1].T, of_weight.T, widths, 0.02)
 
 
 class Model(nn.Module):

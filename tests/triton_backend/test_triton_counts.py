@@ -39,6 +39,11 @@ def test_few_torch_kernels_run_beside_ours(case):
     assert len(count(case).torch_kernels) <= case.torch_kernels
 
 
+def test_the_head_reads_each_logit_once():
+    (case,) = (case for case in triton_counts.CASES if "head" in case.name)
+    assert count(case).bytes <= 6.5
+
+
 def test_few_wide_rows_fill_the_gpu():
     logits = randn(4, 262144, dtype=torch.bfloat16).requires_grad_()
     with ptxsim.record() as launches:

@@ -72,7 +72,7 @@ def _soft_targets(logits, target, _):
 
 
 def _head() -> Work:
-    hidden, weight = (torch.randn(rows, 16).bfloat16().requires_grad_() for rows in (ROWS // 4, 50257))
+    hidden, weight = (torch.randn(rows, 16).bfloat16().requires_grad_() for rows in (ROWS, 50257))
     loss = partial(ak.linear_cross_entropy, target=torch.arange(len(hidden)), z_weight=1e-4, backend="triton")
     return lambda: torch.autograd.grad(loss(hidden / 2, weight), [hidden, weight]), len(hidden) * len(weight)
 
@@ -112,7 +112,7 @@ CASES = (
     # A mixture misses the target of 8 instructions for each byte, so its limit only keeps it from growing.
     Case("distillation at beta 0.5, bf16", partial(_distillation, 0.5), 14, 4, 245, 1),
     Case("soft targets, bf16", partial(_on_two, _soft_targets), 10, 3, 8 * 10, 1),
-    Case("the head's cross-entropy + z-loss, bf16, without its products", _head, 6, 5, 8 * 6, 999),
+    Case("the head's cross-entropy + z-loss, bf16, without its products", _head, 6, 5, 8 * 6, 195),
     Case("clip, fp32", partial(_clip, 1.0), 12, 3, 20, 0),
     Case("clip with nothing to clip, fp32", partial(_clip, 1e9), 4, 3, 12, 0),
     Case("clip + noise, fp32", partial(_clip, 1.0, 1e-3), 12, 3, 60, 1),

@@ -105,21 +105,19 @@ def finish_kernel(
     rows: tl.int64, segments: tl.int32, ignore_index: tl.int64, has_value: tl.int32, reduction: tl.int32,
     COUNT: tl.constexpr, NLL_SUM: tl.constexpr, TILE: tl.constexpr, THREADS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes one row that was cut into segments, or TILE whole rows. With a null `value` it only merges."""
+    """A program takes TILE whole rows, or one that was cut into segments. With a null `value` it only merges."""
     program = tl.program_id(0).to(tl.int64)
-    first, end, partials = program * TILE, rows, scratch + _HEADER
-    if segments > 1:
+    row, partials = program * TILE + tl.arange(0, TILE), scratch + _HEADER
+    exists, kept = row < rows, kept_targets(keep, target, ignore_index, row, rows)[0]
+    if TILE == 1:
         records = partials + program * segments * _RECORD
         summary = _merged(records, segments, COUNT, NLL_SUM, THREADS)
-        is_kept = kept_targets(keep, target, ignore_index, program, rows)[0]
-        store_stats(summary, tl.load(records + FIELDS), stats, rows, program, is_kept, COUNT, NLL_SUM)
+        store_stats(summary, tl.load(records + FIELDS), stats, rows, row, kept, COUNT, NLL_SUM)
         tl.debug_barrier()  # The statistics are read back below.
-        first, end, partials = program, program + 1, partials + rows * segments * _RECORD
+        partials += rows * segments * _RECORD
     if address(value) == 0:
         return
 
-    row = first + tl.arange(0, TILE)
-    exists, kept = row < end, kept_targets(keep, target, ignore_index, row, end)[0]
     a, b = scalar(hit, tl.float64), scalar(spread, tl.float64)
     weight = tl.where(kept, optional(target_weight, row, kept, 1.0), 0.0).to(tl.float64)
     own = a * weight * tl.load(stats + NLL * rows + row, only_if(has_value != 0, kept), 0.0).to(tl.float64)
@@ -180,7 +178,7 @@ def _launch(stats: Stats, loss: Loss, results: Finished | None) -> None:
         or_null(is_top1, device, torch.bool), loss.z_weight, float(loss.classes) if loss.mass is None else loss.mass,
         *loss.coefficients, rows, segments, loss.ignore_index,
         int(loss.kind > Kind.Z_LOSS), _REDUCTIONS[loss.reduction],
-        Stat.NLL + 1 if loss.is_pair else loss.stat_count, loss.with_nll_sum, SHAPES.finish_tile,
+        *((len(values), loss.with_nll_sum, 1) if segments > 1 else (0, False, SHAPES.finish_tile)),
     )  # fmt: skip
 
 

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .elements import INF, VECTOR_BYTES, address, load, only_if, vector_size
+from .elements import INF, VECTOR_BYTES, address, load, vector_size
 from .functions import tanh
 from .runtime import null
 from .shapes import SHAPES
@@ -81,7 +81,10 @@ def or_null(t: Tensor | None, device: torch.device, dtype: torch.dtype = torch.f
 @triton.jit
 def optional(vector: tl.tensor, index: tl.tensor, mask: tl.tensor, default: tl.constexpr) -> tl.tensor:
     """`vector[index]`, or the default where the mask is false or the vector is null."""
-    return tl.load(vector + index, only_if(address(vector) != 0, mask), default)
+    value = tl.full(mask.shape, default, vector.dtype.element_ty)
+    if address(vector) != 0:
+        value = tl.load(vector + index, mask, default)
+    return value
 
 
 @triton.jit

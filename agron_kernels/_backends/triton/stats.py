@@ -63,7 +63,7 @@ def _absorb_tile(
     """Absorb the columns `first + i`. `logits` points at column `first`. `draft` is empty, or its row and shift."""
     x, slope = shaped(load(logits + i, mask, -INF), scale, softcap)
     if len(draft) > 0:
-        out = tl.multiple_of(draft[0] + first, 2 * VECTOR)  # in bytes: a vector of logits is half as long there
+        out = tl.multiple_of(draft[0] + first, 2 * VECTOR)  # in bytes
         store(out + i, exp(x - draft[1]) * slope, mask)
     w = by_thread(class_weights(weight, first + i, mask), VECTOR, THREADS)
     x_earlier = by_thread(tl.where(i < (hit - first).to(tl.int32), x, -INF), VECTOR, THREADS)
@@ -77,15 +77,17 @@ def wide_stats_kernel(
     ignore_index: tl.int64, scale: tl.tensor, softcap: tl.tensor, COUNT: tl.constexpr, NLL_SUM: tl.constexpr,
     draft: tl.tensor, draft_stride: tl.int64, segment: tl.int64, LOADS: tl.constexpr, THREADS: tl.constexpr,
 ) -> None:  # fmt: skip
-    VECTOR: tl.constexpr = vector_size(logits.dtype)
+    VECTOR: tl.constexpr = vector_size(logits.dtype) if draft is None else vector_size(draft.dtype)
     TILE: tl.constexpr = LOADS * THREADS * VECTOR
     row, first, length = wide_segment(width, segment)
     logits += row_offset(row, inner, outer_stride, inner_stride)
     kept, hit = kept_targets(keep, target, ignore_index, row, rows)
     length = tl.where(kept, length, 0)
-    head, body, edge = peel(logits + first, length, THREADS)
     own_draft: tl.tuple = ()
-    if draft is not None:
+    if draft is None:
+        head, body, edge = peel(logits + first, length, THREADS)
+    else:  # Where the draft has whole vectors, so have the logits.
+        head, body, edge = peel(draft + row * draft_stride + first, length, THREADS)
         own_draft = (draft + row * draft_stride, draft_shift(logits, width, hit, scale, softcap)[0])
 
     summary = empty(THREADS)
@@ -103,7 +105,7 @@ def wide_stats_kernel(
         )  # fmt: skip
     summary = merge_all(summary, COUNT, NLL_SUM)
 
-    picked, _ = shaped_at(logits, width, tl.where(first == 0, hit, -1), scale, softcap)
+    picked, _ = shaped_at(logits, width, hit, scale, softcap)
     if tl.num_programs(1) == 1:
         store_stats(summary, picked, stats, rows, row, kept, COUNT, NLL_SUM)
     else:
