@@ -37,6 +37,14 @@ def measure() -> list[dict[str, Any]]:
     return results
 
 
+def head_memory() -> list[dict[str, Any]]:
+    counts = importlib.import_module("head_counts")
+    return [
+        {"shape": shape, "peak_bytes": {name: counts.count(loss, shape).peak for name, loss in counts.VARIANTS.items()}}
+        for shape in counts.SHAPES
+    ]
+
+
 def render(results: list[dict[str, Any]]) -> Table:
     table = Table("work", title=f"Counts for sm_{ARCH}, Triton {triton.__version__}", box=box.MARKDOWN)
     per_element = ("bytes an element (floor)", "in 16-byte accesses", "PTX instructions an element")
@@ -65,7 +73,7 @@ def main() -> None:
     Console(width=None if sys.stdout.isatty() else 200).print(render(results))
     if path:
         setup = {"version": VERSION, "arch": f"sm_{ARCH}", "triton": triton.__version__, "torch": torch.__version__}
-        path.write_text(json.dumps({**setup, "counts": results}, indent=2) + "\n")
+        path.write_text(json.dumps({**setup, "counts": results, "head_memory": head_memory()}, indent=2) + "\n")
 
 
 if __name__ == "__main__":

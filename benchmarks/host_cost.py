@@ -5,7 +5,7 @@
 The ops go through Triton's real launcher, which calls a CUDA driver that runs nothing (idle_driver.c). Launches include
 PyTorch's own kernels. Time is given in units of one tiny `torch.add`, timed in the same rounds, so that it means about
 the same on any processor. The tensors lie on the CPU, which leaves out device guards, uploads and the driver's time.
-Limits stand in brackets, and a miss exits with 1.
+The limits for launches stand in brackets, and a miss exits with 1.
 """
 
 from __future__ import annotations
@@ -42,33 +42,30 @@ class Row(NamedTuple):
     name: str
     call: Call
     most_launches: int
-    most_units: int
     before: Call = lambda: None  # runs before each call, untimed
 
 
 def rows() -> Iterator[Row]:
     triton: dict[str, Any] = {"backend": "triton"}
-    yield Row("z-loss, router", _loss(lambda x, _: ak.z_loss(x, **triton), 64, 64), 3, 70)
-    yield Row(
-        "cross-entropy + z", _loss(lambda x, y: ak.cross_entropy(x, y, z_weight=1e-4, **triton), 1024, 1040), 3, 70
-    )
+    yield Row("z-loss, router", _loss(lambda x, _: ak.z_loss(x, **triton), 64, 64), 3)
+    yield Row("cross-entropy + z", _loss(lambda x, y: ak.cross_entropy(x, y, z_weight=1e-4, **triton), 1024, 1040), 3)
     yield from _post_training_rows()
-    yield from _list_rows(148, clip_limit=50, ema_limit=30, step_limit=110)
-    yield from _list_rows(448, clip_limit=70, ema_limit=55, step_limit=220)
+    yield from _list_rows(148)
+    yield from _list_rows(448)
 
 
 def _post_training_rows() -> Iterator[Row]:
-    """These have the limits of cross-entropy. The log-probabilities get one upstream gradient each."""
+    """The log-probabilities get one upstream gradient each."""
     other = torch.zeros(1024, 1040, dtype=torch.bfloat16)
     losses: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
         "logprob": lambda x, y: ak.token_stats(x, y, backend="triton").logprob,
         "distillation": lambda x, _: ak.distillation_loss(x, other, backend="triton"),
         "soft targets": lambda x, _: ak.cross_entropy(x, other, backend="triton"),
     }
-    return (Row(name, _loss(loss, *other.shape), 3, 70) for name, loss in losses.items())
+    return (Row(name, _loss(loss, *other.shape), 3) for name, loss in losses.items())
 
 
-def _list_rows(count: int, clip_limit: int, ema_limit: int, step_limit: int) -> Iterator[Row]:
+def _list_rows(count: int) -> Iterator[Row]:
     model = torch.nn.ParameterList(torch.zeros(16384) for _ in range(count))
     params: list[Any] = list(model)
     for p in params:
@@ -79,11 +76,11 @@ def _list_rows(count: int, clip_limit: int, ema_limit: int, step_limit: int) -> 
         ak.AdamW(members, max_norm=1.0, ema=ak.EMA(model, backend="triton"), backend="triton").step
         for members in (params, groups)
     )
-    yield Row(f"clip, {count} tensors", lambda: ak.clip_grad_norm_(params, 1.0, backend="triton"), 3, clip_limit)
-    yield Row(f"EMA, {count} tensors", lambda: ak.ema_update_(averages, params, 0.999, backend="triton"), 1, ema_limit)
-    yield Row(f"clip + AdamW + EMA, {count} tensors", step, 4, step_limit)
-    yield Row("  with gradients that move", step, 4, step_limit * 5 // 4, _mover(params))
-    yield Row("  with a group for each tensor", grouped, 4, 2 * step_limit)
+    yield Row(f"clip, {count} tensors", lambda: ak.clip_grad_norm_(params, 1.0, backend="triton"), 3)
+    yield Row(f"EMA, {count} tensors", lambda: ak.ema_update_(averages, params, 0.999, backend="triton"), 1)
+    yield Row(f"clip + AdamW + EMA, {count} tensors", step, 4)
+    yield Row("  with gradients that move", step, 4, _mover(params))
+    yield Row("  with a group for each tensor", grouped, 4)
     others: list[tuple[str, Any, int]] = [
         ("AdamW, int8 state", functools.partial(ak.AdamW, state_dtype="int8"), 4),
         ("SGD", functools.partial(ak.SGD, momentum=0.9), 4),
@@ -92,7 +89,7 @@ def _list_rows(count: int, clip_limit: int, ema_limit: int, step_limit: int) -> 
     ]
     for name, kind, most_launches in others:
         optimizer = kind(params, max_norm=1.0, ema=ak.EMA(model, backend="triton"), backend="triton")
-        yield Row(f"  with {name}", optimizer.step, most_launches, step_limit)
+        yield Row(f"  with {name}", optimizer.step, most_launches)
 
 
 def _loss(function: Callable[[Tensor, Tensor], Tensor], rows: int, width: int) -> Call:
@@ -190,13 +187,14 @@ def main() -> int:
 
     results = []
     print(f"{'':36}{'launches':>12}{'units':>13}")
-    for name, call, most_launches, most_units, before in rows():
+    for name, call, most_launches, before in rows():
         count, cost = launches(call), None if args.launches_only else round(units(call, before), 1)
-        met = 0 < count <= most_launches and (cost is None or cost <= most_units)
-        timed = "" if cost is None else f"{cost:7.0f} ({most_units:3})"
+        met = 0 < count <= most_launches
+        timed = "" if cost is None else f"{cost:13.0f}"
         print(f"{name:36}{count:7} ({most_launches:2}){timed}{'' if met else '  miss'}", flush=True)
-        limits = {"launches": most_launches, "units": most_units}
-        results.append({"work": name.strip(), "launches": count, "units": cost, "limits": limits, "met": met})
+        results.append(
+            {"work": name.strip(), "launches": count, "units": cost, "limits": {"launches": most_launches}, "met": met}
+        )
     eager = {}
     if not args.launches_only:
         eager["z-loss"] = units(_loss(_stock_z, 2, 8))

@@ -67,7 +67,8 @@ def test_every_row_is_measured_and_its_figures_agree(saved):
 def test_peers_do_the_same_work_and_so_does_a_restored_run():
     for case in {str(case): shrunk(case) for case in (row.case for row in cases.rows(quick=True))}.values():
         sample = case.build(machine.CPU)
-        if sample.noisy or case.op.key == "hooks" or "denormal" in case.op.label:
+        rounds_logits = case.op.key.startswith("linear") and case.dtype.itemsize == 2
+        if sample.noisy or case.op.key == "hooks" or "denormal" in case.op.label or rounds_logits:
             continue
         for name in (name for name in sample.peers() if not QUICK.left_out(name) and "16-bit" not in name):
             work = case.build(machine.CPU)
@@ -156,7 +157,7 @@ def test_a_failure_of_ours_exits_1_and_keeps_the_other_rows(monkeypatch, capsys)
     monkeypatch.setattr(lists.EMA, "ours", lambda self, backend: lambda: 1 / 0)
     assert main(["bench", "--cpu", "--quick"]) == 1
     printed = capsys.readouterr().out
-    assert "FAILED: EMA, GPT-2: ZeroDivisionError" in printed and "of 1 targets met" in printed
+    assert "FAILED: EMA, GPT-2: ZeroDivisionError" in printed and " of 1 rows." in printed
 
 
 @pytest.mark.parametrize(
@@ -164,22 +165,23 @@ def test_a_failure_of_ours_exits_1_and_keeps_the_other_rows(monkeypatch, capsys)
     [("speed", 2.1, True), ("speed", 1.9, False), ("contrast", 2.1, False), ("memory", 1.9, True)],
 )
 def test_targets_are_read_the_right_way_round(kind, ratio, expected):
-    assert tables.met({"kind": kind, "ratio": ratio, "target": 2.0}) is expected
+    assert script("publish.py").met({"kind": kind, "ratio": ratio, "target": 2.0}) is expected
 
 
 @pytest.mark.parametrize(
     "fields, shown",
     [
-        ({"gives_way": True, "bandwidth_share": 1.0}, "2x limit"),
-        ({"gives_way": True, "bandwidth_share": 0.99}, "2x miss"),
-        ({"gives_way": False, "bandwidth_share": 1.2}, "2x miss"),
+        ({"bandwidth_share": 1.2}, "2x miss"),
         ({"target_peer": "TRL", "others": {"TRL": {"seconds": 3.0}}}, "2x TRL (3.00x)"),
         ({"target_peer": "TRL", "others": {"TRL": {"seconds": 1.9}}}, "2x TRL (1.90x) miss"),
         ({"target_peer": "TRL", "others": {}}, "2x TRL (-)"),
     ],
 )
-def test_a_target_may_name_its_peer_or_give_way_to_the_bandwidth(fields, shown):
-    assert tables.target({"kind": "speed", "ratio": 1.5, "target": 2.0, "ours": {"seconds": 1.0}} | fields) == shown
+def test_a_target_may_name_its_peer_and_never_gives_way(fields, shown):
+    assert (
+        script("publish.py").target({"kind": "speed", "ratio": 1.5, "target": 2.0, "ours": {"seconds": 1.0}} | fields)
+        == shown
+    )
 
 
 def test_a_saved_result_becomes_markdown_and_a_plot(saved, tmp_path, capsys):
@@ -195,7 +197,7 @@ def test_a_saved_result_becomes_markdown_and_a_plot(saved, tmp_path, capsys):
 
 def test_a_result_of_version_1_still_opens(capsys):
     script("report.py").main([str(ROOT / "tests" / "data" / "formats" / "bench_v1.json")])
-    assert "| z-loss | 1024x50257 | 28.2 | 92.8 | 3.29x | 2.5x | compile | 8.84x |" in capsys.readouterr().out
+    assert "| z-loss | 1024x50257 | 28.2 | 92.8 | 3.29x | compile | 8.84x |" in capsys.readouterr().out
 
 
 def test_the_pytest_benchmark_suite_runs():

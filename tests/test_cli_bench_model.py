@@ -3,6 +3,7 @@
 import codecs
 import copy
 import json
+import math
 import signal
 from pathlib import Path
 from unittest.mock import Mock
@@ -72,6 +73,8 @@ def test_a_model_is_timed_at_its_own_shapes_and_compared_with_itself(folder_of, 
     assert all(row["dtype"] == "bf16" and "eager" in row["others"] for row in result["rows"])
     assert result["model"]["weights"] == count and result["complete"]
     assert AS_TEXT in printed and "\x1b" not in printed and "peer, MB" in printed
+    head = result["rows"][4]["errors"]
+    assert all(0 < row["errors"]["ours"] < math.inf for row in result["rows"]) and head["ours"] < head["peer"]
 
     assert bench("--model", folder, "--tokens", 12, "--dtype", "bf16", "--op", "adamw", "--compare", saved) == 0
     assert "5 of the 8 earlier rows did not run this time." in capsys.readouterr().out

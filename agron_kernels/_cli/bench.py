@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import backend_for
-from . import cases, compare, machine, measure, output, plot, tables
+from . import cases, compare, machine, measure, model_rows, output, plot, tables, verify
 from .cases import COMPILED, COMPILED_LIST, Kind, Row, Work
 from .gpu_clock import GpuClock
 from .measure import Contender, Effort
@@ -106,7 +106,7 @@ def measured(row: Row, settings: Settings, bandwidth: measure.Bandwidth) -> dict
         target = min(target, 1.0)  # on a GPU the target is to match the fastest baseline
     record = {"group": row.group, "kind": row.kind.value, **row.case.labels, "target": target, "failure": None}
     if settings.device.type == "cpu":
-        record |= {key: getattr(row, key) for key in ("uncompiled_target", "target_peer", "gives_way")}
+        record |= {key: getattr(row, key) for key in ("uncompiled_target", "target_peer")}
     try:
         return record | _compare(row, settings, bandwidth)
     except Exception as error:  # a failure, such as running out of memory, must not lose the other rows
@@ -153,10 +153,18 @@ def _compare(row: Row, settings: Settings, bandwidth: measure.Bandwidth) -> dict
         "ours": mine,
         "others": dict(zip(others, theirs, strict=True)),
         "left_out": left_out,
+        **({"errors": _errors(row.case, against, device)} if settings.model else {}),
         "state_bytes": work.state_bytes(),
         "bytes": sum(traffic.values()) or None,
         "bandwidth_share": statistics.median(floors) / tables.streaming_seconds(mine) if floors else None,
     }
+
+
+def _errors(case: cases.Case, peer: str, device: torch.device) -> dict[str, float | None]:
+    """Return the largest error of ours and of a baseline, as `verify` measures it, on a part of the case."""
+    works = {name: model_rows.sample_of(case).build(device) for name in ("ours", "peer")}
+    runs = {"ours": lambda: works["ours"].ours(None), "peer": works["peer"].peers()[peer]}
+    return {name: verify.largest_error(verify.judge(work, runs[name])) for name, work in works.items()}
 
 
 def _built(case: cases.Case, settings: Settings) -> Work:

@@ -31,7 +31,21 @@ _ON_WEIGHTS = [
     (_STEP, 32, 46),
     (_STEP.but("clip + AdamW, int8 state", state_dtype="int8", averaged=False), 32, 38),
 ]
+_SAMPLE_ROWS, _SAMPLE_SIDE, _SAMPLE_TENSORS = 32, 128, 8
 OPS = list(dict.fromkeys([*(op.key for op, _, _ in _ON_LOGITS), _LINEAR.key, _STEP.key]))
+
+
+def sample_of(case: Case) -> Case:
+    """Return a part of a case that is small enough for float64. Rows of logits keep all their classes."""
+    shapes = case.size.shapes
+    if case.op.key == _STEP.key:
+        shapes = [tuple(min(n, _SAMPLE_SIDE) for n in shape) for shape in shapes[:_SAMPLE_TENSORS]]
+    elif case.op is _LINEAR:
+        (tokens, features), (classes, _) = shapes
+        shapes = [(min(tokens, _SAMPLE_ROWS), min(features, _SAMPLE_SIDE)), (classes, min(features, _SAMPLE_SIDE))]
+    else:
+        shapes = [(min(tokens, _SAMPLE_ROWS), classes) for tokens, classes in shapes]
+    return case._replace(size=case.size._replace(shapes=shapes))
 
 
 class ModelRun(NamedTuple):

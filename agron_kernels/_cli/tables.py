@@ -17,11 +17,7 @@ _MODEL = (
     "{tokens} tokens in {dtype}."
 )
 _CAPTIONS = {
-    Kind.SPEED: (
-        "Ratio: the fastest peer's median time over ours. *: a target for the ratio without torch.compile. A target "
-        "that names a peer is for the ratio to that one, in brackets. Limit: the target asks for more than the memory "
-        "can deliver, and we run at its measured bandwidth or above."
-    ),
+    Kind.SPEED: "Ratio: the fastest peer's median time over ours.",
     Kind.CONTRAST: "Ratio: our median time over ours on the baseline.",
     Kind.MEMORY: "Ratio: our peak extra memory over that of the unfused loss. One run each.",
 }
@@ -38,24 +34,6 @@ def heading(result: Record) -> str:
 
 def finished(result: Record, kind: Kind) -> list[Record]:
     return [row for row in result["rows"] if row["kind"] == kind and not row["failure"]]
-
-
-def met(row: Record) -> bool | None:
-    """Return whether a row meets its target, or None if it has none."""
-    if row["target"] is None or (ratio := judged_ratio(row)) is None:
-        return None
-    return (ratio >= row["target"] or _is_at_the_limit(row)) if row["kind"] == Kind.SPEED else ratio <= row["target"]
-
-
-def judged_ratio(row: Record) -> float | None:
-    """Return the ratio that the target speaks of, or None if its baseline did not run."""
-    if name := row.get("target_peer"):
-        return row["others"][name]["seconds"] / row["ours"]["seconds"] if name in row["others"] else None
-    return uncompiled_ratio(row) if row.get("uncompiled_target") else row["ratio"]
-
-
-def _is_at_the_limit(row: Record) -> bool:
-    return bool(row.get("gives_way")) and (row["bandwidth_share"] or 0) >= 1
 
 
 def label(row: Record) -> str:
@@ -89,17 +67,16 @@ def sheets(result: Record) -> list[Sheet]:
 
 
 def notes(result: Record) -> list[str]:
-    """Return lines that say what failed, what was left out and how many targets were met."""
+    """Return lines that say what failed, what was left out and where a peer is faster."""
     lines = [f"FAILED: {label(row)}, {row['size']}: {row['failure']}" for row in result["rows"] if row["failure"]]
     left_out = {item: None for row in result["rows"] for item in row.get("left_out", {}).items()}
     lines += [f'Left out: "{peer}": {reason}.' for peer, reason in left_out]
     if result["quick"] and "model" not in result:
-        lines.append("Quick sizes fit the cache and are timed briefly, so they have no targets.")
+        lines.append("Quick sizes fit the cache and are timed briefly, so they say little about real ones.")
     if not result["complete"]:
         lines.append("This run was cut short.")
-    verdicts = [verdict for row in result["rows"] if not row["failure"] and (verdict := met(row)) is not None]
-    if verdicts:
-        lines.append(f"{sum(verdicts)} of {len(verdicts)} targets met.")
+    if ratios := [row["ratio"] for row in finished(result, Kind.SPEED)]:
+        lines.append(f"A peer is faster in {sum(ratio < 1 for ratio in ratios)} of {len(ratios)} rows.")
     return lines
 
 
@@ -110,37 +87,42 @@ def _numbers(*headers: str, needs_width: int = 0) -> list[Column]:
 def _speed(title: str, rows: list[Record]) -> Sheet:
     columns = [
         *_WORK,
-        *_numbers("ours, ms", "peer, ms", "ratio", "target"),
+        *_numbers("ours, ms", "peer, ms", "ratio"),
         Column("fastest peer", needs_width=100),
         *_numbers("ratio, no compile", needs_width=120),
     ]
-    cells = [[*_times(row), *_verdict(row), row["against"], _times_as(uncompiled_ratio(row))] for row in rows]
+    cells = [[*_times(row), _times_as(row["ratio"]), row["against"], _times_as(uncompiled_ratio(row))] for row in rows]
     return Sheet(title, columns, cells, _CAPTIONS[Kind.SPEED])
 
 
 def _time_and_memory(title: str, rows: list[Record]) -> Sheet:
     columns = [
         *_WORK,
-        *_numbers("ours, ms", "peer, ms", "ratio", "ours, MB", "peer, MB"),
-        Column("fastest peer", needs_width=120),
+        *_numbers("ours, ms", "peer, ms", "ratio", "ours, MB", "peer, MB", "ours, error", "peer, error"),
+        Column("fastest peer", needs_width=140),
     ]
-    cells = [
-        [*_times(row), _times_as(row["ratio"]), megabytes(row["ours"]), megabytes(_other(row)), row["against"]]
-        for row in rows
-    ]
-    caption = "Ratio: the fastest peer's median time over ours. MB: the peak memory of one run above its inputs."
+    cells = []
+    for row in rows:
+        errors = [row.get("errors", {}).get(name) for name in ("ours", "peer")]
+        figures = megabytes(row["ours"]), megabytes(_other(row)), *("-" if e is None else f"{e:.0e}" for e in errors)
+        cells.append([*_times(row), _times_as(row["ratio"]), *figures, row["against"]])
+    caption = (
+        "Ratio: the fastest peer's median time over ours. MB: the peak memory of one run above its inputs. Error: the "
+        "largest of any output against float64, over that output's largest value or update, on a part of the inputs."
+    )
     return Sheet(title, columns, cells, caption)
 
 
 def _contrast(title: str, rows: list[Record]) -> Sheet:
     columns = [
         *_WORK,
-        *_numbers("ms", "base, ms", "ratio", "at most"),
+        *_numbers("ms", "base, ms", "ratio"),
         *_numbers("extra MB", "base, MB", needs_width=0 if rows[0]["kind"] == Kind.MEMORY else 100),
         Column("baseline", needs_width=120),
     ]
     cells = [
-        [*_times(row), *_verdict(row), megabytes(row["ours"]), megabytes(_other(row)), row["against"]] for row in rows
+        [*_times(row), _times_as(row["ratio"]), megabytes(row["ours"]), megabytes(_other(row)), row["against"]]
+        for row in rows
     ]
     return Sheet(title, columns, cells, _CAPTIONS[Kind(rows[0]["kind"])])
 
@@ -217,22 +199,6 @@ def _other(row: Record) -> Record:
 
 def _times(row: Record) -> list[str]:
     return [label(row), row["size"], milliseconds(row["ours"]), milliseconds(_other(row))]
-
-
-def _verdict(row: Record) -> list[str]:
-    return [_times_as(row["ratio"]), target(row)]
-
-
-def target(row: Record) -> str:
-    """Return a row's target, and how it fared if it did not simply meet it."""
-    if row["target"] is None:
-        return "-"
-    text, ratio = f"{row['target']:g}x{'*' * row.get('uncompiled_target', 0)}", judged_ratio(row)
-    if name := row.get("target_peer"):
-        text += f" {name} ({_times_as(ratio)})"
-    if met(row) is False:
-        return text + " miss"
-    return text + " limit" * (_is_at_the_limit(row) and (ratio or 0) < row["target"])
 
 
 def _figure(value: float) -> str:

@@ -144,10 +144,14 @@ def _joined(tensors: Sequence[Tensor]) -> Tensor:
     return torch.cat([t.flatten() for t in exact(tensors)])
 
 
-def _worst(outcome: dict[str, Any] | None) -> str:
+def largest_error(outcome: dict[str, Any] | None) -> float | None:
     if not outcome or not outcome["errors"]:
-        return "-"
-    return f"{max(outcome['errors'].values(), key=lambda error: math.inf if math.isnan(error) else error):.1e}"
+        return None
+    return max(outcome["errors"].values(), key=lambda error: math.inf if math.isnan(error) else error)
+
+
+def _worst(outcome: dict[str, Any] | None) -> str:
+    return "-" if (error := largest_error(outcome)) is None else f"{error:.1e}"
 
 
 def _sheet(results: Sequence[dict[str, Any]], places: Sequence[Place]) -> Sheet:

@@ -19,6 +19,7 @@ from .work import Outputs, Peers, Run, Shape, Work, exact
 Z_WEIGHT = 1e-2  # large enough to show in the gradient
 _UPSTREAM = 100.0  # the loss's incoming gradient; with 1, some kernels would skip a pass
 _IGNORED = -100
+_LOGIT_STD = 3.0  # of a head, as in a trained model
 
 Formula = Callable[..., Any]
 
@@ -135,6 +136,25 @@ class CrossEntropy(Loss):
         return self.differentiate(lambda logits: loss(logits, self.target))
 
 
+class ForwardOnly(CrossEntropy):
+    def differentiate(self, loss_of: Formula, leaves: Sequence[Tensor] = ()) -> Run:
+        logits = (leaves or [self.leaves["logits"]])[0].detach()
+        return lambda: loss_of(logits)
+
+    def outputs(self, returned: Any) -> Outputs:
+        return {"loss": [returned]}
+
+    def traffic(self) -> dict[str, int]:
+        return {"read": self.leaves["logits"].nbytes}
+
+
+class OneRead(ForwardOnly):
+    """The floor of a forward pass: PyTorch's quickest way to touch every byte."""
+
+    def ours(self, backend: str | None) -> Run:
+        return self.leaves["logits"].detach().flatten().view(torch.float32).sum
+
+
 class BareCrossEntropy(Loss):
     """Cross-entropy with only PyTorch's options, so that the baseline is a single call into its C++."""
 
@@ -182,18 +202,16 @@ class CrossEntropyWithOptions(CrossEntropy):
 class LinearCrossEntropy(Loss):
     """This has no z-loss, because `F.linear_cross_entropy` has none. The shapes are those of hidden and weight."""
 
-    def __init__(
-        self, shapes: Sequence[Shape], dtype: torch.dtype, device: torch.device, chunk_size: int | None = None
-    ):
+    def __init__(self, shapes: Sequence[Shape], dtype: torch.dtype, device: torch.device, **options: Any):
         Work.__init__(self, dtype, device)
         (tokens, features), (classes, _) = shapes
         (hidden,) = self.random(shapes[:1])
-        (weight,) = self.random(shapes[1:], shaped=lambda normal: normal / features**0.5)
+        (weight,) = self.random(shapes[1:], shaped=lambda normal: _LOGIT_STD * normal / features**0.5)
         self.leaves = {"hidden": hidden.requires_grad_(), "weight": weight.requires_grad_()}
-        self.target, self.chunk_size = self.targets(tokens, classes), chunk_size
+        self.target, self.options = self.targets(tokens, classes), options
 
     def ours(self, backend: str | None) -> Run:
-        loss = functools.partial(ak.linear_cross_entropy, chunk_size=self.chunk_size, backend=backend)
+        loss = functools.partial(ak.linear_cross_entropy, **self.options, backend=backend)
         return self.differentiate(lambda hidden, weight: loss(hidden, weight, self.target))
 
     def formula(self, *leaves: Tensor) -> Tensor:
@@ -209,7 +227,8 @@ class LinearCrossEntropy(Loss):
         return peers if self.device.type == "cpu" else peers | {"Liger": self._liger}
 
     def tolerance(self, output: str) -> float:
-        return super().tolerance(output) + 2 * torch.finfo(self.dtype).eps  # the logits are rounded, as in F.linear
+        """The gradient of the logits is rounded for the two products that take it."""
+        return super().tolerance(output) + (0 if output == "loss" else torch.finfo(self.dtype).eps)
 
     def traffic(self) -> dict[str, int]:
         return {}  # the matrix products limit this op, not the bandwidth

@@ -18,6 +18,10 @@ from .work import Peers, Run, Shape
 _ENTROPY_BONUS = 0.3
 
 
+def _logits(hidden: Tensor, weight: Tensor) -> Tensor:
+    return F.linear(hidden, weight).to(torch.promote_types(hidden.dtype, torch.float32))
+
+
 def _token_loss(logits: Tensor, target: Tensor, bonus: float) -> Tensor:
     log_p = logits.log_softmax(-1)
     logprob = log_p.gather(1, target.to(logits.device)[:, None])[:, 0]
@@ -86,22 +90,22 @@ class LinearTokenStats(LinearCrossEntropy):
 
     def __init__(
         self, shapes: Sequence[Shape], dtype: torch.dtype, device: torch.device,
-        chunk_size: int | None = None, frozen: bool = False, as_cross_entropy: bool = False,
+        frozen: bool = False, as_cross_entropy: bool = False, **options: Any,
     ):  # fmt: skip
-        super().__init__(shapes, dtype, device, chunk_size)
+        super().__init__(shapes, dtype, device, **options)
         self.as_cross_entropy, self.frozen = as_cross_entropy, self.leaves.pop("weight").detach() if frozen else None
 
     def _layer(self, leaves: Sequence[Tensor]) -> Sequence[Any]:
         return leaves if self.frozen is None else (leaves[0], self.frozen.to(leaves[0]))
 
     def ours(self, backend: str | None) -> Run:
-        options: dict[str, Any] = {"target": self.target, "chunk_size": self.chunk_size, "backend": backend}
+        options: dict[str, Any] = {"target": self.target, "backend": backend, **self.options}
         if self.as_cross_entropy:
             return self.differentiate(lambda h, w: -ak.linear_cross_entropy(h, w, return_stats=True, **options)[0])
         return self.differentiate(lambda *x: ak.linear_token_stats(*self._layer(x), **options).logprob.mean())
 
     def formula(self, *leaves: Tensor) -> Tensor:
-        log_p = F.linear(*self._layer(leaves)).to(torch.promote_types(leaves[0].dtype, torch.float32)).log_softmax(-1)
+        log_p = _logits(*self._layer(leaves)).log_softmax(-1)
         self.entropy = -(log_p.detach().exp() * log_p.detach()).sum(-1)
         return log_p.gather(1, self.target.to(log_p.device)[:, None]).mean()
 
@@ -117,19 +121,41 @@ class LinearTokenStats(LinearCrossEntropy):
         return self.differentiate(lambda *x: head.apply(*self._layer(x), None, self.target, *settings)[0].mean())
 
 
+class LinearTopK(LinearCrossEntropy):
+    """Distillation from the probabilities that a teacher gives its likeliest classes."""
+
+    _COUNT = 8
+
+    def __init__(self, shapes: Sequence[Shape], dtype: torch.dtype, device: torch.device, **options: Any):
+        super().__init__(shapes, dtype, device, **options)
+        (tokens, _), (classes, _) = shapes
+        self.target = self.targets(tokens * self._COUNT, classes).view(tokens, self._COUNT)
+        self.shares = self.random([(tokens, self._COUNT)], torch.float32)[0].softmax(-1)
+
+    def ours(self, backend: str | None) -> Run:
+        stats = functools.partial(ak.linear_token_stats, target=self.target, **self.options, backend=backend)
+        return self.differentiate(lambda *layer: -(self.shares * stats(*layer).logprob).sum(1).mean())
+
+    def formula(self, *leaves: Tensor) -> Tensor:
+        log_p = _logits(*leaves).log_softmax(-1)
+        return -(self.shares.to(log_p) * log_p.gather(1, self.target.to(log_p.device))).sum(1).mean()
+
+    def peers(self) -> Peers:
+        return {"eager": lambda: self.differentiate(self.formula)}
+
+
 class LinearDistillation(LinearCrossEntropy):
-    def __init__(
-        self, shapes: Sequence[Shape], dtype: torch.dtype, device: torch.device, chunk_size: int | None = None
-    ):
-        super().__init__(shapes, dtype, device, chunk_size)
+    def __init__(self, shapes: Sequence[Shape], dtype: torch.dtype, device: torch.device, **options: Any):
+        super().__init__(shapes, dtype, device, **options)
         self.teacher = [t.detach().flip(-1) * 0.5 for t in self.leaves.values()]
 
     def ours(self, backend: str | None) -> Run:
-        loss = functools.partial(ak.linear_distillation_loss, chunk_size=self.chunk_size, backend=backend)
+        loss = functools.partial(ak.linear_distillation_loss, **self.options, backend=backend)
         return self.differentiate(lambda *layer: loss(*layer, *self.teacher))
 
     def formula(self, *leaves: Tensor) -> Tensor:
-        logits = F.linear(*leaves).to(torch.promote_types(leaves[0].dtype, torch.float32))
+        logits, softcap = _logits(*leaves), self.options.get("softcap")
+        logits = logits if softcap is None else softcap * torch.tanh(logits / softcap)
         return _divergence(logits, F.linear(*(t.to(leaves[0]) for t in self.teacher)), 0.0)
 
     def peers(self) -> Peers:

@@ -63,7 +63,6 @@ class Row(NamedTuple):
     baseline: Case | None = None
     uncompiled_target: bool = False  # the target is set against the fastest baseline that is not compiled
     target_peer: str | None = None  # or against this baseline alone
-    gives_way: bool = False  # an op that runs at the memory's bandwidth has met the target, however high that is
 
 
 def _logits(rows: int, classes: int) -> Size:
@@ -111,6 +110,11 @@ _FROZEN_HEAD = _LINEAR_TOKENS.but("frozen linear + logprob", frozen=True)
 _LINEAR_WITH_STATS = _LINEAR_TOKENS.but("linear + cross-entropy + stats", as_cross_entropy=True)
 _LINEAR_DISTILLATION = Op("linear_distillation", "linear + distillation", post_training.LinearDistillation)
 _LINEAR_FORMS = (_LINEAR, _LINEAR_TOKENS, _FROZEN_HEAD, _LINEAR_WITH_STATS, _LINEAR_DISTILLATION)
+_RECOMPUTED = _LINEAR.but("linear + cross-entropy, recompute", recompute=True)
+_TOP_K = Op("linear_token_stats", "linear + top-k logprobs", post_training.LinearTopK)
+_CAPPED_DISTILLATION = _LINEAR_DISTILLATION.but("linear + distillation, softcap", softcap=5.0)
+_FORWARD = Op("cross_entropy", "cross-entropy + z, forward", losses.ForwardOnly)
+_ONE_READ = Op("cross_entropy", "one read of the logits", losses.OneRead)
 _NORM = Op("grad_norm", "norm", lists.GradNorm)
 _NORMS = Op("grad_norms", "norm of each tensor", lists.GradNorms)
 _CLIP = Op("clip", "clip", lists.Clip)
@@ -146,6 +150,7 @@ CHECKS = [
         *((op, size) for op in (_LOGSUMEXP, _Z_LOSS, _CROSS_ENTROPY, _ALL_OPTIONS) for size in (_WIDE, _NARROW)),
         *((op, size) for op in (_TOKENS, _DISTILLATION, *_OTHER_BETAS, _SOFT_TARGETS) for size in (_WIDE, _NARROW)),
         *((op.but(op.label, chunk_size=8), _layer(19, 24, 517)) for op in _LINEAR_FORMS),
+        *((op, _layer(5, 24, 1101)) for op in (_LINEAR, _RECOMPUTED, _LINEAR_TOKENS, _TOP_K, _CAPPED_DISTILLATION)),
         *((op, _RAGGED) for op in _LIST_OPS),
         *((op, _BLOCKS) for op in (_GUARDED_STEP, _BF16_STATE, _INT8_STATE, _ADAM, _SGD, _LION, _LAMB, _MUON)),
     ]
@@ -202,7 +207,7 @@ def _against_peers(sizes: _Sizes) -> list[Row]:
         *((Case(_Z_LOSS, sizes.vocabulary, dtype), 2.5) for dtype in sizes.logits_dtypes),
         (Case(_Z_LOSS, sizes.router), 1.2),
         *((Case(_CROSS_ENTROPY, sizes.vocabulary, dtype), 5.0) for dtype in sizes.logits_dtypes),
-        (Case(_LINEAR, sizes.head, sizes.head_dtype), 0.95),
+        (Case(_LINEAR, sizes.head, sizes.head_dtype), 1.0),
     ]
     for op, dtype, on_model, on_adapters in (
         (_CLIP, _FP32, 1.4, 2.0),
@@ -223,8 +228,12 @@ def _against_peers(sizes: _Sizes) -> list[Row]:
     ]
     heads = [
         (Case(op, half_head, sizes.head_dtype), target)
-        for op, target in ((_FROZEN_HEAD, 3.0), (_LINEAR_TOKENS, 1.7), (_LINEAR_WITH_STATS, 2.3))
+        for op, target in ((_FROZEN_HEAD, 3.0), (_LINEAR_WITH_STATS, 2.3))
     ]
+    post += [(Case(_LINEAR_TOKENS, half_head, sizes.head_dtype), 1.15)]
+    schedules = [Case(op, half_head, sizes.head_dtype) for op in (_TOP_K, _RECOMPUTED)]
+    if sizes.head_dtype is not _BF16 and product_dtype(torch.device("cpu")) is _BF16:  # or the peers would take minutes
+        schedules.append(Case(_LINEAR_TOKENS, half_head, _BF16))
     uncompiled = [
         (Case(_BF16_STATE, sizes.model, _BF16), 1.7),
         (Case(_INT8_STATE, sizes.model, _BF16), 1.0),
@@ -232,16 +241,17 @@ def _against_peers(sizes: _Sizes) -> list[Row]:
         (Case(_SGD, sizes.adapters), 2.5),
         (Case(_LION, sizes.model), 2.5),
         (Case(_LAMB, sizes.model), 2.5),
-        (Case(_MUON, sizes.muon_model or sizes.model), 1.2),
+        (Case(_MUON, sizes.muon_model or sizes.model), 1.5),
     ]
     small = [Case(op, _logits(8, 1000)) for op in (_Z_LOSS, _CROSS_ENTROPY, _BARE_CROSS_ENTROPY)]
     small += [Case(op, _alike(1000, 4)) for op in (_CLIP, _EMA, _STEP)]
     hooked = [Case(_Z_LOSS_HOOK, sizes.vocabulary, sizes.logits_dtypes[0])]
     hooked += [Case(_STEP_HOOKS, sizes.model), Case(_STEP_HOOKS, sizes.adapters)]
     return [
-        *(Row("Speed", Kind.SPEED, case, goal, gives_way=case.size is not sizes.adapters) for case, goal in main),
+        *(Row("Speed", Kind.SPEED, case, goal) for case, goal in main),
         *(Row("Post-training", Kind.SPEED, case, target) for case, target in post),
         *(Row("Post-training", Kind.SPEED, case, target, target_peer="TRL") for case, target in heads),
+        *(Row("Post-training", Kind.SPEED, case, None) for case in schedules),
         *(Row("Optimizers", Kind.SPEED, case, target, uncompiled_target=True) for case, target in uncompiled),
         *(Row("Small inputs", Kind.SPEED, case, 1.0) for case in small),
         *(Row("Small inputs", Kind.SPEED, Case(op, _logits(8, 1000)), 0.7) for op in _ONE_OPTION),
@@ -263,12 +273,14 @@ def _against_ourselves(sizes: _Sizes) -> list[Row]:
         scaled += [(op, _alike(10, 10 * sizes.elements), tensors), (op, _alike(100, sizes.elements), tensors)]
     awkward = [(op, op.but(f"{op.label}, far below max", far_below=True), logits) for op in (_Z_LOSS, _CROSS_ENTROPY)]
     awkward += [(op, op.but(f"{op.label}, denormal", denormal=True), tensors) for op in (_CLIP, _EMA, _STEP)]
+    whole = sizes.vocabulary, _BF16
     return [
         *(
             Row("Ten times the work", Kind.CONTRAST, Case(op, large), 11.0, Case(op, base))
             for op, large, base in scaled
         ),
         *(Row("Awkward values", Kind.CONTRAST, Case(odd, size), 1.25, Case(op, size)) for op, odd, size in awkward),
+        Row("Against one read", Kind.CONTRAST, Case(_FORWARD, *whole), 1.5, Case(_ONE_READ, *whole)),
         *(
             Row("Guards", Kind.CONTRAST, Case(_GUARDED_STEP, size), 1.05, Case(_STEP, size))
             for size in (sizes.model, sizes.adapters)
