@@ -212,7 +212,7 @@ class LinearCrossEntropy(Loss):
 
     def ours(self, backend: str | None) -> Run:
         loss = functools.partial(ak.linear_cross_entropy, **self.options, backend=backend)
-        return self.differentiate(lambda hidden, weight: loss(hidden, weight, self.target))
+        return self.differentiate(lambda hidden, weight: loss(hidden, weight, target=self.target))
 
     def formula(self, *leaves: Tensor) -> Tensor:
         logits = F.linear(*leaves)
