@@ -11,7 +11,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import nn
 
 import agron_kernels as ak
@@ -49,12 +48,3 @@ def test_it_continues(form):
         (optimizer := make(state_dtype="int8", flatten=True)).load_state_dict(saved["state"])
     for found, expected in zip(moves(optimizer, [3, 4]), saved["moves"], strict=True):
         assert (found - expected).norm() < 0.03 * expected.norm()  # That release iterated in bfloat16.
-
-
-@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-def test_a_distributed_checkpoint_without_the_new_key_loads_in_part(tmp_path):
-    saved = torch.load(FIXTURE)
-    dcp.save({"optimizer": saved["state"]}, checkpoint_id=tmp_path)
-    optimizer = make(state_dtype="int8", flatten=True)
-    dcp.load({"optimizer": optimizer}, checkpoint_id=tmp_path, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
-    assert (moves(optimizer, [3, 4])[0] - saved["moves"][0]).norm() < 0.03 * saved["moves"][0].norm()

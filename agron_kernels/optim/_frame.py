@@ -187,7 +187,7 @@ class FusedOptimizer(GuardOwner, torch.optim.Optimizer, NoiseOwner, torch_compat
         for groups in (self.param_groups, saved["param_groups"]):
             _saving.note_helpers(groups, self._stream, guards)
         states = {index: _saving.as_saved(state) for index, state in saved["state"].items()}
-        return {"version": _saving.version_of(self.param_groups), **saved, "state": states}
+        return {"version": _saving.version_of(saved["param_groups"]), **saved, "state": states}
 
     def _loaded_group(self, group: dict[str, Any], is_ours: bool) -> dict[str, Any]:
         """Undoes what `_saved_form` does to a group. `is_ours` tells whether this package wrote the state."""

@@ -13,7 +13,10 @@ from .._core import distributed
 from .._core.tensor_lists import Part, Plan
 from ._frame import Averages, FusedOptimizer
 from ._rule import BETAS, LR, MEAN, MEAN_SQUARE, WEIGHT_DECAY, Choice, Group, Hyperparameter, Preview, Rule
+from ._saving import pack_settings, remark, unpack_settings
 from ._stabilisers import Guard
+
+_CHOICE = "always_adapt"
 
 
 class _TrustRatios(Preview):
@@ -39,11 +42,11 @@ def _refuse_amsgrad(group: Group) -> None:
 _RULE = Rule(
     "lamb",
     (MEAN, MEAN_SQUARE),
-    (LR, *BETAS, Hyperparameter("eps"), WEIGHT_DECAY, Choice("always_adapt")),
+    (LR, *BETAS, Hyperparameter("eps"), WEIGHT_DECAY, Choice(_CHOICE)),
     preview=_TrustRatios,
     switches={"amsgrad": False},
     check_group=_refuse_amsgrad,
-    own_keys=("always_adapt",),
+    own_keys=(_CHOICE,),
 )
 
 
@@ -78,14 +81,25 @@ class LAMB(FusedOptimizer, rule=_RULE):
         generator: torch.Generator | None = None, backend: str | None = None,
     ) -> None:  # fmt: skip
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "maximize": maximize}
-        defaults["always_adapt"] = always_adapt
+        defaults[_CHOICE] = always_adapt
         super().__init__(params, defaults, max_norm, clip, skip, noise_std, ema, state_dtype, generator, backend)
 
+    def _saved_form(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """A group that always adapts saves no choice, like those from before there was one."""
+        groups = [
+            group | {_CHOICE: remark("True")}
+            if group.get(_CHOICE)
+            else pack_settings(group | {_CHOICE: False}, [_CHOICE])
+            for group in saved["param_groups"]
+        ]
+        return super()._saved_form(saved | {"param_groups": groups})
+
     def _loaded_group(self, group: dict[str, Any], is_ours: bool) -> dict[str, Any]:
-        """Where our own LAMB saved no choice, it always adapted. A state of Adam leaves the choice as it is."""
-        return {"always_adapt": True} | group if is_ours and "decoupled_weight_decay" not in group else group
+        """A state of Adam leaves the choice as it is. Only its keys tell, as `get_state_dict` drops the version."""
+        is_adams = _CHOICE not in group and ("amsgrad" in group or "decoupled_weight_decay" in group)
+        return group if is_adams else {_CHOICE: True} | unpack_settings(group, [_CHOICE])
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         for settings in (state["defaults"], *state["param_groups"]) if "defaults" in state else ():  # of a pickle
-            settings.setdefault("always_adapt", True)
+            settings.setdefault(_CHOICE, True)
         super().__setstate__(state)

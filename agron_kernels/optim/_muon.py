@@ -16,10 +16,11 @@ from ._matrices import Layout, checked_keys
 from ._newton_schulz import Iteration
 from ._orthogonal import Orthogonalise, name_in, takes_muon
 from ._rule import BETAS, LR, MEAN, MEAN_SQUARE, WEIGHT_DECAY, Choice, Group, Hyperparameter, Rule, Slot
-from ._saving import needs_state
+from ._saving import needs_state, pack_settings, unpack_settings
 from ._stabilisers import Guard
 
 _SLOTS = (Slot("momentum_buffer"), MEAN, MEAN_SQUARE)
+_LAYOUT_KEYS = ("flatten", "split")
 
 
 def _slots_for(group: Group, p: Tensor, kept: Collection[str]) -> tuple[Slot, ...]:
@@ -52,7 +53,7 @@ _RULE = Rule(
     preview=Orthogonalise,
     switches={"amsgrad": False},
     check_group=_check_group,
-    own_keys=("betas", "adam_eps", "use_muon", "flatten", "split"),
+    own_keys=("betas", "adam_eps", "use_muon", *_LAYOUT_KEYS),
 )
 
 
@@ -100,7 +101,7 @@ class Muon(FusedOptimizer, rule=_RULE):
         [False, True, False, False]
     """
 
-    _fixed = (*FusedOptimizer._fixed, "flatten", "split")  # type: ignore[assignment]
+    _fixed = (*FusedOptimizer._fixed, *_LAYOUT_KEYS)  # type: ignore[assignment]
     _partition: Any
     _process_group: Any
 
@@ -119,7 +120,6 @@ class Muon(FusedOptimizer, rule=_RULE):
         defaults: dict[str, Any] = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "nesterov": nesterov}
         defaults |= {"ns_coefficients": ns_coefficients, "eps": eps, "ns_steps": ns_steps, "adjust_lr_fn": adjust_lr_fn}
         defaults |= {"adam_betas": betas, "adam_eps": adam_eps, "maximize": maximize}
-        # A distributed checkpoint must have every key of the live groups, and PyTorch's have neither of these.
         defaults |= {key: value for key, value in (("flatten", flatten), ("split", split)) if value is not None}
         super().__init__(params, defaults, max_norm, clip, skip, noise_std, ema, state_dtype, generator, backend)
         self.process_group = False if process_group is None and self._partition is not None else process_group
@@ -153,6 +153,13 @@ class Muon(FusedOptimizer, rule=_RULE):
         except (TypeError, ValueError):
             self.param_groups.pop()
             raise
+
+    def _saved_form(self, saved: dict[str, Any]) -> dict[str, Any]:
+        groups = [pack_settings(group, _LAYOUT_KEYS) for group in saved["param_groups"]]
+        return super()._saved_form(saved | {"param_groups": groups})
+
+    def _loaded_group(self, group: dict[str, Any], is_ours: bool) -> dict[str, Any]:
+        return unpack_settings(group, _LAYOUT_KEYS)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_process_group": False if self._process_group is False else None}

@@ -50,18 +50,43 @@ def take_helpers(groups: Sequence[dict[str, Any]]) -> Helpers:
 
 
 def version_of(groups: Sequence[Group]) -> int:
-    if any(g.get("always_adapt") is False or g.get("flatten") is False or g.get("split") for g in groups):
+    if any(map(_riders, groups)):
         return 3
     return 2 if any(key in group for group in groups for key in ("state_dtype", *STATE_KEYS.values())) else 1
 
 
 def remark(text: str) -> dict[str, Any]:
-    """A value for a key that only PyTorch's optimizers need to find in a saved state. It counts as true.
+    """A value for a key that a saved state needs, but that checkpoints on disk lack. It counts as true.
 
-    A distributed checkpoint must have every leaf of the state into which it is loaded, and those on disk lack the key.
-    A nest of dictionaries has no leaf.
+    A distributed checkpoint must have every leaf of the state into which it is loaded. A nest of dictionaries has no
+    leaf, and so is neither stored nor loaded.
     """
     return {text: {}}
+
+
+def pack_settings(group: Group, keys: Sequence[str]) -> dict[str, Any]:
+    """The saved form of a group with settings that checkpoints on disk lack: they ride as a third item of "betas".
+
+    That is one leaf in every checkpoint, so a load replaces it with or without them, and a reader that knows nothing of
+    them refuses it. The keys stay, since PyTorch's flattened layout looks up each key of the live group.
+    """
+    riders = {key: group[key] for key in keys if key in group}
+    stubs = {key: remark('in "betas"') if value else {} for key, value in riders.items()}
+    return {**group, **stubs, "betas": (*group["betas"], riders)} if riders else dict(group)
+
+
+def unpack_settings(group: Group, keys: Sequence[str]) -> dict[str, Any]:
+    """Undoes `pack_settings`. A setting that the checkpoint lacked is left out."""
+    plain = {key: value for key, value in group.items() if not (key in keys and isinstance(value, Mapping))}
+    riders = _riders(group)
+    return {**riders, **plain, "betas": tuple(group["betas"][:2])} if riders and riders.keys() <= set(keys) else plain
+
+
+def _riders(group: Group) -> Mapping[str, Any]:
+    match group.get("betas"):
+        case (_, _, Mapping() as riders):
+            return riders
+    return {}
 
 
 def as_saved(state: Any) -> Any:

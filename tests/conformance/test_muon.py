@@ -156,9 +156,8 @@ def test_a_bad_setting_is_named(options):
 def test_the_layout_is_saved_and_a_state_without_one_keeps_the_optimizers():
     params = holding(torch.randn(2, 8, 4))
     first, second = ak.Muon(params, flatten=False, split=(4, 4), process_group=False), ak.Muon(params, flatten=True)
-    second.load_state_dict(saved := copy.deepcopy(first.state_dict()))
-    del saved["param_groups"][0]["flatten"], saved["param_groups"][0]["split"]
-    first.load_state_dict(saved)
+    second.load_state_dict(copy.deepcopy(first.state_dict()))
+    first.load_state_dict(ak.Muon(holding(torch.randn(2, 8, 4, 1))).state_dict() | {"state": {}})
     for optimizer in (first, second, clone := pickle.loads(pickle.dumps(first))):
         assert [optimizer.param_groups[0][key] for key in ("flatten", "split")] == [False, (4, 4)]
     assert clone.process_group is False and copy.deepcopy(second).process_group is None
