@@ -31,7 +31,7 @@ _MOST_STEPS = 99  # as in PyTorch
 _MOST_ROUND_STEPS, _MOST_ROUND_GAIN = 3, 48.0
 _LEAST_LARGE = 128  # Smaller matrices are cheap in float32, and have too few rounding errors to average them out.
 _LEAST_PANEL, _MOST_CPU_PANELS, _MOST_GPU_PANELS = 128, 8, 4
-_CACHED_ELEMENTS = 1 << 17
+_CACHED_ELEMENTS = 1 << 20
 
 
 class Iteration(NamedTuple):
@@ -110,8 +110,10 @@ def _stated_precision(device: torch.device) -> Iterator[None]:
         yield
 
 
-def _rounds(steps: Sequence[Triple], most: int) -> list[list[Triple]]:
+def _rounds(x: Tensor, steps: Sequence[Triple], most: int) -> list[list[Triple]]:
     """Cut the steps into rounds. The longest comes first, where R and so its rounding errors are smallest."""
+    if x.shape[-1] < 2 * x.shape[-2]:  # R is nearly as large as X, and a round has more products than its steps
+        most = 1
     rounds: list[list[Triple]] = []
     for step in steps:
         if rounds and len(rounds[-1]) < most and math.prod(abs(a) for a, *_ in (*rounds[-1], step)) <= _MOST_ROUND_GAIN:
@@ -132,8 +134,7 @@ def _iterate_(matrices: Tensor, dtype: torch.dtype, steps: Sequence[Triple], eps
     x /= torch.linalg.vector_norm(row_norms, dim=-2, keepdim=True).clamp_(min=1)
 
     x, out = _short_side_first(x), _short_side_first(matrices)
-    rounds = _rounds(steps, _MOST_ROUND_STEPS if x.shape[-1] >= 2 * x.shape[-2] else 1)
-    for own in rounds:
+    for own in _rounds(x, steps, _MOST_ROUND_STEPS):
         x = torch.matmul(_polynomial(_Symmetric.gram(x), own).values, x, out=torch.empty_like(x))
     torch.mul(x, adjustment, out=out)
 
@@ -151,7 +152,7 @@ def _iterate_in_bfloat16_(matrix: Tensor, steps: Sequence[Triple], eps: float, a
     spare, squares = torch.empty_like(x), _row_dots(x, x)
     scale = 1 / max(math.sqrt(squares.sum().item()), eps / unit)
 
-    rounds = [*_rounds(steps[:2], 2), *_rounds(steps[2:], 1)]
+    rounds = [*_rounds(x, steps[:2], 2), *_rounds(x, steps[2:], 1)]
     for own in rounds:
         gram = _symmetric_product(x, x.mT, alpha=scale**2)
         q = _polynomial(_ExactDiagonal.of(gram, squares * scale**2 if own is rounds[0] else _row_dots(x, x)), own)
@@ -171,11 +172,12 @@ def _short_side_first(x: Tensor) -> Tensor:
 
 def _row_dots(left: Tensor, right: Tensor) -> Tensor:
     """The diagonal of `left @ right.T` in float32. The pieces that are widened for it stay in the cache."""
-    pieces, sums = math.ceil(left.numel() / _CACHED_ELEMENTS), []
-    for a, b in zip(left.chunk(pieces), right.chunk(pieces), strict=True):
-        wide = a.float()
-        sums.append(wide.mul_(wide if left is right else b.float()).sum(1))
-    return torch.cat(sums)
+    pieces = math.ceil(left.numel() / _CACHED_ELEMENTS)
+    if left is right:
+        return torch.cat(
+            [torch.linalg.vector_norm(a, dim=1, dtype=torch.float32) for a in left.chunk(pieces)]
+        ).square_()
+    return torch.cat([a.float().mul_(b).sum(1) for a, b in zip(left.chunk(pieces), right.chunk(pieces), strict=True)])
 
 
 def _polynomial(gram: Any, steps: Sequence[Triple]) -> Any:
@@ -238,6 +240,8 @@ def _symmetric_product(left: Tensor, right: Tensor, beta: float = 0.0, alpha: fl
     Panels of columns are computed from the diagonal down, and mirrored. Blocks on the diagonal are symmetric only up
     to rounding, so no caller may take a factor for its own transpose: that would amplify the difference.
     """
+    if not alpha:  # as in a cubic step. PyTorch would multiply all the same, and without oneDNN
+        return beta * left
     size, add_product = left.shape[-2], torch.addmm if left.ndim == 2 else torch.baddbmm
     panels = max(1, min(size // _LEAST_PANEL, _MOST_CPU_PANELS if left.is_cpu else _MOST_GPU_PANELS))
     width = math.ceil(size / panels / 32) * 32

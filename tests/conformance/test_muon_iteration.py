@@ -75,6 +75,13 @@ def test_degenerate_gradients_keep_their_singular_values_bounded(steps, products
         assert 0.6 < torch.linalg.matrix_norm(direction_of(grad, ns_steps=steps), 2) < 1.25
 
 
+def test_a_cubic_step_computes_no_square(products):
+    grad, cubic = torch.randn(128, 128), (1.5, -0.5, 0.0)
+    with Products() as seen:
+        found = direction_of(grad, ns_coefficients=cubic)
+    assert error(found, orthogonalised(grad, [cubic] * 5)) < 0.01 and seen.multiply_adds == 5 * 2 * 128**3
+
+
 def multiply_adds(shapes, **options):
     params = holding(*map(torch.empty, shapes))
     for p in params:
