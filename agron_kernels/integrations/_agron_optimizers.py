@@ -16,6 +16,7 @@ from .._backends.protocol import Blend, Column
 from .._core import checks
 from ..algorithms._blending import blend_
 from ..optim._frame import FusedOptimizer
+from ..optim._matrices import LAYOUT_KEYS
 from ..optim._muon import _RULE as _MUON
 from ..optim._newton_schulz import Iteration
 from ..optim._orthogonal import Orthogonalise
@@ -161,7 +162,7 @@ _AGRON_MUON = _MUON._replace(
     preview=_Orthogonalise,
     switches={},
     check_group=_check_muon_group,
-    own_keys=(),
+    own_keys=LAYOUT_KEYS,
 )
 
 
@@ -193,7 +194,7 @@ class Muon(_AgronLayout, rule=_AGRON_MUON):
     def _saved_form(self, saved: dict[str, Any]) -> dict[str, Any]:
         """The momentum buffers in it are copies."""
         saved = super()._saved_form(saved)
-        return saved | {"param_groups": [_without_scale(group) for group in saved["param_groups"]]}
+        return saved | {"param_groups": [_in_agrons_keys(group) for group in saved["param_groups"]]}
 
     def _exported(self, state: State, group: Group) -> State:
         return state | {"momentum": state["momentum"] / group.get(_SCALE, 1.0)} if "momentum" in state else state
@@ -203,9 +204,17 @@ class Muon(_AgronLayout, rule=_AGRON_MUON):
         checks.instance('the saved "param_groups"', groups := saved["param_groups"], Sequence)
         return saved | {"param_groups": [{**g, _SCALE: 1.0} if isinstance(g, Mapping) else g for g in groups]}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle that has stepped three dimensions without `flatten` is from when they were always flattened."""
+        for group in state["param_groups"] if "defaults" in state else ():
+            if any(p.ndim == 3 and state["state"].get(p, {}).get("step", 0) > 0 for p in group["params"]):
+                group.setdefault("flatten", True)
+        super().__setstate__(state)
 
-def _without_scale(group: Group) -> dict[str, Any]:
-    return {key: value for key, value in group.items() if key != _SCALE}
+
+def _in_agrons_keys(group: Group) -> dict[str, Any]:
+    """The layout of the matrices is not saved, so a load keeps that of the live group."""
+    return {key: value for key, value in group.items() if key not in (_SCALE, *LAYOUT_KEYS)}
 
 
 CLASSES: dict[str, type[FusedOptimizer]] = {cls.__name__: cls for cls in (Adam, AdamW, SGD, Lion, LAMB, Muon)}

@@ -14,6 +14,7 @@ from .._core import checks, distributed
 from ._newton_schulz import Iteration
 from ._rule import Group
 
+LAYOUT_KEYS = ("flatten", "split")  # of a parameter group
 _STACK, _ROWS, _COLUMNS = range(3)  # the axes of a stack of matrices
 
 

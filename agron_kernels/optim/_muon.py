@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._backends.protocol import Scalar
 from ._frame import Averages, FusedOptimizer
-from ._matrices import Layout, checked_keys
+from ._matrices import LAYOUT_KEYS, Layout, checked_keys
 from ._newton_schulz import Iteration
 from ._orthogonal import Orthogonalise, name_in, takes_muon
 from ._rule import BETAS, LR, MEAN, MEAN_SQUARE, WEIGHT_DECAY, Choice, Group, Hyperparameter, Rule, Slot
@@ -20,7 +20,6 @@ from ._saving import needs_state, pack_settings, unpack_settings
 from ._stabilisers import Guard
 
 _SLOTS = (Slot("momentum_buffer"), MEAN, MEAN_SQUARE)
-_LAYOUT_KEYS = ("flatten", "split")
 
 
 def _slots_for(group: Group, p: Tensor, kept: Collection[str]) -> tuple[Slot, ...]:
@@ -53,7 +52,7 @@ _RULE = Rule(
     preview=Orthogonalise,
     switches={"amsgrad": False},
     check_group=_check_group,
-    own_keys=("betas", "adam_eps", "use_muon", *_LAYOUT_KEYS),
+    own_keys=("betas", "adam_eps", "use_muon", *LAYOUT_KEYS),
 )
 
 
@@ -101,7 +100,7 @@ class Muon(FusedOptimizer, rule=_RULE):
         [False, True, False, False]
     """
 
-    _fixed = (*FusedOptimizer._fixed, *_LAYOUT_KEYS)  # type: ignore[assignment]
+    _fixed = (*FusedOptimizer._fixed, *LAYOUT_KEYS)  # type: ignore[assignment]
     _partition: Any
     _process_group: Any
 
@@ -155,11 +154,11 @@ class Muon(FusedOptimizer, rule=_RULE):
             raise
 
     def _saved_form(self, saved: dict[str, Any]) -> dict[str, Any]:
-        groups = [pack_settings(group, _LAYOUT_KEYS) for group in saved["param_groups"]]
+        groups = [pack_settings(group, LAYOUT_KEYS) for group in saved["param_groups"]]
         return super()._saved_form(saved | {"param_groups": groups})
 
     def _loaded_group(self, group: dict[str, Any], is_ours: bool) -> dict[str, Any]:
-        return unpack_settings(group, _LAYOUT_KEYS)
+        return unpack_settings(group, LAYOUT_KEYS)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_process_group": False if self._process_group is False else None}

@@ -271,3 +271,15 @@ def test_muon_follows_agrons_own_at_any_rank(rank, any_backend, monkeypatch):
         kind([weight]).step()
         moves.append(weight.detach())
     assert (moves[1] - moves[0]).norm() < 1e-3 * moves[0].norm()
+
+
+def test_a_muon_from_before_flatten_goes_on_with_its_filters():
+    weight = torch.nn.Parameter(torch.zeros(4, 3, 2))
+    weight.grad = torch.randn(4, 3, 2)
+    first, second = (_agron_optimizers.Muon([{"params": [weight], "flatten": True}]) for _ in range(2))
+    first.step()
+    assert "flatten" not in first.state_dict()["param_groups"][0]  # so a distributed checkpoint need not hold it
+    del first.param_groups[0]["flatten"]
+    second.load_state_dict(first.state_dict())
+    for optimizer in (second, copy.deepcopy(first)):
+        assert optimizer.param_groups[0]["flatten"] is True
