@@ -21,7 +21,8 @@ from ..clip._gradients import Gradients, borrowers
 
 _BLEND = tensor_lists.Signature(("buffer {}", "the copy of buffer {}"), (True, False))
 
-# A larger buffer is usually a frozen or quantised weight. It is copied only once a forward pass has written to it.
+# A larger buffer is usually a frozen or quantised weight. Like a frozen parameter, which may be a codebook that keeps a
+# running mean, it is copied only once a forward pass has written to it.
 _MOST_FLOATS, _MOST_OTHERS = 1 << 24, 1 << 16
 
 _INFINITE, _NAN = 1.0, 2.0  # the grades of a tensor that is not finite
@@ -29,7 +30,7 @@ _ABSENT = object()
 
 
 class _Place(NamedTuple):
-    table: dict[str, Any]  # a module's buffers
+    table: dict[str, Any]  # a module's buffers or parameters
     key: str
     is_state: bool  # it is in the `state_dict`. Any other buffer counts as a cache
 
@@ -65,20 +66,24 @@ class BufferGuard:
         self._saved: dict[tuple[int, str], _Saved] = {}
         self._uncopied: dict[tuple[int, str], tuple[Any, int | None]] = {}  # each with its version, if it is too large
         self._written: set[tuple[int, str]] = set()
+        self._frozen: list[_Place] = []  # the frozen parameters that a forward pass has written to
+        self._probe: _Probe | None = None  # during the first micro-batch of these modules
         self._hooks: list[RemovableHandle] = []
 
     @torch_compat.never_compiled
     def save(self, model: nn.Module) -> None:
         """Call this before the forward pass."""
         self._remove_hooks()
-        if self._searched is None or self._searched[0] is not model or not self._searched[1].holds():
-            self._modules, self._listed = list(model.modules()), None
+        if is_new := self._searched is None or self._searched[0] is not model or not self._searched[1].holds():
+            self._modules, self._listed, self._frozen = list(model.modules()), None, []
             self._searched = model, snapshot.take(map(torch_compat.child_table, self._modules))
         if self._listed is None or not self._listed.holds():
-            self._places = _places_in(self._modules)
+            self._places = _places_in(self._modules) + self._frozen
             self._listed = snapshot.take(map(torch_compat.buffer_table, self._modules))
         spare, self._saved, self._uncopied = self._saved, {}, {}
         self._copy(self._places, spare)
+        if is_new:
+            self._probe = _Probe([p for p in self._places if p.name in self._uncopied] + _frozen_in(self._modules))
         if any(type(buffer) is nn.UninitializedBuffer for buffer, _ in self._uncopied.values()):
             lazy = [m for m in self._modules if any(map(nn.parameter.is_lazy, m.buffers(recurse=False)))]
             self._hooks = [module.register_forward_pre_hook(self._save_lazy) for module in lazy]
@@ -87,8 +92,16 @@ class BufferGuard:
     def restore_if_bad(self, loss: Tensor | None = None, dropped: bool = False) -> None:
         """Call this after the backward pass or an error, and again if the micro-batch is then dropped."""
         self._remove_hooks()
-        if self._listed is None or (not self._places and self._listed.holds()):
-            return
+        if self._listed is not None and (self._places or not self._listed.holds()):
+            self._restore(loss, dropped)
+        if self._probe is not None:
+            written, self._probe = self._probe.changed(), None
+            self._written.update(place.name for place in written)
+            self._frozen = [place for place in written if place.name not in self._uncopied]
+            self._places += self._frozen
+            self._uncopied |= {place.name: (place.buffer, None) for place in self._frozen}
+
+    def _restore(self, loss: Tensor | None, dropped: bool) -> None:
         pairs, reshaped = self._now()
         state, caches = ([pair for pair in pairs if pair[0].place.is_state is flag] for flag in (True, False))
         count = sum(_is_float(live) for _, live in state)
@@ -133,7 +146,8 @@ class BufferGuard:
     def _now(self) -> tuple[list[tuple[_Saved, Tensor]], list[_Place]]:
         """The saved buffers with their present values, and the places of those that have another shape or are new."""
         pairs, reshaped = [], []
-        for place in self._places if self._listed and self._listed.holds() else _places_in(self._modules):
+        is_listed = self._listed and self._listed.holds()
+        for place in self._places if is_listed else _places_in(self._modules) + self._frozen:
             buffer, name = place.buffer, place.name
             if (saved := self._saved.get(name)) is None:
                 old, version = self._uncopied.get(name, (_ABSENT, None))
@@ -162,6 +176,40 @@ class BufferGuard:
                 del place.table[place.key]
 
 
+class _Probe:
+    """Tells by their norms which tensors have changed, with one host sync. A write through `.data` has no version."""
+
+    def __init__(self, places: Iterable[_Place]) -> None:
+        self._places = {place.buffer: place for place in places if _floats_of(place.buffer) is not None}
+        self._before: Any = self._norms()
+
+    def changed(self) -> list[_Place]:
+        """A tensor that has left its place is not among them: FSDP2 may have freed a gathered weight."""
+        if (after := self._norms()) is None:
+            return []
+        differs = zip(self._places.items(), (after != self._before.to(after)).tolist(), strict=True)
+        return [place for (tensor, place), is_changed in differs if is_changed and place.buffer is tensor]
+
+    def _norms(self) -> Tensor | None:
+        gradients = Gradients(list(map(_floats_of, self._places)), None)
+        return None if gradients.device is None else gradients.norms(1.0).each
+
+
+def _floats_of(buffer: Any) -> Tensor | None:
+    return values if (values := _values(buffer)) is not None and _is_float(values) else None
+
+
+def _frozen_in(modules: Iterable[nn.Module]) -> list[_Place]:
+    """Shards are left out, because a forward pass sees only their gathered copies."""
+    tables = map(torch_compat.parameter_table, modules)
+    return [
+        _Place(table, key, True)
+        for table in tables
+        for key, p in table.items()
+        if type(p) is nn.Parameter and not p.requires_grad
+    ]
+
+
 def _places_in(modules: Iterable[nn.Module]) -> list[_Place]:
     return [
         _Place(torch_compat.buffer_table(module), key, key not in torch_compat.non_persistent_buffers(module))
@@ -176,7 +224,13 @@ def _values(buffer: Any) -> Tensor | None:
     Like BatchNorm's kernel, a write through `.data` does not invalidate a graph that has saved the buffer.
     """
     t = buffer if type(buffer) is Tensor else distributed.local(buffer)
-    if type(t) is not Tensor or t.is_meta or t.layout is not torch.strided or t.is_quantized or t.is_nested:
+    if (
+        type(t) not in (Tensor, nn.Parameter)
+        or t.is_meta
+        or t.layout is not torch.strided
+        or t.is_quantized
+        or t.is_nested
+    ):
         return None
     is_freed = t.numel() > 0 and not t.untyped_storage().nbytes()
     return None if is_freed or t.is_inference() or memory.may_overlap_itself(t) else t.data
@@ -227,8 +281,8 @@ def _unshared(saved: _Saved, live: Tensor) -> Tensor:
     if live.data_ptr() == saved.address or distributed.is_dtensor(saved.buffer):
         return live
     (table, key, _), own = saved.place, live.clone()
-    if table[key] is saved.buffer:
-        saved.buffer.data = own
+    if table[key] is saved.buffer or isinstance(table[key], nn.Parameter):
+        table[key].data = own
     else:
         table[key] = own
     return own

@@ -1,4 +1,4 @@
-"""The parameters that a backward pass reaches although the optimizer does not own them.
+"""The parameters and other leaves that a backward pass reaches although the optimizer does not own them.
 
 Their gradients stay in `.grad` and add up there, as in plain PyTorch, since another optimizer may be waiting for them.
 """
@@ -19,8 +19,7 @@ class Outsiders:
 
     def __init__(self) -> None:
         self._searched: tuple[nn.Module, Window, snapshot.Snapshot] | None = None
-        self._names: dict[Tensor, str | None] = {}  # None for a parameter outside the model
-        self._unwalked: Window | None = None  # set while the graph of a loss is yet to be searched
+        self._names: dict[Tensor, str] = {}  # those in the model
         self._earlier: list[tuple[Tensor, Tensor | None]] = []  # each with its gradient before this micro-batch
 
     def search(self, model: nn.Module, window: Window) -> None:
@@ -31,16 +30,18 @@ class Outsiders:
         modules.reshard(model)
         owned = set(window.parameters)
         self._names = {p: name for name, p in model.named_parameters() if p not in owned}
-        self._unwalked = None if is_sharded else window
         self._searched = model, window, snapshot.take(modules.tables(model))
 
     @torch_compat.never_compiled
-    def set_aside(self, loss: Tensor) -> None:
-        """Call this before the backward pass, so that its gradients can be told from the earlier ones."""
-        if self._unwalked is not None:  # A loss may have parameters of its own.
-            self._names = dict.fromkeys(set(_parameters_of(loss)) - set(self._unwalked.parameters)) | self._names
-            self._unwalked = None
-        self._earlier = [(p, p.grad) for p in self._names if p.requires_grad]
+    def set_aside(self, loss: Tensor, window: Window, loss_scale: float | None) -> None:
+        """Call this before the backward pass, so that its gradients can be told from the earlier ones.
+
+        Any micro-batch may bring in leaves from outside the model, such as a discriminator that joins late. Only the
+        graph shows those. Under FSDP2 it is of no use, since its leaves are the gathered copies.
+        """
+        reached = set(_leaves_of(loss)) if loss_scale is not None and window.mesh is None else set()
+        others = reached.difference(window.parameters, self._names) if reached else ()
+        self._earlier = [(p, p.grad) for p in (*self._names, *others) if p.requires_grad]
         for p, _ in self._earlier:
             p.grad = None
 
@@ -49,7 +50,7 @@ class Outsiders:
         for p, earlier in self._earlier:
             if (new := p.grad) is None:
                 p.grad = earlier
-            elif is_replica and self._names[p] is not None:
+            elif is_replica and p in self._names:
                 raise ValueError(
                     f"{self._names[p]} gets a gradient but is not in the optimizer, so nothing reduces it under DDP; "
                     "add it to the optimizer, or freeze it with requires_grad_(False)"
@@ -72,12 +73,12 @@ class Outsiders:
         atomic.commit(put_back)
 
 
-def _parameters_of(loss: Tensor) -> Iterator[Tensor]:
+def _leaves_of(loss: Tensor) -> Iterator[Tensor]:
     nodes: list[Any] = [loss.grad_fn]
     seen = {None}
     while nodes:
         if (node := nodes.pop()) not in seen:
             seen.add(node)
-            nodes += [following for following, _ in node.next_functions]
-            if isinstance(leaf := getattr(node, "variable", None), nn.Parameter):
+            nodes += (following := [next_node for next_node, _ in node.next_functions])
+            if not following and isinstance(leaf := getattr(node, "variable", None), Tensor):
                 yield leaf

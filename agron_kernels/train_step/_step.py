@@ -47,14 +47,15 @@ class TrainStep(GuardOwner, NoiseOwner):
         g = mean * min(1, max_norm / (norm(mean) + 1e-6)) * factor + noise_std * N(0, 1)
 
     After a bad micro-batch, persistent buffers are restored from a copy, and other buffers only if it has spoilt one. A
-    buffer of over 2^24 floats or 2^16 integers is copied only once a forward pass has written to it. A step pre-hook
-    does not run on an overflow, except on DTensors without a loss scale. Our optimizers clip after it, and others
-    before. A `batch_weight` of 0 that is a GPU tensor, with `accumulate=1` and no DDP, skips the step if the gradient
-    is NaN. Under DDP, a clip per micro-batch sees only the rank's own gradient, and sparse gradients travel densely.
+    buffer of over 2^24 floats or 2^16 integers, and a frozen parameter, is guarded from the second micro-batch on, if
+    the first has written to it. A step pre-hook does not run on an overflow, except on DTensors without a loss scale.
+    Our optimizers clip after it, and others before. A `batch_weight` of 0 that is a GPU tensor, with `accumulate=1` and
+    no DDP, skips the step if the gradient is NaN. Under DDP, a clip per micro-batch sees only the rank's own gradient,
+    and sparse gradients travel densely.
 
     A call takes one host sync at most. A window's end takes more with a pre-hook, when a guard stops the step, under a
     loss scale below 1, to write float16 gradients, and under DDP with noise or a parameter without a dense gradient. So
-    does a buffer that changes shape.
+    do a buffer that changes shape, and the first call on a model with such a large buffer or frozen parameter.
 
     Args:
         model: a module, which may be compiled or wrapped in DDP or FSDP2.
@@ -261,7 +262,7 @@ class TrainStep(GuardOwner, NoiseOwner):
         loss, aux = _arguments.loss_in(output[0] if is_pair else output), output[1] if is_pair else None
         del output  # It may hold the logits, which must not stay alive through the backward pass.
         if self._minds_outsiders:
-            self._outsiders.set_aside(loss)
+            self._outsiders.set_aside(loss, self._window, self._scale())
         rest = self._step_unbuffered if self._window.steps == 1 and self._ddp is None else self._accumulate
         return self._window.or_drop(rest, loss, weight, stabilisers)._replace(loss=loss.detach(), aux=aux)
 

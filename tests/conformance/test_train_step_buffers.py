@@ -130,6 +130,20 @@ def test_caches_masks_and_the_batch_are_left_alone():
     assert model.odd_inf.isinf().all() and copy.deepcopy(step)(torch.ones(2, 4)).stepped
 
 
+@pytest.mark.parametrize("how", ["in place", "data"])
+@pytest.mark.parametrize("kind", ["a large buffer", "a frozen parameter"])
+def test_a_running_mean_that_is_not_copied_at_first_is_found_by_its_change(kind, how, monkeypatch):
+    monkeypatch.setattr(_buffers, "_MOST_FLOATS", 3)
+    model = nn.Sequential(nn.Linear(4, 4).requires_grad_(False), nn.Linear(4, 4), centring := Centring(how))
+    if kind == "a frozen parameter":
+        centring.centre = nn.Parameter(centring.centre, requires_grad=False)
+    step, centre = step_of(model), centring.centre
+    assert step(torch.ones(2, 4)).stepped and (before := centre.clone()).any()
+    assert not step(torch.full((2, 4), math.nan)).stepped
+    assert centring.centre is centre and centre.equal(before)
+    assert step(torch.ones(2, 4)).stepped and [key for _, key in step._buffers._saved] == ["centre"]
+
+
 def test_a_large_buffer_is_copied_only_if_the_forward_pass_writes_to_it(monkeypatch):
     monkeypatch.setattr(_buffers, "_MOST_FLOATS", 3)
     model = nn.Sequential(nn.Linear(4, 2))

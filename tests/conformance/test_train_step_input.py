@@ -171,6 +171,17 @@ def test_parameters_outside_the_optimizer_get_their_unscaled_gradient(kind, accu
     assert [model[1].w.grad.item(), of_loss.w.grad.item(), model[2].weight.grad.to_dense()[1].item()] == [6, 7, 7]
 
 
+def test_a_leaf_that_joins_the_loss_late_gets_its_unscaled_gradient():
+    model, late, plain = Dot(), Dot(), torch.zeros((), requires_grad=True)
+
+    def loss_fn(model, g):
+        return model(g) + (late(g) + g * plain if g > 1 else 0)
+
+    step = ak.TrainStep(model, ak.SGD(model.parameters(), 1.0), loss_fn=loss_fn, loss_scale=1024)
+    step(1.0), step(2.0), step(3.0)
+    assert late.w.grad.item() == plain.grad.item() == 5
+
+
 def test_a_post_hook_never_finds_a_scaled_gradient():
     optimizer, seen = ak.SGD((model := Dot()).parameters(), 1.0), []
     optimizer.register_step_post_hook(lambda *_: seen.append(model.w.grad))
