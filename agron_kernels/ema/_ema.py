@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from .._backends.protocol import Scalar, compute_dtype
 from .._core import atomic, checks, dispatch, distributed, modules, torch_compat
+from .._core.fixed import FixedSettings
 from .._core.scalars import widen
 from . import _checksums, _foreign, _warmups
 from ._averages import is_averaged
@@ -26,7 +27,7 @@ _STATE_VERSION = 1
 _NOT_PICKLED = ("_tracked", "_open_swaps", "_owners", "_slots", "_sharded_modules", "_outline", "_swaps")
 
 
-class EMA:
+class EMA(FixedSettings):
     """An exponential moving average of a model's parameters and persistent buffers, kept in float32 or better.
 
         average += (1 - decay) * (weight - average)
@@ -69,6 +70,8 @@ class EMA:
         4.0
     """
 
+    _fixed = ("warmup", "update_every", "buffers", "trainable_only", "start_after", "device", "backend")
+
     # Pickles of earlier releases do not have these.
     _start_after = 0
     _trained: set[str] | None = None  # under `trainable_only`, what did and did not require a gradient at first
@@ -109,14 +112,14 @@ class EMA:
         self._tracked: Tracked | None = None
         self._open_swaps, self._owners = OpenSwaps(), Owners()
         self.shadow: dict[str, Tensor] = {}
-        for name, slot in self._slots_of(model).items():
-            self.shadow[name] = _shadow_of(name, slot.tensor, device)
+        self.shadow.update(_shadows_of({name: slot.tensor for name, slot in self._slots_of(model).items()}, device))
         if not self.shadow:
             raise ValueError(
                 f"model has no {'trainable parameter' if trainable_only else 'parameter or buffer'} to average"
             )
-        self.num_updates = torch.zeros((), dtype=torch.int64, device=next(iter(self.shadow.values())).device)
-        self._calls_since_update = torch.zeros_like(self.num_updates)
+        with torch.inference_mode(False):
+            self.num_updates = torch.zeros((), dtype=torch.int64, device=next(iter(self.shadow.values())).device)
+            self._calls_since_update = torch.zeros_like(self.num_updates)
 
     @torch_compat.never_compiled  # It is fused already, and a graph would not see what its kernels write.
     def update(self) -> None:
@@ -205,9 +208,7 @@ class EMA:
         return {n: s.tensor for n, s in slots if self._was_frozen(n) and n not in self.shadow and not s.is_buffer}
 
     def _new_averages(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        device = self.num_updates.device if self._fetch else None
-        with torch.inference_mode(False):  # They are written in later calls.
-            return {name: _shadow_of(name, tensor, device) for name, tensor in tensors.items()}
+        return _shadows_of(tensors, self.num_updates.device if self._fetch else None)
 
     def _add_unfrozen(self) -> None:
         """The average of a frozen weight is the weight itself, so that is where a new one starts."""
@@ -362,6 +363,11 @@ def _tensors_in(ema: EMA, model: nn.Module) -> dict[str, Tensor]:
     if model is ema._model:
         return matching_tensors(slots, ema.shadow)
     return {name: slot.tensor for name, slot in slots.items()}
+
+
+def _shadows_of(tensors: Mapping[str, Tensor], device: torch.device | str | None) -> dict[str, Tensor]:
+    with torch.inference_mode(False):  # They are written in later calls.
+        return {name: _shadow_of(name, tensor, device) for name, tensor in tensors.items()}
 
 
 def _shadow_of(name: str, tensor: Tensor, device: torch.device | str | None) -> Tensor:

@@ -15,10 +15,11 @@ if importlib.util.find_spec("lightning") is None:
     )
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer, callbacks
 from torch import nn
 
 from .._core import checks
+from .._core.fixed import FixedSettings
 from ..ema import EMA
 from ..ema._ema import has_other_weights, mark_weights
 from ._lightning_parts import Attachment, Relay
@@ -30,7 +31,7 @@ _VERSION = 1
 _NOT_PICKLED = ("_attachment", "_while_evaluating", "_is_swapped", "_while_training", "_has_stepped")
 
 
-class EMACallback(Callback):
+class EMACallback(Callback, FixedSettings):
     """Keeps an average of the module's weights, evaluates and predicts with it, and saves it with each checkpoint.
 
     It moves once for each step of the optimizer, inside that step if the optimizer is one of this package. With several
@@ -48,6 +49,8 @@ class EMACallback(Callback):
         >>> from agron_kernels.integrations.lightning import EMACallback
         >>> trainer = L.Trainer(callbacks=[EMACallback(0.999, warmup="ratio")], logger=False)
     """
+
+    _fixed = ("decay", *EMA._fixed)
 
     def __init__(self, decay: float = 0.999, **options: Any) -> None:
         EMA(nn.LayerNorm(1), decay, **{k: v for k, v in options.items() if k != "device"})  # refuses bad settings now
@@ -87,6 +90,7 @@ class EMACallback(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Begin a run. Any checkpoint is loaded after this."""
+        _refuse_second_swap(self, trainer)
         self._saw_checkpoint = False
         self._receive()
         strategy: Any = trainer.strategy
@@ -141,9 +145,10 @@ class EMACallback(Callback):
         """Make the average, now that the module is on its device."""
         if self._loaded and self._loaded_mark is None:
             self._make(pl_module, self._loaded)
-        else:
-            earlier = self._current(pl_module)
-            self._make(pl_module, None if earlier is None else earlier.state_dict())
+        elif (earlier := self._current(pl_module)) is not None:
+            self._make(pl_module, earlier.state_dict())
+        else:  # A later hook may still load pretrained weights, and the average then starts from those.
+            mark_weights(self._make(pl_module, None))
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         """Follow the trainer's optimizers. They, and the average, may be replaced at any time, as by a tuner."""
@@ -200,6 +205,13 @@ class EMACallback(Callback):
 
     on_test_start = on_predict_start = on_validation_start
     on_test_end = on_predict_end = on_validation_end
+
+
+def _refuse_second_swap(own: EMACallback, trainer: Any) -> None:
+    """Lightning ends a validation in the order in which it began, so two swaps would leave an average in training."""
+    for other in trainer.callbacks:
+        if other is not own and isinstance(other, EMACallback | getattr(callbacks, "WeightAveraging", EMACallback)):
+            raise ValueError(f"{type(own).__name__} and {type(other).__name__} both swap the weights; keep one of them")
 
 
 def _save_with_averages(

@@ -118,3 +118,12 @@ def test_parameters_in_place_of_a_model():
 def test_bad_arguments(match, make):
     with pytest.raises((TypeError, ValueError), match=match):
         make(holding(torch.ones(1)))
+
+
+def test_an_average_that_is_made_under_inference_mode_moves_outside_it(any_backend):
+    weight = torch.nn.Parameter(torch.zeros(2))
+    with torch.inference_mode():
+        ema = ak.EMA([weight], 0.75, backend=any_backend)
+    weight.data.fill_(4.0)
+    ema.update()
+    assert ema.shadow["0"].tolist() == [1, 1] and ema.num_updates == 1

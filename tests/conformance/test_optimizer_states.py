@@ -191,6 +191,7 @@ def test_an_attribute_that_only_the_constructor_reads_is_refused():
     optimizer = ak.AdamW(params := (model := Linear(torch.ones(1))).weights)
     owners = {"state_dtype": optimizer, "accumulate": ak.TrainStep(model, optimizer), "ratio": ak.AdaGC()}
     owners |= {"sigmas": ak.SpikeSkip(), "window": ak.LossScale(), "backend": ak.GradAccumulator(params, 1)}
+    owners |= {"update_every": ak.EMA(model)}
     for name, owner in owners.items():
         with pytest.raises(AttributeError, match=f"assigning {name} would have no effect"):
             setattr(owner, name, 2)

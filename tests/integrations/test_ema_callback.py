@@ -78,6 +78,23 @@ def test_bad_settings_and_states_are_refused():
         EMACallback(0.9, warmup="slow")
     with pytest.raises(ValueError, match="version"):
         copy.deepcopy(EMACallback()).load_state_dict({"version": 99, "ema": None})
+    with pytest.raises(AttributeError, match="decay would have no effect"):
+        EMACallback().decay = 0.5
+
+
+@pytest.mark.parametrize("other", [type("Second", (EMACallback,), {}), L.pytorch.callbacks.WeightAveraging])
+def test_a_second_callback_that_swaps_the_weights_is_refused(other):
+    with pytest.raises(ValueError, match="both swap"):
+        trainer(max_epochs=1, callbacks=[other(), EMACallback()]).fit(with_optimizer(), TRAIN, VALIDATION)
+
+
+@pytest.mark.parametrize("hook", ["on_fit_start", "on_train_start"])
+def test_the_average_starts_from_weights_that_a_hook_loads_before_the_first_step(hook):
+    module, pretrained = with_optimizer(), classifier(seed=1)
+    setattr(module, hook, lambda: module.load_state_dict(pretrained.state_dict()))
+    trainer(max_steps=1).fit(module, TRAIN, VALIDATION)
+    expected = 0.9 * flat(pretrained.parameters()).double() + 0.1 * flat(module.parameters())
+    torch.testing.assert_close(flat(module.averaging.ema.shadow.values()), expected.float())
 
 
 def test_a_checkpoint_from_inside_a_validation_has_the_live_weights(tmp_path):
