@@ -9,7 +9,7 @@ from .._core import checks
 from ..losses import cross_entropy, distillation_loss
 from ._builtin import Builtin
 from ._next_token import logits_of, targets_of
-from ._own_loss import SMOOTHING, beyond_cross_entropy, router_term, smoothing_in, with_hooks
+from ._own_loss import SMOOTHING, beyond_cross_entropy, other_inputs, router_term, smoothing_in, with_hooks
 from ._protocol import AlgorithmContext, Batch, output
 
 
@@ -22,8 +22,8 @@ class Distillation(Builtin):
     The terms that the model or another algorithm adds apply as usual.
 
     Args:
-        teacher: is called with `input_ids` and `attention_mask`. A run freezes it and puts it in evaluation mode.
-            None takes the context's `teacher`.
+        teacher: is called with `input_ids`, `attention_mask` and whatever else it takes from the batch, but no labels.
+            A run freezes it and puts it in evaluation mode. None takes the context's `teacher`.
         temperature: divides both sets of logits in the divergence.
         alpha: the weight of the divergence, in [0, 1].
         backend: "triton", "native" or "reference". None chooses for each tensor.
@@ -71,7 +71,7 @@ class Distillation(Builtin):
         outputs = ctx.model(**batch)
         logits = logits_of(outputs, self.name, of_sequences=has_labels)
         with torch.no_grad():
-            taught = self.teacher(input_ids=batch["input_ids"], attention_mask=batch.get("attention_mask"))
+            taught = self.teacher(input_ids=batch["input_ids"], **other_inputs(self.teacher, batch))
         loss = self._divergence(logits, logits_of(taught, self.name, of_sequences=False))
         if has_labels:
             targets = targets_of(ctx.model, batch, logits)

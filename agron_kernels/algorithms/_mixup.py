@@ -12,7 +12,7 @@ from .._core.modules import bare
 from ..losses import cross_entropy
 from ._builtin import IGNORED_LABEL, REAL, Builtin
 from ._next_token import logits_of, targets_of
-from ._own_loss import router_term, smoothing_in, with_hooks
+from ._own_loss import other_inputs, router_term, smoothing_in, with_hooks
 from ._protocol import AlgorithmContext, Batch, DefaultStep
 
 
@@ -22,8 +22,8 @@ class Mixup(Builtin):
         share ~ Beta(alpha, alpha)
         loss = share * cross_entropy(logits, labels) + (1 - share) * cross_entropy(logits, the partners' labels)
 
-    Both terms come from one read of the logits. The model needs `get_input_embeddings()`, and is called with only
-    `inputs_embeds` and `attention_mask`. The terms of other algorithms, and that of a router, apply as usual.
+    Both terms come from one read of the logits. The model needs `get_input_embeddings()`, and gets `inputs_embeds`
+    in place of the tokens and labels. The terms of other algorithms, and that of a router, apply as usual.
 
     The embedding is called outside the model's forward pass, which raises if FSDP2 shards it together with the root.
 
@@ -64,7 +64,7 @@ class Mixup(Builtin):
         partners = torch.randperm(len(ids), device=ids.device)
         own = model.get_input_embeddings()(ids)
         blend = own[partners].lerp(own, share)
-        outputs = ctx.model(inputs_embeds=blend, attention_mask=batch.get("attention_mask"))
+        outputs = ctx.model(inputs_embeds=blend, **other_inputs(model, batch))
         logits = logits_of(outputs, self.name)
         targets = targets_of(ctx.model, batch, logits)
         loss = _blended_loss(logits, targets, targets[partners], share, smoothing_in(ctx), self.backend)

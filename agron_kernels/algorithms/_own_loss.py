@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._core.modules import bare
@@ -11,6 +13,7 @@ from ..losses import cross_entropy
 from ._protocol import AlgorithmContext, Batch, output
 
 SMOOTHING = "label_smoothing"
+_TOKENS = ("input_ids", "inputs_embeds", "labels", "shift_labels")
 _ROUNDING = 2e-6  # between two float32 means of the same losses, relative to their size
 _ROUTER_WEIGHTS = ("router_aux_loss_coef", "aux_loss_coef")  # as Transformers names them
 
@@ -18,6 +21,18 @@ _ROUTER_WEIGHTS = ("router_aux_loss_coef", "aux_loss_coef")  # as Transformers n
 def smoothing_in(ctx: AlgorithmContext) -> float:
     """The run's label smoothing, which a driver applies in its own cross-entropy."""
     return sum(hook.epsilon for hook in ctx.get("loss_hooks") or () if hook.name == SMOOTHING)
+
+
+def other_inputs(model: Any, batch: Batch) -> dict[str, Any]:
+    """What a model takes from a batch besides tokens and labels, such as the positions of packed sequences."""
+    forward = bare(model).forward
+    if isinstance(bare(model), torch.jit.ScriptModule):  # Python cannot read its signature.
+        taken, takes_all = {argument.name for argument in forward.schema.arguments}, False
+    else:
+        parameters = inspect.signature(forward).parameters
+        taken, takes_all = set(parameters), any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    inputs = {key: value for key, value in batch.items() if key not in _TOKENS and (takes_all or key in taken)}
+    return {"attention_mask": batch.get("attention_mask")} | inputs
 
 
 def with_hooks(ctx: AlgorithmContext, batch: Batch, outputs: Any, loss: Tensor, driver: Any) -> Tensor:

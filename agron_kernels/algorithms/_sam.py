@@ -59,7 +59,10 @@ class SAM(Builtin):
             raise TypeError(f"neither sam nor another algorithm has a setting {', '.join(sorted(unused))}")
 
     def train_step(self, ctx: AlgorithmContext, batch: Batch) -> Tensor | None:
-        """Leave the gradient of the nearby point in `.grad`, and return the loss there."""
+        """Add the gradient of the nearby point to `.grad`, and return the loss there."""
+        earlier = {p: p.grad for p in ctx.model.parameters() if p.grad is not None}  # of steps that were vetoed
+        for p in earlier:
+            p.grad = None
         self._differentiate(ctx, batch)
         weights = [p for p in ctx.model.parameters() if p.grad is not None]
         originals = [torch.empty_like(p) for p in weights]
@@ -73,6 +76,8 @@ class SAM(Builtin):
             if weights:
                 atomic.without_grad(self._climb, weights)
             (ctx.model if ctx.optimizer is None else ctx.optimizer).zero_grad(set_to_none=True)
+            for p, gradient in earlier.items():
+                p.grad = gradient
             loss = self._differentiate(ctx, batch)
             put_back()
         except BaseException:

@@ -229,6 +229,31 @@ def test_a_routers_term_of_unknown_weight_is_refused(monkeypatch):
         Mixup().train_step(AlgorithmContext(Routed()), batches(1)[0])
 
 
+class Positioned(nn.Module):
+    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None, position_ids: torch.Tensor):
+        return {"logits": position_ids[..., None].expand(-1, -1, 6).cumsum(-1).float()}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("wrap", [lambda teacher: teacher, torch.jit.script], ids=["eager", "scripted"])
+def test_the_teacher_reads_what_it_takes_from_the_batch(wrap):
+    positions = (torch.arange(SIZE) % 3).expand(SIZE, SIZE)
+    batch = {"input_ids": positions, "position_ids": positions, "of_the_student": 1}
+    taught = (positions[..., None] * torch.arange(6.0)).double().log_softmax(-1)
+
+    def formula(logits):
+        return (taught.exp() * (taught - logits.log_softmax(-1))).sum() / SIZE
+
+    assert_step(Distillation(wrap(Positioned()), temperature=1.0, alpha=1.0), Fixed(), batch, formula)
+
+
+def test_mixup_passes_on_the_rest_of_the_batch():
+    model, seen = Fixed(), []
+    model.register_forward_pre_hook(lambda _, args, kwargs: seen.extend(kwargs), with_kwargs=True)
+    Mixup().train_step(AlgorithmContext(model), padded_batch() | {"position_ids": torch.arange(SIZE)})
+    assert sorted(seen) == ["attention_mask", "inputs_embeds", "position_ids"]
+
+
 def test_the_reference_of_dpo_runs_without_dropout():
     reference, batch, ctx = TinyLM(1), pairs(1)[0], AlgorithmContext(TinyLM())
     expected = DPO(reference_model=reference).train_step(ctx, batch)

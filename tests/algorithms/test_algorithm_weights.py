@@ -166,3 +166,15 @@ def test_a_run_in_two_parts_keeps_its_slow_weights(make):
         return frozen(algorithm.state_dict())
 
     assert state_after((0, 2), (2, 4)) == state_after((0, 4))
+
+
+def test_sam_adds_to_the_gradient_that_a_vetoed_step_has_left():
+    class Square(nn.Linear):
+        def forward(self, sign):
+            return {"loss": sign * self.weight.square().sum()}
+
+    model = Square(1, 1, bias=False)
+    nn.init.ones_(model.weight)
+    for sign in (1, -1):
+        SAM(rho=0.5).train_step(AlgorithmContext(model), {"sign": sign})
+    assert model.weight.item() == 1 and model.weight.grad.item() == pytest.approx(2 * 1.5 - 2 * 0.5)
