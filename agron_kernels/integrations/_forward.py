@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from .._core import checks
 from ._head import answering, classes_of, fusable_head, refuse, why_unfusable
 from ._labels import Diverting, TargetCount, marked, show_loss_to_compiler
-from ._model_loss import ModelLoss, forwards_of, language_model, patched_loss
+from ._model_loss import ModelLoss, language_model, patched_loss
 from ._placeholder import DeferredLogits
 
 _UNPREPARED = "_original_forward"  # where accelerate keeps the `forward` that it has wrapped for mixed precision
@@ -39,11 +39,6 @@ class PatchedForward:
         names = list(inspect.signature(self._forward()).parameters)
         self._labels_at = names.index("labels") if "labels" in names else None
         self._is_liger, self._unprepared = "skip_logits" in names, unprepared
-        show_loss_to_compiler(forwards_of(model))
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        show_loss_to_compiler(forwards_of(self._model))
 
     def _forward(self) -> Callable[..., Any]:
         return self._replaced or type(self._model).forward.__get__(self._model)
@@ -67,6 +62,8 @@ class PatchedForward:
                 )
             return forward(*args, **kwargs)
 
+        if loss.is_inline and torch.compiler.is_compiling():
+            show_loss_to_compiler(type(model))
         defers = loss.fuse_linear and model.training
         if self._is_liger:  # Where Liger would leave out the logits so do we, and it calls the head and the loss.
             skips = model.training if kwargs.get("skip_logits") is None else kwargs["skip_logits"]

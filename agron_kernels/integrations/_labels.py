@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from .._core import torch_compat
 
 _GETTERS = torch.overrides.get_default_nowrap_functions()  # such as that of a view's base
+_JOINS = (torch.cat, torch.concat, torch.stack)
 
 
 class MarkedLabels(Tensor):
@@ -30,9 +32,12 @@ class MarkedLabels(Tensor):
         with torch_compat.without_subclass_overrides():
             result = function(*args, **(kwargs or {}))
             is_labels = isinstance(result, Tensor) and result.dtype is torch.int64
-        if is_labels and isinstance(args[0], cls) and not isinstance(result, cls) and function not in _GETTERS:
-            return marked(result, args[0].cross_entropy)
-        return result
+        if not is_labels or isinstance(result, cls) or function in _GETTERS:
+            return result
+        # Only an operand that gives the result its values hands on the mark, and not an index or a model of a dtype.
+        sources = args[1:] if function is torch.where else args[0] if function in _JOINS and args else args[:1]
+        source = next((tensor for tensor in sources if isinstance(tensor, cls)), None)
+        return result if source is None else marked(result, source.cross_entropy)
 
 
 def marked(labels: Tensor, cross_entropy: Callable[..., Tensor]) -> Tensor:
@@ -59,19 +64,37 @@ class Diverting(torch.overrides.TorchFunctionMode):
         self.cross_entropy, self.classes = cross_entropy, classes
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is F.cross_entropy and args[0].shape[1:2] == (self.classes,) and args[1].dtype is torch.int64:
-            function = self.cross_entropy
-        return function(*args, **(kwargs or {}))
+        return (self._divert if function is F.cross_entropy else function)(*args, **(kwargs or {}))
+
+    def _divert(self, input: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        is_of_head = input.shape[1:2] == (self.classes,) and target.dtype is torch.int64
+        return (self.cross_entropy if is_of_head else F.cross_entropy)(input, target, *args, **kwargs)
 
 
 class _TracedCrossEntropyLoss(nn.CrossEntropyLoss):
     """Behaves as its base. Dynamo traces into it, whereas it puts the base into its graph past every override."""
 
 
-def show_loss_to_compiler(forwards: Iterable[Any]) -> None:
-    for forward in forwards:
+def forwards_of(model_class: type) -> list[Any]:
+    """The `forward` of the class and those of its bases, without their decorators."""
+    return [inspect.unwrap(vars(cls)["forward"]) for cls in model_class.__mro__ if "forward" in vars(cls)]
+
+
+def _making_the_module(model_class: type) -> list[Any]:
+    return [forward for forward in forwards_of(model_class) if "CrossEntropyLoss" in forward.__code__.co_names]
+
+
+@torch.compiler.assume_constant_result  # so Dynamo runs it while it traces, before it reads the name
+def show_loss_to_compiler(model_class: type) -> None:
+    """Rebind `CrossEntropyLoss` in the model's Python module. That lasts, because the compiled code guards on it."""
+    for forward in _making_the_module(model_class):
         if forward.__globals__.get("CrossEntropyLoss") is nn.CrossEntropyLoss:
             forward.__globals__["CrossEntropyLoss"] = _TracedCrossEntropyLoss
+
+
+def hides_loss_from_compiler(model_class: type) -> bool:
+    """Whether `forward` writes `nn.CrossEntropyLoss()`, which leaves no name to rebind."""
+    return any("CrossEntropyLoss" not in forward.__globals__ for forward in _making_the_module(model_class))
 
 
 class TargetCount:

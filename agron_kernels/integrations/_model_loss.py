@@ -15,7 +15,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss, ForMaskedLMLoss
 from .._core import modules
 from ..losses import cross_entropy
 from . import _bypass
-from ._labels import unmarked
+from ._labels import forwards_of, unmarked
 from ._placeholder import DeferredLogits
 
 
@@ -129,11 +129,6 @@ def patched_loss(model: nn.Module) -> ModelLoss | None:
     return loss if isinstance(loss, ModelLoss) else None
 
 
-def forwards_of(model: nn.Module) -> list[Any]:
-    """The `forward` of the model's class and those of its bases, without their decorators."""
-    return [inspect.unwrap(vars(cls)["forward"]) for cls in type(model).__mro__ if "forward" in vars(cls)]
-
-
 def loss_of(model: Any) -> ModelLoss:
     """The model's patched loss, or else a fused one that equals its own. Raises TypeError if there can be none."""
     name = type(model).__name__
@@ -141,15 +136,16 @@ def loss_of(model: Any) -> ModelLoss:
         raise TypeError(f"{name} is not a Transformers model")
     if (patched := patched_loss(model)) is not None:
         return patched
-    forwards = forwards_of(model)
+    forwards = forwards_of(type(model))
     names = {name for forward in forwards for name in forward.__code__.co_names}
     if "loss_function" in names:
         if (stock := model.loss_function) not in (ForCausalLMLoss, ForMaskedLMLoss):
             kind = getattr(stock, "__name__", type(stock).__name__)
             raise TypeError(f"the loss of {name} is {kind}, not a language model's")
         return ModelLoss(model, shifts=stock is ForCausalLMLoss)
-    names |= {type(child).__name__ for child in model.children()}  # DistilBERT keeps its loss as a module
-    if not names & {"CrossEntropyLoss", "cross_entropy"} or "labels" not in inspect.signature(forwards[0]).parameters:
+    keeps_module = any(isinstance(child, nn.CrossEntropyLoss) for child in model.children())  # as DistilBERT does
+    has_loss = keeps_module or names & {"CrossEntropyLoss", "cross_entropy"}
+    if not has_loss or "labels" not in inspect.signature(forwards[0]).parameters:
         raise TypeError(f"{name}.forward does not call self.loss_function, or a cross-entropy on its labels")
     if model.get_output_embeddings() is None:
         raise TypeError(f"{name} has no output embeddings, so its loss is not a language model's")

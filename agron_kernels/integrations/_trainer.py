@@ -206,7 +206,8 @@ class FusedTrainer(LossTrainer, AverageTrainer):
         self.ema, self._tally = ema, Tally(self.args.device)
         self._hand_over_average()
         self._hooks += self._watch_for_bypasses()
-        _logger.info("  FusedTrainer: %s", "; ".join(f"{part}: {state}" for part, state in self.fused.items()))
+        if self.args.should_log:  # as a warning, since Transformers hides anything lower by default
+            _logger.warning("FusedTrainer: %s", "; ".join(f"{part}: {state}" for part, state in self.fused.items()))
 
     def _end(self) -> None:
         self._take_best_average()

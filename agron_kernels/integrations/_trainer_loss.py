@@ -13,8 +13,10 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from . import _bypass, _forward, _trl_patch
 from ._head import fusable_head, why_unfusable
+from ._labels import hides_loss_from_compiler
 from ._model_loss import ModelLoss, language_model, loss_of
 from ._trainer_logs import FUSED, Tally
+from ._trl_heads import PARTITIONED
 
 
 class LossTrainer(Trainer):
@@ -71,6 +73,10 @@ class LossTrainer(Trainer):
         name = type(loss.model).__name__
         if loss.is_inline and self.args.label_smoothing_factor and name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
             return f"label_smoothing_factor shifts the labels, and {name} may not; give the smoothing to patch_loss"
+        is_compiled = self.args.torch_compile or hasattr(self.model, "_orig_mod")
+        is_deferred = self._fuse_linear or loss.fuse_linear  # The placeholder breaks the graph, and so is seen.
+        if loss.is_inline and is_compiled and not is_deferred and hides_loss_from_compiler(type(loss.model)):
+            return f"torch.compile hides the nn.CrossEntropyLoss() of {name}.forward"
         return _forward.NO_DATA_PARALLEL if self.args.n_gpu > 1 and loss.is_inline else loss
 
     def _why_trl_stays(self) -> str | None:
@@ -88,7 +94,8 @@ class LossTrainer(Trainer):
     def _head_report(self, loss: ModelLoss | str) -> str:
         if _trl_patch.kind_of(self) is not None:
             is_zero_3 = self.is_deepspeed_enabled and self.accelerator.state.deepspeed_plugin.zero_stage == 3
-            return self._why_trl_stays() or ("under ZeRO-3, TRL's own head gathers the weight" if is_zero_3 else FUSED)
+            is_partitioned = is_zero_3 and _trl_patch.is_a(self, "Distillation")
+            return self._why_trl_stays() or (PARTITIONED if is_partitioned else FUSED)
         if isinstance(loss, str):
             return loss
         is_asked = loss.fuse_linear or self.args.use_liger_kernel or _forward.is_liger(loss.model)

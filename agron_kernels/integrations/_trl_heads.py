@@ -20,6 +20,7 @@ from ._model_loss import ModelLoss
 
 _OUTPUTS = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")  # optional, in the order of TRL's results
 _PADDING = -1  # of `score_ids`
+PARTITIONED = "under ZeRO-3, only TRL's own head gathers the layers for distillation"
 
 summed_loss: contextvars.ContextVar[ModelLoss | None] = contextvars.ContextVar("summed_loss", default=None)
 """Set while SFT computes a loss that is the plain sum over its tokens."""
@@ -48,8 +49,8 @@ def has_kernels(device: torch.device) -> bool:
 def _why_not_covered(hidden: Tensor, *layer: Tensor | None) -> str | None:
     if not has_kernels(hidden.device):
         return f"there are no kernels for {hidden.device.type}"
-    if any(hasattr(t, "ds_id") for t in layer):
-        return "under DeepSpeed's ZeRO 3 only TRL's own backward gathers the layer"
+    if any(t is not None and t.shape != getattr(t, "ds_shape", t.shape) for t in layer):
+        return PARTITIONED
     if odd := [t for t in (hidden, *layer) if t is not None and type(t) not in PLAIN_TYPES]:
         return f"the layer has a {type(odd[0]).__name__}"
     return None
@@ -63,7 +64,8 @@ def _leave_to_trl(original: Any, reason: str, vocab_size: int | None, *arguments
 
 def _layer(hidden: Tensor, weight: Tensor, bias: Tensor | None, vocab_size: int | None) -> tuple[Any, Any, Any]:
     """The layer without its padding classes. Outside autocast, TRL multiplies in the dtype of the hidden states."""
-    if vocab_size is not None and vocab_size < len(weight):
+    # ZeRO-3 empties its parameters when TRL's call ends. A view keeps the gathered values for backward.
+    if hasattr(weight, "ds_id") or (vocab_size is not None and vocab_size < len(weight)):
         weight, bias = weight[:vocab_size], None if bias is None else bias[:vocab_size]
     if torch.is_autocast_enabled(hidden.device.type):
         return hidden, weight, bias

@@ -75,24 +75,24 @@ def kind_of(trainer: Any) -> str | None:
     return next((cls.__name__ for cls in type(trainer).__mro__ if cls.__module__.startswith("trl.")), None)
 
 
-def _is_a(trainer: Any, *kinds: str) -> bool:
+def is_a(trainer: Any, *kinds: str) -> bool:
     names = {cls.__name__ for cls in type(trainer).__mro__ if cls.__module__.startswith("trl.trainer.")}
     return any(f"{kind}Trainer" in names for kind in kinds)
 
 
 def sums_its_tokens(trainer: Any) -> bool:
     """Whether this is SFT with the plain cross-entropy, the only loss of TRL's that can take our options."""
-    is_plain = _is_a(trainer, "SFT") and trainer.args.loss_type == "nll"
+    is_plain = is_a(trainer, "SFT") and trainer.args.loss_type == "nll"
     return is_plain and trainer.compute_loss_func is None and trainer.label_smoother is None
 
 
 def why_uncovered(trainer: Any) -> str | None:
     """Why this TRL trainer would not call our heads, as far as that shows before it runs."""
-    if not _is_a(trainer, *_COVERED):
+    if not is_a(trainer, *_COVERED):
         return f"{kind_of(trainer)} does not compute its loss with TRL's fused head"
-    if _is_a(trainer, "SFT") and trainer.compute_loss_func is not None:
+    if is_a(trainer, "SFT") and trainer.compute_loss_func is not None:
         return "compute_loss_func needs the logits"
-    if _is_a(trainer, "SFT") and trainer.label_smoother is not None and trainer.args.loss_type == "nll":
+    if is_a(trainer, "SFT") and trainer.label_smoother is not None and trainer.args.loss_type == "nll":
         return "label_smoothing_factor makes it compute the logits; give the smoothing to patch_loss"
     return None
 

@@ -23,15 +23,19 @@ def model_of(tied):
     return transformers.AutoModelForCausalLM.from_config(config("llama" if tied else "phi", tie_word_embeddings=tied))
 
 
-def trainer_of(cls, model, name, stage, **options):
+def under(stage):
     zero = {"stage": stage, "reduce_bucket_size": 1000, "allgather_bucket_size": 1000}
     if stage == 3:  # or so small a weight would never be partitioned
         zero = {"stage": 3, "reduce_bucket_size": 1000, "stage3_param_persistence_threshold": 0}
         zero |= {"stage3_max_reuse_distance": 0, "stage3_gather_16bit_weights_on_model_save": True}
     auto = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
     settings = dict.fromkeys(auto, "auto") | {"zero_optimization": zero}
-    saving = {"save_strategy": "steps", "save_steps": 2, "ddp_backend": "gloo", "deepspeed": settings}
-    args = arguments(f"{sys.argv[1]}/{name}", **ARGS | saving | {"use_cpu": False})
+    return ARGS | {"ddp_backend": "gloo", "deepspeed": settings, "use_cpu": False}
+
+
+def trainer_of(cls, model, name, stage, **options):
+    saving = {"save_strategy": "steps", "save_steps": 2} if name == "ours" else {}
+    args = arguments(f"{sys.argv[1]}/{name}", **under(stage) | saving)
     return cls(model, args, train_dataset=samples(), eval_dataset=samples(4), **options)
 
 
@@ -61,6 +65,26 @@ def runs(rank):
     patched = patch_loss(fresh(True), z_weight=0.1, fuse_linear=True, recompute=True)  # backward needs the weight
     found["z, patch_loss"] = outcome(trainer_of(Trainer, patched, "z", 3))
     return found | {"fused": resumed.fused}
+
+
+def under_trl(rank):
+    """TRL gathers the head for the forward pass only. The stock run gets the z term from a formula."""
+    import test_trl as t
+
+    def run(kind, rows, tied, cls=None, settings=(), **options):
+        trainer = t.trainer_of(kind, sys.argv[1], rows, fresh(tied), under(3) | dict(settings), cls, **options)
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            if cls is not None:
+                t.forbid_trls_heads(monkeypatch)
+            trainer.train()
+        return trainer.accelerator.get_state_dict(trainer.deepspeed), logged(trainer, "loss")
+
+    found = {}
+    for tied in (True, False):
+        ours = run("SFT", t.PLAIN, tied, t.FusedSFT, {"label_smoothing_factor": 0.2}, z_weight=0.1, recompute=not tied)
+        found["SFT", tied] = ours, run("SFT", t.PLAIN, tied, compute_loss_func=t.formula)
+    found["DPO", False] = [run("DPO", t.CHOICES, False, cls, ref_model=fresh(False)) for cls in (t.FusedDPO, None)]
+    return found
 
 
 def refusals(rank):
@@ -100,6 +124,13 @@ def test_with_the_z_term_it_follows_one_process(found, way, tmp_path):
     assert way != "z" or found["runs"][way]["z"] == pytest.approx(logged(truth, "z_loss"), rel=1e-4)
 
 
+@pytest.mark.parametrize(("kind", "tied"), [("SFT", True), ("SFT", False), ("DPO", False)])
+def test_trl_follows_its_stock_run_under_stage_3(found, kind, tied):
+    ours, stock = found["under_trl"][kind, tied]
+    assert (stock[0]["lm_head.weight"] - model_of(tied).lm_head.weight).abs().max() > 0.001
+    torch.testing.assert_close(ours, stock, rtol=1e-4, atol=1e-5)
+
+
 def test_what_deepspeed_keeps_is_reported_and_refused_by_name(found):
     assert list(found["runs"]["fused"].values())[:4] == [
         *["fused"] * 2, "DeepSpeed keeps the clip", "DeepSpeed keeps the step"
@@ -117,4 +148,4 @@ if __name__ == "__main__":
     # Accelerate looks for DeepSpeed's ranks only on GPUs.
     accelerate.PartialState._prepare_backend = lambda *_: ("gloo", accelerate.DistributedType.MULTI_CPU)
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would be compiled first; gloo does the same
-    as_a_rank(runs, refusals)
+    as_a_rank(runs, under_trl, refusals)

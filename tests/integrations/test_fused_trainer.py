@@ -263,8 +263,7 @@ def test_the_report_says_what_is_fused_and_is_logged_once(make, caplog, monkeypa
     }
     monkeypatch.setattr(logging.getLogger("transformers.trainer"), "handlers", [caplog.handler])
     monkeypatch.setattr(logging.getLogger("transformers.trainer"), "propagate", False)
-    with caplog.at_level("INFO", "transformers.trainer"):
-        trainer = trained(make(fuse_linear=True, fused_optimizer=True, ema_decay=0.5))
+    trainer = trained(make(fuse_linear=True, fused_optimizer=True, ema_decay=0.5))
     assert set(trainer.fused.values()) == {"fused"}
     assert caplog.text.count("loss: fused; head: fused; clip: fused; optimizer: fused; ema: fused") == 1
 

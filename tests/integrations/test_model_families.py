@@ -1,6 +1,8 @@
 """Encoder-decoders and masked language models, most of which call `F.cross_entropy` themselves."""
 
 import copy
+import os
+from unittest import mock
 
 import pytest
 import torch
@@ -129,6 +131,7 @@ def test_it_compiles_whole_and_across_graph_breaks(family, fuse_linear):
     outputs = compiled(**batch, use_cache=False)
     assert (outputs.logits is None) == fuse_linear
     assert_same_training(model, outputs.loss, stock, formula(stock, batch, 0.1), rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(stock(**batch).loss, formula(stock, batch, 0))  # Its class shares the Python module.
 
 
 def with_lora(model):
@@ -171,6 +174,10 @@ CALLS = {
     "another ignored": lambda f, x, y: f(x.view(-1, VOCAB), y.clamp(min=0).view(-1), ignore_index=5),
     "filled": fills_its_labels,
 }
+MADE_LABELS = {
+    "cat": lambda y: torch.cat([torch.full((2, 1), -100), y[:, 1:]], 1),
+    "where": lambda y: torch.where(y == 3, -100, y),
+}
 
 
 @both_ways
@@ -181,6 +188,58 @@ def test_the_arguments_of_the_models_own_call_hold(call, fuse_linear):
     model = patch_loss(copy.deepcopy(stock), fuse_linear=fuse_linear)
     losses = [each(**batches(1)[0])["loss"] for each in (model, stock)]
     assert_same_training(model, losses[0], stock, losses[1], rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("made", MADE_LABELS)
+def test_labels_that_the_model_has_joined_or_masked_get_the_options(made):
+    stock, (batch,) = OwnCall(tiny("bert").config).train(), batches(1)
+    model = patch_loss(copy.deepcopy(stock), label_smoothing=0.2)
+    stock.call = lambda f, x, y: f(x.mT, MADE_LABELS[made](y), label_smoothing=0.2)
+    model.call = lambda f, x, y: f(x.mT, MADE_LABELS[made](y))
+    assert_same_training(model, model(**batch)["loss"], stock, stock(**batch)["loss"], rtol=1e-4, atol=1e-5)
+
+
+def test_a_compiled_call_may_name_its_arguments():
+    stock, (batch,) = OwnCall(tiny("bert").config).train(), batches(1)
+    model = patch_loss(copy.deepcopy(stock), label_smoothing=0.2)
+    stock.call = lambda f, x, y: f(x.mT, y, label_smoothing=0.2)
+    model.call = lambda f, x, y: f(input=x.mT, target=y)
+    torch.compiler.reset()
+    loss = torch.compile(model, backend="eager")(**batch)["loss"]
+    assert_same_training(model, loss, stock, stock(**batch)["loss"], rtol=1e-4, atol=1e-5)
+
+
+class MakesTorchsModule(transformers.BertPreTrainedModel):
+    def __init__(self, config):
+        super().__init__(config)
+        self.embed, self.lm_head = torch.nn.Embedding(VOCAB, 8), torch.nn.Linear(8, VOCAB)
+
+    def get_input_embeddings(self):
+        return self.embed
+
+    def forward(self, input_ids, labels=None):
+        logits = self.lm_head(self.embed(input_ids))
+        if labels is None:
+            return {"logits": logits}
+        return {"loss": torch.nn.CrossEntropyLoss()(logits.view(-1, VOCAB), labels.view(-1))}
+
+
+@both_ways
+def test_a_loss_that_the_compiler_hides_is_still_smoothed(make, fuse_linear):
+    stock = MakesTorchsModule(tiny("bert").config)
+    model, args = copy.deepcopy(stock), {"label_smoothing_factor": 0.2}
+    torch.compiler.reset()
+    compiling = {"torch_compile": True, "torch_compile_backend": "eager"}
+    with mock.patch.dict(os.environ):  # where TrainingArguments may leave its back end
+        ours = trained(make(model=model, args=args | compiling, fuse_linear=fuse_linear))
+    assert ("torch.compile hides" in ours.fused["loss"]) != fuse_linear
+    assert_same_run(ours, trained(make(Trainer, stock, args)))
+
+
+def test_only_compiling_touches_the_models_python_module(make):
+    module = transformers.models.roberta.modeling_roberta
+    trained(make(model=patch_loss(tiny("roberta"), z_weight=0.1), fuse_linear=True))
+    assert module.CrossEntropyLoss is torch.nn.CrossEntropyLoss
 
 
 def test_classes_in_the_second_dimension():

@@ -135,6 +135,16 @@ class FusedSFT(FusedTrainer, trl.SFTTrainer):
     pass
 
 
+class FusedDPO(FusedTrainer, trl.DPOTrainer):
+    pass
+
+
+def formula(outputs, labels, num_items_in_batch):
+    logits, target = outputs.logits[:, :-1].double().flatten(0, 1), labels[:, 1:].flatten()
+    z_term = 0.1 * logits.logsumexp(-1)[target != -100].square().sum()
+    return (F.cross_entropy(logits, target, label_smoothing=0.2, reduction="sum") + z_term) / num_items_in_batch
+
+
 @pytest.mark.parametrize("way", ["trl.patch", "patch_loss", "FusedTrainer"])
 def test_recompute_reaches_the_head(way, tmp_path):
     fused.patch(recompute=way == "trl.patch")
@@ -150,11 +160,6 @@ def test_recompute_reaches_the_head(way, tmp_path):
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("way", ["patch_loss", "FusedTrainer", "FusedTrainer alone"])
 def test_sft_applies_the_z_term_and_the_smoothing(way, tmp_path, monkeypatch):
-    def formula(outputs, labels, num_items_in_batch):
-        logits, target = outputs.logits[:, :-1].double().flatten(0, 1), labels[:, 1:].flatten()
-        z_term = 0.1 * logits.logsumexp(-1)[target != -100].square().sum()
-        return (F.cross_entropy(logits, target, label_smoothing=0.2, reduction="sum") + z_term) / num_items_in_batch
-
     stock = outcome(trainer_of("SFT", tmp_path, PLAIN, tiny(), compute_loss_func=formula))
     if way != "FusedTrainer alone":
         fused.patch()
@@ -232,9 +237,6 @@ def test_unpatch_restores_and_a_changed_release_is_refused(monkeypatch):
 
 
 def test_fused_trainer_gives_dpo_the_head(tmp_path, monkeypatch):
-    class FusedDPO(FusedTrainer, trl.DPOTrainer):
-        pass
-
     stock, trainer = (
         outcome(RUNS["dpo"](tmp_path)),
         trainer_of("DPO", tmp_path, CHOICES, tiny(), (), FusedDPO, ref_model=another()),
