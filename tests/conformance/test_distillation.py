@@ -62,6 +62,19 @@ def test_a_student_that_nearly_equals_its_teacher(backend, beta, width, noise, s
     assert ((wide(grad) - expected).norm(dim=1) <= 2e-4 * expected.norm(dim=1)).all()
 
 
+@pytest.mark.parametrize("beta", [1e-6, 0.01, 0.5, 0.999])
+def test_a_mixture_keeps_its_digits_at_every_distance(backend, beta):
+    """The rows' log-ratios run through the ranges of the series, across their edges, and far beyond."""
+    teacher, noise = 3 * torch.randn(24, 10), torch.logspace(-1.5, 1.5, 24)[:, None]
+    logits = (teacher + noise * torch.randn(24, 10)).requires_grad_()
+    twin = wide(logits).requires_grad_()
+    loss = ak.distillation_loss(logits, teacher, beta=beta, reduction="none", backend=backend)
+    truth = oracle.distillation(twin, teacher, beta=beta, reduction="none")
+    assert_relative(loss, truth, 3e-5)
+    grad, expected = torch.autograd.grad(loss.sum(), logits)[0], torch.autograd.grad(truth.sum(), twin)[0]
+    assert (wide(grad) - expected).norm() <= 5e-6 * expected.norm()
+
+
 @every_beta
 def test_two_near_certain_rows(backend, beta):
     logits, teacher = torch.tensor([[9.0, -9.0, -8.0]]), torch.tensor([[12.0, -9.0, -4.0]])

@@ -20,7 +20,10 @@ import triton
 import triton.language as tl
 
 from .elements import FLOAT32_MAX
-from .functions import CURVE_RANGE, LOG2_E, curve, exp, log1p
+from .functions import LN_2, LOG2_E, coarse_log2, curve, exp, expm1, in_curve_range, log1p, polynomial, reciprocal
+
+_TINY = tl.constexpr(2.0**-118)  # keeps a quotient or a logarithm finite, and their product too
+_SERIES_RANGE = tl.constexpr(0.25)  # a ratio this near 1 takes a fitted polynomial, since `coarse_log2` fails there
 
 
 @triton.jit
@@ -38,7 +41,7 @@ def _raised(summary: tl.tuple, top: tl.tensor, other_top: tl.tensor, scale: tl.t
     bend = curve(shift)
     near = shrink * (curved + (shift + bend) * (linear + curved)) + bend * other_total
     linear = tl.where(other_total > 0, shrink * linear + shift * other_total, 0.0)
-    is_near = (other_total > 0) & (tl.abs(shift) < CURVE_RANGE)
+    is_near = (other_total > 0) & in_curve_range(shift)
     return total, other_total, linear, tl.where(is_near, near, total - other_total - linear)
 
 
@@ -52,7 +55,7 @@ def absorb_classes(summary: tl.tuple, x: tl.tensor, y: tl.tensor, scale: tl.tens
     p, q = tl.exp2((x - top[:, None]) * rate), tl.exp2((y - other_top[:, None]) * rate)
     gap = ((x - y) - (top - other_top)[:, None]) * scale
     first_order = tl.where(q > 0, q * gap, 0.0)
-    curved += tl.sum(tl.where(tl.abs(gap) < CURVE_RANGE, q * curve(gap), p - q - first_order), 1)
+    curved += tl.sum(tl.where(in_curve_range(gap), q * curve(gap), p - q - first_order), 1)
     return top, other_top, total + tl.sum(p, 1), other_total + tl.sum(q, 1), linear + tl.sum(first_order, 1), curved
 
 
@@ -81,22 +84,35 @@ def compared(x: tl.tensor, y: tl.tensor, row: tl.tuple, scale: tl.tensor) -> tl.
     top, log_sum, other_top, other_log_sum, log_ratio = row
     p = tl.exp2(tl.fma(x - top, scale * LOG2_E, log_sum * -LOG2_E))
     q = tl.exp2(tl.fma(y - other_top, scale * LOG2_E, other_log_sum * -LOG2_E))
-    return p, q, ((x - y) - (top - other_top)) * scale - log_ratio
+    return p, q, tl.fma((x - y) - (top - other_top), scale, -log_ratio)
 
 
 @triton.jit
-def mixture(log_ratio: tl.tensor, beta: tl.tensor, rest: tl.tensor) -> tl.tuple:
-    """log(m / p) and log(m / q) for m = beta * q + rest * p. It starts from the larger of the two."""
-    p_is_larger, distance = log_ratio > 0, tl.where(tl.abs(log_ratio) < FLOAT32_MAX, tl.abs(log_ratio), FLOAT32_MAX)
-    smaller, share = exp(-distance), tl.where(p_is_larger, beta, rest)
-    loss = share * tl.where(distance < CURVE_RANGE, curve(-distance) - distance, smaller - 1)
-    is_near = loss > -0.5
-    ratio = tl.where(is_near, 1 + loss, tl.fma(share, smaller, tl.where(p_is_larger, rest, beta)))
-    over_larger = tl.log(ratio) + tl.where(is_near, loss - (ratio - 1), 0.0)
-    return over_larger + tl.where(p_is_larger, 0.0, distance), over_larger + tl.where(p_is_larger, distance, 0.0)
+def difference(p: tl.tensor, q: tl.tensor, log_ratio: tl.tensor) -> tl.tensor:
+    """p - q, without cancellation."""
+    return tl.where(in_curve_range(log_ratio), q * expm1(log_ratio), p - q)
 
 
 @triton.jit
-def mixture_term(own: tl.tensor, mixed: tl.tensor, log_ratio: tl.tensor) -> tl.tensor:
-    """own * log(own / mixed) + mixed - own. These are never negative, and add up to KL(own || mixed)."""
-    return tl.where(tl.abs(log_ratio) < CURVE_RANGE, own * curve(log_ratio), tl.fma(-own, log_ratio, mixed - own))
+def mixture(p: tl.tensor, q: tl.tensor, log_ratio: tl.tensor, beta: tl.tensor, rest: tl.tensor) -> tl.tuple:
+    """m = beta * q + rest * p, its reciprocal, and the deficits 1 - p / m and 1 - q / m with all their digits."""
+    mixed = tl.fma(beta, q, tl.fma(rest, p, _TINY))
+    inverse = reciprocal(mixed)
+    gap = difference(p, q, log_ratio) * inverse
+    return mixed, inverse, -beta * gap, rest * gap
+
+
+@triton.jit
+def log_of_ratio(own: tl.tensor, inverse: tl.tensor, deficit: tl.tensor) -> tl.tensor:
+    """log(own / m), to 2e-6 of the result."""
+    near = deficit * polynomial(deficit, (-1.0, -0.50000208, -0.33307435, -0.24962464, -0.21314723, -0.18017242))
+    is_near = deficit * deficit < _SERIES_RANGE * _SERIES_RANGE
+    return tl.where(is_near, near, coarse_log2(tl.fma(own, inverse, _TINY)) * LN_2)
+
+
+@triton.jit
+def mixture_term(deficit: tl.tensor) -> tl.tensor:
+    """r * log(r) + 1 - r for r = own / m. These are never negative, and their mean under m is KL(own || m)."""
+    square, ratio = deficit * deficit, tl.maximum(1 - deficit, _TINY)
+    near = square * polynomial(deficit, (0.5, 0.16666697, 0.083301414, 0.049953441, 0.034958752, 0.025366337))
+    return tl.where(square < _SERIES_RANGE * _SERIES_RANGE, near, tl.fma(ratio * LN_2, coarse_log2(ratio), deficit))

@@ -9,16 +9,11 @@ import triton.language as tl
 from triton.language.target_info import is_cuda
 
 from .elements import address
+from .functions import LN_2, approximate
 from .runtime import INTERPRETED
 from .table import POSITION
 
 _PI = tl.constexpr(math.pi)
-_LN_2 = tl.constexpr(math.log(2))
-
-
-@triton.jit
-def _approximate(NAME: tl.constexpr, x: tl.tensor) -> tl.tensor:
-    return tl.inline_asm_elementwise(NAME + ".approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
 
 
 @triton.jit
@@ -26,10 +21,10 @@ def _box_muller(first: tl.tensor, second: tl.tensor) -> tl.tuple:
     uniform = tl.fma((first >> 8).to(tl.float32), 2.0**-24, 2.0**-24)
     angle = second.to(tl.int32, bitcast=True).to(tl.float32) * (_PI * 2.0**-31)
     if not INTERPRETED and is_cuda():  # one instruction each; the exact functions would make the kernel compute-bound
-        log2, cos, sin = _approximate("lg2", uniform), _approximate("cos", angle), _approximate("sin", angle)
+        log2, cos, sin = approximate("lg2", uniform), approximate("cos", angle), approximate("sin", angle)
     else:
         log2, cos, sin = tl.log2(uniform), tl.cos(angle), tl.sin(angle)
-    radius = tl.sqrt(tl.maximum(log2 * (-2 * _LN_2), 0.0))  # near 1 the approximate logarithm can be positive
+    radius = tl.sqrt(tl.maximum(log2 * (-2 * LN_2), 0.0))  # near 1 the approximate logarithm can be positive
     return radius * cos, radius * sin
 
 

@@ -12,10 +12,20 @@ import triton.language as tl
 from torch import Tensor
 
 from ..loss_protocol import Kind, Loss, PairStat, Stats, Upstream, new_stats
-from .divergence import absorb_classes, compared, divergence_of, merge_classes, mixture, mixture_term, no_classes
+from .divergence import (
+    absorb_classes,
+    compared,
+    difference,
+    divergence_of,
+    log_of_ratio,
+    merge_classes,
+    mixture,
+    mixture_term,
+    no_classes,
+)
 from .elements import INF, address, by_middle, by_thread, load, only_if, scalar, store
 from .finish import HIT, clear_counter, new_scratch, z_slope
-from .functions import CURVE_RANGE, curve, exp
+from .functions import CURVE_RANGE, exp, expm1
 from .rows import (
     narrow_pointers,
     narrow_tile,
@@ -99,10 +109,10 @@ def _add_mixture(
     x, _, y = _read(pointers, mask, start, operands[0], KIND)
     _, rest, beta, scale, _, _ = operands[0]
     p, q, log_ratio = compared(x, y, operands[1], scale)
-    over_p, over_q = mixture(log_ratio, beta, rest)
-    mixed = beta * q + rest * p
-    of_p = _grouped(mixture_term(p, mixed, over_p), VECTOR, THREADS)
-    return sums[0] + tl.sum(of_p, 1), sums[1] + tl.sum(_grouped(mixture_term(q, mixed, over_q), VECTOR, THREADS), 1)
+    mixed, _, deficit, other_deficit = mixture(p, q, log_ratio, beta, rest)
+    of_p = _grouped(mixed * mixture_term(deficit), VECTOR, THREADS)
+    of_q = _grouped(mixed * mixture_term(other_deficit), VECTOR, THREADS)
+    return sums[0] + tl.sum(of_p, 1), sums[1] + tl.sum(of_q, 1)
 
 
 @triton.jit
@@ -115,18 +125,19 @@ def _write_gradient(
     x, slope, y = _read(pointers, mask, start, settings, KIND)
     if KIND == _SOFT_TARGET:
         top, log_sum = row[:2]
-        peak = (softmax + pull * y) + softmax * (curve(-log_sum) - log_sum)
+        peak = (softmax + pull * y) + softmax * expm1(-log_sum)
         is_peak = only_if(log_sum < CURVE_RANGE, x == top)
         grad = tl.where(is_peak, peak, softmax * exp((x - top) - log_sum) + pull * y)
     else:
         p, q, log_ratio = compared(x, y, row, scale)
         if KIND == _FORWARD_KL:
-            direction = tl.where(tl.abs(log_ratio) < CURVE_RANGE, q * (log_ratio + curve(log_ratio)), p - q)
+            direction = difference(p, q, log_ratio)
         elif KIND == _REVERSE_KL:
             direction = tl.where(p > 0, p * log_ratio, 0.0)
         else:
-            direction = -p * mixture(log_ratio, beta, rest)[0]
-        grad = (softmax * scale) * p + (pull * scale) * direction
+            inverse, deficit = mixture(p, q, log_ratio, beta, rest)[1:3]
+            direction = p * log_of_ratio(p, inverse, deficit)
+        grad = tl.fma(softmax * scale, p, (pull * scale) * direction)
     store(pointers[2], grad * slope, mask)
     return carried
 
