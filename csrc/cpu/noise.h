@@ -9,7 +9,7 @@ namespace agron::cpu::AGRON_ISA {
 
 class NormalStream {
  public:
-  static constexpr int kTile = 256;
+  static constexpr int kTile = 512;
 
   explicit NormalStream(const Noise& noise) : position_(U64{} + noise.position), count_(U64{} + noise.count) {
     uint32_t low = noise.key, high = noise.key >> 32;

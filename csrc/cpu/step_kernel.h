@@ -2,7 +2,7 @@
 // averages, in a single pass over memory.
 //
 // One short loop is compiled for each rule, dtype of the weights and storage. What would multiply that further is done
-// around the loop by code that exists once, on tiles in the L1 cache: noise, 8-bit slots, and a last partial vector.
+// around the loop by code that exists once, on tiles in the L1 cache: noise, 8-bit slots, and a last partial stride.
 #pragma once
 
 #include "list_kernels.h"
@@ -12,8 +12,10 @@
 namespace agron::cpu::AGRON_ISA {
 
 constexpr int kTile = NormalStream::kTile;
+constexpr int kStride = 2 * kLanes;  // two vectors at a time share the branches, and overlap their roots and divisions
+constexpr int kAhead = 256;          // the distance of a prefetch, in elements
 
-// Takes a run of whole vectors without noise, whose slots are float32 or bfloat16.
+// Takes a run of whole strides without noise, whose slots are float32 or bfloat16.
 using Loop = SquareSums (*)(const StepRun&);
 
 template <class T>
@@ -33,40 +35,58 @@ SquareSums step_loop(const StepRun& run) {
   for (int k = 0; k < kSlots; ++k) slots[k] = data_of<S>(run, StepRun::kSlots + k);
   const Span direction = Rule::kHasPreview ? run.spans[StepRun::kDirection] : Span{};
   float* const average = kPreview ? nullptr : data_of<float>(run, StepRun::kAverages);
-  const float first = run.adjust.first, second = run.adjust.second, ema_weight = run.ema_weights[0];
+  const float first = run.adjust.first, second = run.adjust.second;
   const int averages = run.averages;
-  const auto fetch_ahead = [](auto* p) AGRON_LAMBDA { __builtin_prefetch(beyond(p, kTile * sizeof(*p))); };
   const auto moved = [](F32 old, F32 p, float weight) AGRON_LAMBDA { return weight == 1 ? p : lerp(old, p, weight); };
 
   F64 weight_squares{}, direction_squares{};
   U32 dither = dither_from(run.dither);
-  for (int64_t i = 0, size = run.size; i < size; i += kLanes, dither += kLanes * kGoldenRatio) {
+  for (int64_t i = 0, size = run.size; i < size; i += kStride, dither += kStride * kGoldenRatio) {
+    const auto each = [=](auto body) AGRON_LAMBDA { body(0, i), body(1, i + kLanes); };
+    const auto fetch_ahead = [=](auto* x) AGRON_LAMBDA {
+      for (unsigned byte = 0; byte < kStride * sizeof(*x); byte += 64) {
+        __builtin_prefetch(beyond(x + i, kAhead * sizeof(*x) + byte));
+      }
+    };
+    const auto read = [=](auto* x, F32* to) AGRON_LAMBDA {
+      fetch_ahead(x), each([=](int h, int64_t at) AGRON_LAMBDA { to[h] = load(x + at, Whole{}); });
+    };
+
     // All loads come before the stores. Large tensors start at the same offset in a page, and a load has to wait for an
     // earlier store whose address has the same low bits.
-    F32 state[kSlots + 1], old_average{};
-    const F32 g = typed(grad, [=](auto* x) AGRON_LAMBDA { return fetch_ahead(x + i), load(x + i, Whole{}); });
-    const F32 p = weights.read(i);
-    fetch_ahead(weights.param + i);
-    if (sizeof(P) == 2) fetch_ahead(weights.residual + i);
-    for (int k = 0; k < kSlots; ++k) fetch_ahead(slots[k] + i), state[k] = load(slots[k] + i, Whole{});
-    if (average) fetch_ahead(average + i), old_average = load(average + i, Whole{});
-    F32 u = Rule::direction(g * first * second, p, state, f);
+    F32 g[2], p[2], u[2], state[2][kSlots + 1], old_average[2] = {};
+    typed(grad, [&](auto* x) AGRON_LAMBDA { read(x, g); });
+    fetch_ahead(weights.param);
+    if (sizeof(P) == 2) fetch_ahead(weights.residual);
+    for (int k = 0; k < kSlots; ++k) fetch_ahead(slots[k]);
+    if (average) read(average, old_average);
+    each([&](int h, int64_t at) AGRON_LAMBDA {
+      p[h] = weights.read(at);
+      for (int k = 0; k < kSlots; ++k) state[h][k] = load(slots[k] + at, Whole{});
+    });
+    each([&](int h, int64_t) AGRON_LAMBDA { u[h] = Rule::direction(g[h] * first * second, p[h], state[h], f); });
 
     if constexpr (kPreview) {
       const auto squares = [](F32 x) { return fma(low_doubles(x), low_doubles(x), high_doubles(x) * high_doubles(x)); };
-      if (direction.data) {
-        typed(direction, [=](auto* x) AGRON_LAMBDA { store(x + i, Whole{}, u); });
-      } else {
-        weight_squares += squares(p), direction_squares += squares(u);
-      }
+      each([&](int h, int64_t at) AGRON_LAMBDA {
+        if (direction.data) {
+          typed(direction, [&](auto* x) AGRON_LAMBDA { store(x + at, Whole{}, u[h]); });
+        } else {
+          weight_squares += squares(p[h]), direction_squares += squares(u[h]);
+        }
+      });
     } else {
-      if (direction.data) u = typed(direction, [=](auto* x) AGRON_LAMBDA { return load(x + i, Whole{}); });
-      for (int k = 0; k < kSlots; ++k) store_slot(slots[k] + i, state[k], dither, k == 0);
-      const F32 stored = weights.write(i, p - fma(splat(f.decay), p, f.rate * u), dither);
-      if (average) store(average + i, Whole{}, moved(old_average, stored, ema_weight));
-      for (int k = 1; k < averages; ++k) {
-        float* const other = data_of<float>(run, StepRun::kAverages + k) + i;
-        fetch_ahead(other), store(other, Whole{}, moved(load(other, Whole{}), stored, run.ema_weights[k]));
+      if (direction.data) typed(direction, [&](auto* x) AGRON_LAMBDA { read(x, u); });
+      each([&](int h, int64_t at) AGRON_LAMBDA {
+        const U32 random = dither + h * kLanes * kGoldenRatio;
+        for (int k = 0; k < kSlots; ++k) store_slot(slots[k] + at, state[h][k], random, k == 0);
+        p[h] = weights.write(at, p[h] - fma(splat(f.decay), p[h], f.rate * u[h]), random);
+      });
+      for (int k = 0; k < averages; ++k) {
+        float* const own = data_of<float>(run, StepRun::kAverages + k);
+        if (k) read(own, old_average);
+        const float weight = run.ema_weights[k];
+        each([&](int h, int64_t at) AGRON_LAMBDA { store(own + at, Whole{}, moved(old_average[h], p[h], weight)); });
       }
     }
   }
@@ -84,18 +104,18 @@ AGRON_INLINE void point_into(const StepRun& run, int64_t begin, int64_t size, St
 
 // Runs a loop on any number of elements. The last few go through the same arithmetic, in vectors padded with zeros.
 inline SquareSums with_tail(Loop loop, const StepRun& run, bool is_preview) {
-  const int64_t tail = run.size % kLanes, whole = run.size - tail;
+  const int64_t tail = run.size % kStride, whole = run.size - tail;
   if (!tail) return loop(run);
   StepRun part = run;
   part.size = whole;
   const SquareSums sums = whole ? loop(part) : SquareSums{};
 
-  F32 padded[StepRun::kSpans];
+  F32 padded[StepRun::kSpans][2] = {};
   char* homes[StepRun::kSpans];
-  point_into(run, whole, kLanes, part);
+  point_into(run, whole, kStride, part);
   for (int k = 0; k < StepRun::kSpans; ++k) {
     if (!(homes[k] = part.spans[k].data)) continue;
-    padded[k] = F32{}, part.spans[k].data = reinterpret_cast<char*>(padded + k);
+    part.spans[k].data = reinterpret_cast<char*>(padded + k);
     __builtin_memcpy(padded + k, homes[k], tail * size_of(part.spans[k].dtype));
   }
   const SquareSums more = loop(part);
@@ -109,9 +129,11 @@ inline SquareSums with_tail(Loop loop, const StepRun& run, bool is_preview) {
 // Runs a loop a tile at a time. With `noise`, the gradient is adjusted beforehand. 8-bit slots are unpacked for it.
 inline SquareSums in_tiles(Loop loop, const StepRun& run, bool is_preview, NormalStream* noise) {
   alignas(64) float gradients[kTile], state[StepRun::kMostSlots][kTile];
+  static_assert(kTile % (kLanes * kCodeBlock) == 0);
   const Adjust& adjust = run.adjust;
   int packed = 0;
   while (packed < StepRun::kMostSlots && run.scales[packed]) ++packed;
+  __builtin_memset(state, 0, packed * sizeof(*state));  // `pack` reads past the end of a short tile
   SquareSums sums{};
   StepRun tile = run;
   if (noise) tile.adjust.first = tile.adjust.second = 1;

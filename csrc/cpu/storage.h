@@ -34,46 +34,72 @@ AGRON_INLINE void store_slot(BFloat16* p, F32 x, U32 dither, bool is_first) {
   write_raw(p, high_halves((U32)bits));
 }
 
+constexpr int kBlockVectors = kCodeBlock / kLanes;
+
 // Blocks of 8-bit codes as float32. It also prefetches the codes that follow these.
 template <bool kSigned>
 __attribute__((noinline)) void unpack(const char* codes, const float* scales, int size, float* out) {
-  for (int block = 0; block < size; block += kCodeBlock) {
-    const float scale = scales[block / kCodeBlock];
-    __builtin_prefetch(beyond(codes + block, size));
-    for (int i = block; i < block + kCodeBlock; i += kLanes) {
-      const I32 code = sign_extended(read_raw<U8>(codes + i));
-      const F32 c = to_float(kSigned ? code : code & 0xFF);
-      store(out + i, Whole{}, scale * (kSigned ? c / (254 - abs(c)) : c * c * (1.0f / 65025)));
+  for (int64_t block = 0; block < size / kCodeBlock; ++block, codes += kCodeBlock, out += kCodeBlock) {
+    const float scale = kSigned ? scales[block] : scales[block] * (1.0f / 65025);
+    __builtin_prefetch(beyond(codes, size));
+#pragma GCC unroll 8
+    for (int i = 0; i < kCodeBlock; i += kLanes) {
+      const U8 code = read_raw<U8>(codes + i);
+      const F32 c = to_float(kSigned ? sign_extended(code) : zero_extended(code));
+      store(out + i, Whole{}, scale * (kSigned ? c / (254 - abs(c)) : c * c));
     }
   }
 }
 
-// The reverse. The scales are found first, in a loop of their own, so that no code waits for a maximum across lanes.
+// The largest magnitudes in kCount blocks, of which lane i has a part of block i % kCount. Each level of the tree
+// halves two vectors into one, so a block costs one shuffle, where a maximum across its lanes would take up to four.
+template <int kCount, bool kSigned>
+AGRON_INLINE F32 block_maxima(const float* x) {
+  if constexpr (kCount == 1) {
+    F32 top = splat(0x1p-110f);
+#pragma GCC unroll 8
+    for (int i = 0; i < kCodeBlock; i += kLanes) {
+      const F32 value = load(x + i, Whole{});
+      top = max(kSigned ? abs(value) : value, top);
+    }
+    return top;
+  } else {
+    constexpr int kHalf = kCount / 2;
+    const F32 a = block_maxima<kHalf, kSigned>(x), b = block_maxima<kHalf, kSigned>(x + kHalf * kCodeBlock);
+    return max(alternate<kHalf>(a, b), swap_lanes<kHalf>(alternate<kHalf>(b, a)));
+  }
+}
+
+// The reverse of `unpack`, by the closed forms of triton/storage.py. It reads x in whole groups of kLanes blocks.
 template <bool kSigned>
 __attribute__((noinline)) void pack(const float* x, int size, uint32_t first_dither, char* codes, float* scales) {
-  const auto larger = [](F32 a, F32 b) { return max(a, b); };
-  for (int block = 0; block < size; block += kCodeBlock) {
-    F32 top = splat(0x1p-110f);
-    for (int i = block; i < block + kCodeBlock; i += kLanes) top = max(abs(load(x + i, Whole{})), top);
-    scales[block / kCodeBlock] = across_lanes(min(top, splat(0x1p125f)), larger);
-  }
+  constexpr float kShift = 0x1.8p23f;  // adding this leaves the nearest integer in the low bits
   U32 dither = dither_from(first_dither);
-  for (int block = 0; block < size; block += kCodeBlock) {
-    const float inverse = 1 / scales[block / kCodeBlock];
-    for (int i = block; i < block + kCodeBlock; i += kLanes, dither += kLanes * kGoldenRatio) {
-      const F32 value = load(x + i, Whole{}), share = min(abs(value) * inverse, splat(1));
-      const F32 chance =
-          fma(to_float((I32)(kSigned ? dither & 0xFFFF : dither >> 16)), splat(0x1p-16f), splat(0x1p-17f));
-      I32 code = truncated(kSigned ? min(254 * share / (1 + share), splat(126)) : min(255 * sqrt(share), splat(254)));
-      const F32 low = to_float(code);
-      if constexpr (kSigned) {
-        code -= chance * 254 < fma(share, 254 - low, -low) * (253 - low);  // a comparison gives -1 where it holds
-        code = value < 0 ? -code : code;
-      } else {
-        code -= chance * fma(splat(2), low, splat(1)) < fma(splat(65025), share, -low * low);
-        code -= (code == 0) & ((I32)value > 0);
+  for (int left = size / kCodeBlock; left > 0; left -= kLanes, scales += kLanes) {
+    const int blocks = left < kLanes ? left : kLanes;
+    const F32 tops = min(block_maxima<kLanes, kSigned>(x), splat(0x1p125f));
+    const F32 inverses = (kSigned ? 1.0f : 65025.0f) / tops;
+    blocks == kLanes ? store(scales, Whole{}, tops) : store(scales, Part{blocks}, tops);
+    for (int block = 0; block < blocks; ++block, x += kCodeBlock, codes += kCodeBlock) {
+      const F32 inverse = splat(inverses[block]);
+      I32 made[kBlockVectors];
+#pragma GCC unroll 8
+      for (int k = 0; k < kBlockVectors; ++k, dither += kLanes * kGoldenRatio) {
+        const F32 value = load(x + k * kLanes, Whole{});
+        const F32 random = to_float((I32)(kSigned ? dither & 0xFFFF : dither >> 16));
+        const F32 e = fma(random, splat(0x1p-16f), splat(0x1p-17f - 0.5f)), bend = fma(e, e, splat(-0.25f));
+        F32 code;
+        if constexpr (kSigned) {
+          const F32 share = abs(value) * inverse, w = fma(share, splat(1 / 254.f), splat(1 / 254.f));
+          code = (F32)((U32)min(share / w + fma(bend, w, -e), splat(127)) ^ ((U32)value & 0x80000000));
+        } else {
+          code = min(sqrt(max(fma(value, inverse, bend), splat(1))) - e, splat(255));
+          code = (I32)value > 0 ? code : F32{};
+        }
+        made[k] = (I32)(code + kShift);
       }
-      write_raw(codes + i, low_bytes(code));
+#pragma GCC unroll 8
+      for (int k = 0; k < kBlockVectors; ++k) write_raw(codes + k * kLanes, low_bytes(made[k]));
     }
   }
 }

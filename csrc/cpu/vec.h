@@ -74,6 +74,7 @@ AGRON_INLINE F32 from_half(U16 x) { return _mm512_cvtph_ps((__m256i)x); }
 AGRON_INLINE U32 as_high_halves(U16 x) { return (U32)_mm512_cvtepu16_epi32((__m256i)x) << 16; }
 AGRON_INLINE U16 high_halves(U32 x) { return (U16)_mm512_cvtepi32_epi16((Bits)(x >> 16)); }
 AGRON_INLINE I32 sign_extended(U8 x) { return (I32)_mm512_cvtepi8_epi32((__m128i)x); }
+AGRON_INLINE I32 zero_extended(U8 x) { return (I32)_mm512_cvtepu8_epi32((__m128i)x); }
 AGRON_INLINE U8 low_bytes(I32 x) { return (U8)_mm512_cvtepi32_epi8((Bits)x); }
 AGRON_INLINE F64 low_doubles(F32 x) { return _mm512_cvtps_pd(_mm512_castps512_ps256(x)); }
 AGRON_INLINE F64 high_doubles(F32 x) { return _mm512_cvtps_pd((__m256)_mm512_extractf64x4_pd((F64)x, 1)); }
@@ -90,6 +91,7 @@ AGRON_INLINE U16 high_halves(U32 x) {
   return (U16)_mm_packus_epi32(_mm256_castsi256_si128(shifted), _mm256_extracti128_si256(shifted, 1));
 }
 AGRON_INLINE I32 sign_extended(U8 x) { return (I32)_mm256_cvtepi8_epi32(__m128i{(long long)x, 0}); }
+AGRON_INLINE I32 zero_extended(U8 x) { return (I32)_mm256_cvtepu8_epi32(__m128i{(long long)x, 0}); }
 AGRON_INLINE U8 low_bytes(I32 x) {
   const Bits first = _mm256_shuffle_epi8((Bits)x, (Bits)(U32{} + 0x0C080400));  // in each word of each half
   return (U8)_mm_unpacklo_epi32(_mm256_castsi256_si128(first), _mm256_extracti128_si256(first, 1))[0];
@@ -107,6 +109,7 @@ AGRON_INLINE I32 sign_extended(U8 x) {
   const Bits halves = _mm_unpacklo_epi8(Bits{}, _mm_cvtsi32_si128((int)x));
   return (I32)_mm_unpacklo_epi16(Bits{}, halves) >> 24;
 }
+AGRON_INLINE I32 zero_extended(U8 x) { return sign_extended(x) & 0xFF; }
 AGRON_INLINE U8 low_bytes(I32 x) {
   return (U8)_mm_cvtsi128_si32(_mm_packus_epi16(_mm_packs_epi32((Bits)(x & 0xFF), Bits{}), Bits{}));
 }
@@ -147,6 +150,7 @@ AGRON_INLINE U16 to_half(F32 x) { return (U16)vcvt_f16_f32(x); }
 AGRON_INLINE U32 as_high_halves(U16 x) { return vshll_n_u16(x, 16); }
 AGRON_INLINE U16 high_halves(U32 x) { return vshrn_n_u32(x, 16); }
 AGRON_INLINE I32 sign_extended(U8 x) { return (I32)(__builtin_convertvector(x, U32) << 24) >> 24; }
+AGRON_INLINE I32 zero_extended(U8 x) { return __builtin_convertvector(x, I32); }
 AGRON_INLINE U8 low_bytes(I32 x) { return __builtin_convertvector(x, U8); }
 AGRON_INLINE F64 low_doubles(F32 x) { return vcvt_f64_f32(vget_low_f32(x)); }
 AGRON_INLINE F64 high_doubles(F32 x) { return vcvt_high_f64_f32(x); }
@@ -164,19 +168,32 @@ AGRON_INLINE Vector by_lane(Function f) {
   return v;
 }
 
-// Lane i gets lane i ^ kDistance. The pack makes the pattern a constant, which from a loop it may not be.
-template <unsigned kDistance, class Vector, unsigned... kLane>
-AGRON_INLINE Vector swap_lanes(Vector v, std::integer_sequence<unsigned, kLane...>) {
+// Lane i gets lane Pattern::at(i) of a and b laid end to end. The pack makes the pattern a constant, which from a loop
+// it may not be.
+template <class Pattern, class Vector, unsigned... kLane>
+AGRON_INLINE Vector shuffled(Vector a, Vector b, std::integer_sequence<unsigned, kLane...>) {
 #ifdef __clang__
-  return __builtin_shufflevector(v, v, (kLane ^ kDistance)...);
+  return __builtin_shufflevector(a, b, Pattern::at(kLane, sizeof...(kLane))...);
 #else
-  return __builtin_shuffle(v, decltype(v < v){(kLane ^ kDistance)...});
+  return __builtin_shuffle(a, b, decltype(a < b){Pattern::at(kLane, sizeof...(kLane))...});
 #endif
 }
 
+template <unsigned kDistance, unsigned kRun>
+struct Swap {
+  static constexpr unsigned at(unsigned lane, unsigned lanes) { return (lane ^ kDistance) + (lane & kRun ? lanes : 0); }
+};
+
+// Lane i gets lane i ^ kDistance.
 template <unsigned kDistance, class Vector>
 AGRON_INLINE Vector swap_lanes(Vector v) {
-  return swap_lanes<kDistance>(v, std::make_integer_sequence<unsigned, kLanesOf<Vector>>{});
+  return shuffled<Swap<kDistance, 0>>(v, v, std::make_integer_sequence<unsigned, kLanesOf<Vector>>{});
+}
+
+// kRun lanes of a, then kRun lanes of b, and so on. No lane moves.
+template <unsigned kRun>
+AGRON_INLINE F32 alternate(F32 a, F32 b) {
+  return shuffled<Swap<0, kRun>>(a, b, std::make_integer_sequence<unsigned, kLanes>{});
 }
 
 // Combines all lanes as a tree, and leaves the result in each. `combine` takes vectors.

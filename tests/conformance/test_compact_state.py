@@ -147,6 +147,23 @@ def test_rounding_is_unbiased(state_dtype, backend):
     )  # a 16th of the residual's unit
 
 
+def test_every_back_end_draws_the_codes_of_the_definition(backend):
+    """The kernels use closed forms. Only a draw within rounding error of its odds may fall the other way."""
+    grad = torch.randn(2051, 32) * torch.logspace(0, -4, 32) * torch.logspace(-10, 10, 2051)[:, None]
+    grad[:, 5] = grad[7] = 0
+    states = []
+    for which in (backend, "reference"):
+        params = holding(torch.zeros_like(grad))
+        params[0].grad = grad.clone()
+        optimizer = ak.AdamW(params, state_dtype="int8", backend=which)
+        optimizer.step()
+        states.append(optimizer.state[params[0]])
+    for key in ("exp_avg_codes", "exp_avg_sq_codes"):
+        gaps = states[0][key].int() - states[1][key].int()
+        assert gaps.abs().max() <= 1 and gaps.count_nonzero() <= 6 and not states[0][key][grad == 0].any()
+    assert states[0]["exp_avg_sq_codes"][grad != 0].all()
+
+
 @compact_storages
 @pytest.mark.parametrize("size", [0.0, 1e-30, 1e-18, 1e15])
 def test_gradients_of_any_size(state_dtype, size, any_backend):

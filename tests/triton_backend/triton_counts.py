@@ -110,7 +110,7 @@ CASES = (
     Case("logprob + entropy, bf16", partial(_on_two, _tokens), 6, 3, 8 * 6, 4),
     Case("distillation, bf16", partial(_distillation, 0.0), 10, 3, 8 * 10, 1),
     # A mixture misses the target of 8 instructions for each byte, so its limit only keeps it from growing.
-    Case("distillation at beta 0.5, bf16", partial(_distillation, 0.5), 14, 4, 245, 1),
+    Case("distillation at beta 0.5, bf16", partial(_distillation, 0.5), 14, 4, 160, 1),
     Case("soft targets, bf16", partial(_on_two, _soft_targets), 10, 3, 8 * 10, 1),
     Case("the head's cross-entropy + z-loss, bf16, without its products", _head, 6, 5, 8 * 6, 195),
     Case("clip, fp32", partial(_clip, 1.0), 12, 3, 20, 0),
@@ -121,8 +121,7 @@ CASES = (
     Case("clip + AdamW + 4 EMAs, fp32", partial(_step, averages=4), 64, 4, 8 * 64, 0),
     Case("clip + AdamW, bf16", partial(_bf16_step, state_dtype="float32"), 32, 4, 8 * 32, 0),
     Case("clip + AdamW, bf16, bfloat16 state", partial(_bf16_step, state_dtype="bfloat16"), 20, 4, 8 * 20, 0),
-    # This case misses the target of 8 instructions for each byte, so its limit only keeps it from growing.
-    Case("clip + AdamW, bf16, int8 state", partial(_bf16_step, state_dtype="int8"), 14.5, 5, 136, 0),
+    Case("clip + AdamW, bf16, int8 state", partial(_bf16_step, state_dtype="int8"), 14.5, 5, 112, 0),
     Case("clip + SGD + EMA, fp32", partial(_step, ak.SGD, momentum=0.9), 32, 4, 8 * 32, 0),
     Case("clip + Lion + EMA, fp32", partial(_step, ak.Lion), 32, 4, 8 * 32, 0),
     Case("clip + LAMB + EMA, fp32", partial(_step, ak.LAMB), 56, 7, 8 * 56, 0),

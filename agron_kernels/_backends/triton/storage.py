@@ -2,6 +2,12 @@
 
 A GPU converts between floats and integers eight times as slowly as it multiplies, which would limit the 8-bit form. So
 these functions add a power of two that leaves the integer in the low bits of a float.
+
+The definition finds the two neighbouring codes and compares a draw with the odds between them. Solved for the code,
+that is one rounding to nearest. For a share s of the block's scale, and a draw 1/2 + e:
+
+    uint8   sqrt(255^2 s + e^2 - 1/4) - e                       exactly
+    int8    s / w + (e^2 - 1/4) w - e, where w = (1 + s) / 254    to 6e-6 of a code, below the draws' spacing
 """
 
 from __future__ import annotations
@@ -12,6 +18,7 @@ import triton.language as tl
 from .. import protocol
 from ..reference import storage
 from .elements import load, rounded, store, widen
+from .functions import reciprocal
 
 BLOCK = tl.constexpr(protocol.BLOCK)
 GOLDEN_RATIO = tl.constexpr(0x9E3779B9)
@@ -50,6 +57,11 @@ def first_dither(t: tl.tensor, position: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _times_blocks(x: tl.tensor, factors: tl.tensor) -> tl.tensor:
+    return tl.reshape(tl.reshape(x, (factors.shape[0], BLOCK)) * factors[:, None], x.shape)
+
+
+@triton.jit
 def load_slot(values: tl.tensor, mask: tl.tensor, scales: tl.tensor, blocks: tl.tensor) -> tl.tensor:
     """`scales` points at those of the tile, of which so many `blocks` exist. Only 8-bit codes use them."""
     if values.dtype.element_ty.is_floating():
@@ -58,15 +70,11 @@ def load_slot(values: tl.tensor, mask: tl.tensor, scales: tl.tensor, blocks: tl.
         block = tl.arange(0, values.shape[0] // BLOCK)
         scale = tl.load(scales + block, block < blocks, 0.0)
         c = _float(tl.load(values, mask, 0).to(tl.int32) + 0x4B400000) - _INTEGER_SHIFT
-        share = c / (254 - tl.abs(c)) if values.dtype.element_ty == tl.int8 else c * c * (1 / 255**2)
-        x = tl.reshape(scale[:, None] * tl.reshape(share, (block.shape[0], BLOCK)), values.shape)
+        if values.dtype.element_ty == tl.int8:
+            x = _times_blocks(c * reciprocal(254 - tl.abs(c)), scale)
+        else:
+            x = _times_blocks(c * c, scale * (1 / 255**2))
     return x
-
-
-@triton.jit
-def _code_below(x: tl.tensor, most: tl.constexpr) -> tl.tensor:
-    """An integer in [x - 1, x], as a float. Where it is x - 1, the odds of rounding up are 1."""
-    return tl.clamp((x - 0.5) + _INTEGER_SHIFT - _INTEGER_SHIFT, 0.0, most)
 
 
 @triton.jit
@@ -85,18 +93,18 @@ def store_slot(
         )
     else:
         block = tl.arange(0, values.shape[0] // BLOCK)
-        sizes = tl.reshape(tl.abs(x), (block.shape[0], BLOCK))
-        scale = tl.clamp(tl.max(sizes, 1), _LEAST_SCALE, _LARGEST_SCALE)
-        share = tl.minimum(tl.reshape(sizes * (1 / scale)[:, None], values.shape), 1.0)
-        chance = _float(random | 0x43000000) - 128 + 2.0**-17  # the last 16 bits of 128 are its fraction
+        sizes = tl.abs(x) if IS_FIRST else x
+        scale = tl.clamp(tl.max(tl.reshape(sizes, (block.shape[0], BLOCK)), 1), _LEAST_SCALE, _LARGEST_SCALE)
+        e = _float(random | 0x43000000) - 128.5 + 2.0**-17  # the last 16 bits of 128 are its fraction
+        bend = tl.fma(e, e, -0.25)
         if IS_FIRST:
-            low = _code_below(254 * share / (1 + share), 126.0)
-            code = tl.where(chance * 254 < tl.fma(share, 254 - low, -low) * (253 - low), low + 1, low)
-            code = tl.where(x < 0, -code, code)
+            share = _times_blocks(sizes, 1 / scale)
+            w = tl.fma(share, 1 / 254, 1 / 254)
+            size = tl.minimum(tl.fma(bend, w, share * reciprocal(w) - e), 127.0)
+            code = _float(_bits(size) ^ _bits(x) & _SIGN)
         else:
-            low = _code_below(255 * tl.sqrt(share), 254.0)
-            code = tl.where(chance * tl.fma(2.0, low, 1.0) < tl.fma(share, 65025.0, -low * low), low + 1, low)
-            code = tl.where(x > 0, tl.maximum(code, 1.0), code)
+            root = tl.sqrt(tl.maximum(_times_blocks(x, 255**2 / scale) + bend, 1.0))
+            code = tl.where(x > 0, tl.minimum(root - e, 255.0), 0.0)
         tl.store(values, _bits(code + _INTEGER_SHIFT).to(values.dtype.element_ty), mask)
         tl.debug_barrier()  # several threads read each scale, and all must have done so before one replaces it
         tl.store(scales + block, scale, block < blocks)

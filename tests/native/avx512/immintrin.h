@@ -33,6 +33,7 @@ inline auto _mm512_cvtph_ps(__m256i a) { LANEWISE(float, 16, ((Lanes<_Float16, 1
 inline auto _mm512_cvtepu16_epi32(__m256i a) { LANEWISE(uint32_t, 16, ((Lanes<uint16_t, 16>)a)[i]) }
 inline auto _mm512_cvtepi32_epi16(__m512i a) { LANEWISE(uint16_t, 16, ((Lanes<uint32_t, 16>)a)[i]) }
 inline auto _mm512_cvtepi8_epi32(__m128i a) { LANEWISE(int32_t, 16, ((Lanes<int8_t, 16>)a)[i]) }
+inline auto _mm512_cvtepu8_epi32(__m128i a) { LANEWISE(int32_t, 16, ((Lanes<uint8_t, 16>)a)[i]) }
 inline auto _mm512_cvtepi32_epi8(__m512i a) { LANEWISE(uint8_t, 16, ((Lanes<uint32_t, 16>)a)[i]) }
 inline auto _mm512_cvtps_pd(__m256 a) { LANEWISE(double, 8, a[i]) }
 inline auto _mm512_castps512_ps256(Floats a) { LANEWISE(float, 8, a[i]) }
