@@ -66,8 +66,8 @@ inline SoftmaxSums soft_target_sums(const PairBlock& block) {
   Widened x(block.logits, block.size, block.shaping), weights(block.other, block.size, block.other_shaping);
   weigh(block, weights);
   SoftmaxSums sums = kNoLogits;
-  add_blocks(&sums, &x.values, 1, block.size, weights.values, {true, true, false},
-             [&](int) AGRON_LAMBDA { return towards_next(block); });
+  add_block(sums, x.values, block.size, largest(x.values, block.size, sums.max), weights.values, {true, true, false},
+            towards_next(block));
   return sums;
 }
 

@@ -20,13 +20,17 @@ AGRON_INLINE Shaped shaped(F32 x, float scale, float softcap) {
   return {x == -kInfinity ? x : softcap * t, fma(-t, t, splat(1)) * scale};
 }
 
+AGRON_INLINE float largest_lane(F32 v) {
+  return across_lanes(v, [](F32 a, F32 b) { return max(a, b); });
+}
+
 // The largest element of a block, or `floor` if that is larger. NaNs are skipped here and make the sum NaN later.
 template <class T>
 AGRON_INLINE float largest(const T* x, int64_t size, float floor) {
   F32 top[kUnroll] = {splat(floor), splat(floor), splat(floor), splat(floor)};
   for_all_values(x, size, in_order(),
                  [&](F32 v, auto extent, int k) AGRON_LAMBDA { top[k] = max(covered(extent, v, floor), top[k]); });
-  return across_lanes(max(max(top[0], top[1]), max(top[2], top[3])), [](F32 a, F32 b) { return max(a, b); });
+  return largest_lane(max(max(top[0], top[1]), max(top[2], top[3])));
 }
 
 template <class T, class Walk>
@@ -91,34 +95,54 @@ __attribute__((noinline)) inline void rebase(SoftmaxSums& sums, float top) {
   sums.gap_sum += sums.mass * rise;
 }
 
-// One step of an online softmax, for a block of each of `count` rows: they are read from memory for their maxes, and
-// again from the L1 cache for their exponentials. During that, `walk_of(row)` prefetches what comes next.
-template <class T, class Walks>
-AGRON_INLINE void add_blocks(SoftmaxSums* sums, const T* const* x, int count, int64_t size, const float* class_weight,
-                             Wanted wanted, Walks walk_of) {
-  float tops[Segments::kMost];
-  for (int row = 0; row < count; ++row) tops[row] = largest(x[row], size, sums[row].max);
-  for (int row = 0; row < count; ++row) {
-    SoftmaxSums& s = sums[row];
-    const float top = tops[row] < kLargest ? tops[row] : kLargest;
-    const bool holds_top = s.exp_sum == 0 || top > s.max;
-    if ((s.exp_sum != 0 || s.mass != 0) && top > s.max) rebase(s, top);
-    s.max = top;
-    const float sum = tops[row] == kInfinity ? infinity_or_nan(x[row], size)
-                      : wanted.entropy       ? sum_of_exps_with_tilt(x[row], size, s, walk_of(row))
-                                             : sum_of_exps(x[row], size, top, walk_of(row));
-    s.exp_sum += sum;
-    s.rest_sum += wanted.rest && holds_top && s.exp_sum < kConfident ? sum_of_rest(x[row], size, top) : sum;
-    if (wanted.gaps) add_gaps(s, x[row], size, class_weight);
-  }
+// One step of an online softmax, for a block in the L1 cache. `new_max` is the max of the row up to the block's end.
+// `walk` runs exactly once, and looks after what comes next.
+template <class T, class Walk>
+AGRON_INLINE void add_block(SoftmaxSums& s, const T* x, int64_t size, float new_max, const float* class_weight,
+                            Wanted wanted, Walk walk) {
+  const float top = new_max < kLargest ? new_max : kLargest;
+  const bool holds_top = s.exp_sum == 0 || top > s.max;
+  if ((s.exp_sum != 0 || s.mass != 0) && top > s.max) rebase(s, top);
+  s.max = top;
+  const float sum = new_max == kInfinity ? (walk(size, [](int64_t) {}), infinity_or_nan(x, size))
+                    : wanted.entropy     ? sum_of_exps_with_tilt(x, size, s, walk)
+                                         : sum_of_exps(x, size, top, walk);
+  s.exp_sum += sum;
+  s.rest_sum += wanted.rest && holds_top && s.exp_sum < kConfident ? sum_of_rest(x, size, top) : sum;
+  if (wanted.gaps) add_gaps(s, x, size, class_weight);
 }
 
-constexpr int64_t kBlock = 2048;  // elements
+constexpr int64_t kBlock = 2048;     // elements
+constexpr int kSumsPrefetch = 8192;  // bytes
 
 // Notes the max of the classes before the target, if that lies `target` elements into the block that comes next.
 template <class T>
 __attribute__((noinline)) void note_earlier(SoftmaxSums& sums, const T* x, int64_t size, int64_t target) {
   if (target >= 0 && target < size) sums.earlier = largest(x, target, sums.exp_sum == 0 ? -kInfinity : sums.max);
+}
+
+// Adds the whole blocks of a wide row, and returns how many elements that is. The exponentials of a block keep the
+// multipliers busy and leave the adders idle, so the same loop finds the max of the next block.
+template <class T>
+__attribute__((noinline)) int64_t add_wide_row(SoftmaxSums& sums, const T* x, int64_t size, const float* class_weight,
+                                               int64_t target, Wanted wanted) {
+  const int64_t end = size / kBlock * kBlock;
+  float new_max = largest(x, kBlock, sums.max);
+  for (int64_t begin = 0; begin < end; begin += kBlock) {
+    const T *block = x + begin, *next = begin + kBlock < end ? block + kBlock : block;
+    F32 top[2] = {splat(-kLargest), splat(-kLargest)};
+    const auto walk = [&](int64_t, auto step) AGRON_LAMBDA {
+      in_order(beyond(block, kBlock * sizeof(T) + kSumsPrefetch))(kBlock, [&](int64_t i) AGRON_LAMBDA {
+        for_all_values(next + i, kStep, in_order(),
+                       [&](F32 v, auto, int k) AGRON_LAMBDA { top[k % 2] = max(v, top[k % 2]); });
+        step(i);
+      });
+    };
+    if (wanted.entropy) note_earlier(sums, block, kBlock, target - begin);
+    add_block(sums, block, kBlock, new_max, class_weight ? class_weight + begin : nullptr, wanted, walk);
+    new_max = largest_lane(max(max(top[0], top[1]), splat(sums.max)));
+  }
+  return end;
 }
 
 template <class T>
@@ -127,30 +151,33 @@ void softmax_sums_typed(const T*, const Segments& segments, Wanted wanted, Softm
   const float scale = segments.scale, softcap = segments.softcap;
   const bool is_shaped = scale != 1 || softcap != 0;
   const auto logits = [&](int row) { return reinterpret_cast<const T*>(segments.logits[row]); };
-  for (int row = 0; row < count; ++row) sums[row] = kNoLogits;
+  int64_t begin = 0;
+  for (int row = 0; row < count; ++row) {
+    sums[row] = kNoLogits;
+    if (is_shaped || segments.size < 2 * kBlock) continue;
+    begin = add_wide_row(sums[row], logits(row), segments.size, segments.class_weight, segments.target[row], wanted);
+  }
 
-  for (int64_t begin = 0; begin < segments.size; begin += kBlock) {
+  for (; begin < segments.size; begin += kBlock) {
     const int64_t size = segments.size - begin < kBlock ? segments.size - begin : kBlock;
     const float* class_weight = segments.class_weight ? segments.class_weight + begin : nullptr;
-    const T* x[Segments::kMost];
-    for (int row = 0; row < count; ++row) x[row] = logits(row) + begin;
+    const auto add = [&](int row, const auto* block, float new_max) AGRON_LAMBDA {
+      if (wanted.entropy) note_earlier(sums[row], block, size, segments.target[row] - begin);
+      const auto walk = in_order(beyond(logits(row) + begin, count * size * sizeof(T)));
+      add_block(sums[row], block, size, new_max, class_weight, wanted, walk);
+    };
     if (!is_shaped) {
-      for (int row = 0; wanted.entropy && row < count; ++row) {
-        note_earlier(sums[row], x[row], size, segments.target[row] - begin);
-      }
-      const auto walk_of = [&](int row) AGRON_LAMBDA { return in_order(beyond(x[row], count * size * sizeof(T))); };
-      add_blocks(sums, x, count, size, class_weight, wanted, walk_of);
+      float tops[Segments::kMost];  // all come first, so that no narrow row waits for its max
+      for (int row = 0; row < count; ++row) tops[row] = largest(logits(row) + begin, size, sums[row].max);
+      for (int row = 0; row < count; ++row) add(row, logits(row) + begin, tops[row]);
       continue;
     }
     for (int row = 0; row < count; ++row) {
       float staged[kBlock];
-      for_each_vector(size, in_order(), [&](int64_t i, auto extent, int) AGRON_LAMBDA {
-        store(staged + i, Whole{}, shaped(load(x[row] + i, extent), scale, softcap).value);
+      for_each_vector(size, in_order(), [&, x = logits(row) + begin](int64_t i, auto extent, int) AGRON_LAMBDA {
+        store(staged + i, Whole{}, shaped(load(x + i, extent), scale, softcap).value);
       });
-      const float* block = staged;
-      if (wanted.entropy) note_earlier(sums[row], block, size, segments.target[row] - begin);
-      const auto walk = in_order(beyond(x[row], count * size * sizeof(T)));
-      add_blocks(sums + row, &block, 1, size, class_weight, wanted, [&](int) { return walk; });
+      add(row, staged, largest(staged, size, sums[row].max));
     }
   }
 

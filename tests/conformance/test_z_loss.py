@@ -158,3 +158,12 @@ def test_logits_are_only_read(backend):
 def test_bad_arguments(error, match, logits, options):
     with pytest.raises(error, match=match):
         ak.z_loss(logits, **options)
+
+
+def test_a_peak_is_found_at_the_edge_of_any_block(backend, dtype):
+    """A missed peak of 200 would overflow. The second one comes after a block that holds +inf."""
+    places = torch.tensor([0, 2047, 2048, 4095, 4096, 6143, 6144, 6200])
+    for first, peak in ((0.0, 200.0), (0.0, math.inf), (math.inf, math.inf), (math.inf, math.nan)):
+        logits = torch.randn(len(places), 6201).to(dtype)
+        logits[:, 1], logits[range(len(places)), places] = first, peak
+        assert_close(ak.logsumexp(logits, backend=backend), [peak] * len(places))
