@@ -56,6 +56,11 @@ AGRON_INLINE Log split_log(F32 x) {
                                              -0.172432274f, 0.161805138f, -0.100823849f)};
 }
 
+AGRON_INLINE F32 log(F32 x) {
+  const Log parts = split_log(x);
+  return fma(parts.exponent, splat(kLn2), parts.rest);
+}
+
 AGRON_INLINE F32 tanh(F32 x) {
   // Near 0 the quotient cancels, so a polynomial serves |x| < 0.55: relative error 1e-9.
   const F32 e = exp(-2 * abs(x));

@@ -95,24 +95,39 @@ struct Compared {
       : p(exp(fma(x - row.top, splat(scale), splat(-row.log_sum)))),
         q(exp(fma(y - row.other_top, splat(scale), splat(-row.other_log_sum)))),
         log_ratio((x - y - (row.top - row.other_top)) * scale - row.log_ratio) {}
-};
 
-// The mixture m = beta * q + (1 - beta) * p, over the larger and the smaller of the two.
-struct Mixture {
-  I32 p_is_larger;
-  F32 over_larger, log_over_larger, log_over_smaller;
-
-  AGRON_INLINE Mixture(F32 log_ratio, float beta, float rest) : p_is_larger(log_ratio > 0) {
-    const F32 distance = min(abs(log_ratio), splat(kLargest)), smaller = exp(-distance);
-    const F32 share = p_is_larger ? splat(beta) : splat(rest);
-    const F32 loss = share * (distance < kCurveRange ? curve(-distance) - distance : smaller - 1);
-    const I32 is_near = loss > -0.5f;
-    over_larger = is_near ? 1 + loss : fma(share, smaller, p_is_larger ? splat(rest) : splat(beta));
-    const Log log = split_log(over_larger);
-    log_over_larger = fma(log.exponent, splat(kLn2), log.rest) + (is_near ? loss - (over_larger - 1) : F32{});
-    log_over_smaller = log_over_larger + distance;
+  // p - q, without cancellation.
+  AGRON_INLINE F32 difference() const {
+    return abs(log_ratio) < kCurveRange ? q * (log_ratio + curve(log_ratio)) : p - q;
   }
 };
+
+constexpr float kTiny = 0x1p-118f;  // keeps a quotient or a logarithm finite, and their product too
+
+// m = beta * q + rest * p, its reciprocal, and the deficits 1 - p / m and 1 - q / m with all their digits.
+struct Mixture {
+  F32 mixed, inverse, deficit, other_deficit;
+
+  AGRON_INLINE Mixture(const Compared& c, float beta, float rest)
+      : mixed(fma(splat(beta), c.q, fma(splat(rest), c.p, splat(kTiny)))), inverse(1 / mixed) {
+    const F32 gap = c.difference() * inverse;
+    deficit = -beta * gap, other_deficit = rest * gap;
+  }
+
+  // log(p / m). Near 0, it adds what rounding the ratio has lost.
+  AGRON_INLINE F32 log_of_ratio(F32 p) const {
+    const I32 is_near = abs(deficit) < 0.25f;
+    const F32 ratio = is_near ? 1 - deficit : fma(p, inverse, splat(kTiny));
+    return log(ratio) + (is_near ? (1 - ratio) - deficit : F32{});
+  }
+};
+
+// r * log(r) + 1 - r for r = 1 - deficit. These are never negative, and their mean under m is a KL divergence from m.
+AGRON_INLINE F32 mixture_term(F32 deficit) {
+  const F32 square = deficit * deficit, ratio = max(1 - deficit, splat(kTiny));
+  const F32 series = polynomial(deficit, 0.5f, 0.16666697f, 0.083301414f, 0.049953441f, 0.034958752f, 0.025366337f);
+  return square < 0.0625f ? square * series : fma(ratio, log(ratio), deficit);  // the series' relative error is 4e-7
+}
 
 inline MixtureSums mixture_sums(const PairBlock& block, const PairRow& given) {
   const Widened x(block.logits, block.size, block.shaping), y(block.other, block.size, block.other_shaping);
@@ -121,12 +136,9 @@ inline MixtureSums mixture_sums(const PairBlock& block, const PairRow& given) {
   F32 of_logits{}, of_other{};
   for_each_vector(block.size, towards_next(block), [&](int64_t i, auto extent, int) AGRON_LAMBDA {
     const Compared c(logits_at(x.values, i, extent), logits_at(y.values, i, extent), scale, row);
-    const Mixture m(c.log_ratio, beta, rest);
-    const F32 larger = m.p_is_larger ? c.p : c.q, smaller = m.p_is_larger ? c.q : c.p, mixed = larger * m.over_larger;
-    const auto term = [&](F32 own, F32 u)
-                          AGRON_LAMBDA { return abs(u) < kCurveRange ? own * curve(u) : fma(-own, u, mixed - own); };
-    const F32 first = term(larger, m.log_over_larger), second = term(smaller, m.log_over_smaller);
-    of_logits += m.p_is_larger ? first : second, of_other += m.p_is_larger ? second : first;
+    const Mixture m(c, beta, rest);
+    of_logits = fma(m.mixed, mixture_term(m.deficit), of_logits);
+    of_other = fma(m.mixed, mixture_term(m.other_deficit), of_other);
   });
   return {sum_of_lanes(of_logits), sum_of_lanes(of_other)};
 }
@@ -164,16 +176,11 @@ inline void pair_grad(const PairBlock& block, const PairRow& given, Span out) {
       return logit == peak_at ? (row.softmax + pull) + deficit : fma(splat(row.softmax), p, pull);
     });
   } else if (block.measure == Measure::ForwardKL) {
-    with([](const Compared& c) AGRON_LAMBDA {
-      return abs(c.log_ratio) < kCurveRange ? c.q * (c.log_ratio + curve(c.log_ratio)) : c.p - c.q;
-    });
+    with([](const Compared& c) AGRON_LAMBDA { return c.difference(); });
   } else if (block.measure == Measure::ReverseKL) {
     with([](const Compared& c) AGRON_LAMBDA { return c.p > 0 ? c.p * c.log_ratio : F32{}; });
   } else {
-    with([&](const Compared& c) AGRON_LAMBDA {
-      const Mixture m(c.log_ratio, beta, rest);
-      return -c.p * (m.p_is_larger ? m.log_over_larger : m.log_over_smaller);
-    });
+    with([&](const Compared& c) AGRON_LAMBDA { return c.p * Mixture(c, beta, rest).log_of_ratio(c.p); });
   }
   if (wide != x.buffer) return;
   typed(out, [&](auto* to) AGRON_LAMBDA {

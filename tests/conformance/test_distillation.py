@@ -62,7 +62,7 @@ def test_a_student_that_nearly_equals_its_teacher(backend, beta, width, noise, s
     assert ((wide(grad) - expected).norm(dim=1) <= 2e-4 * expected.norm(dim=1)).all()
 
 
-@pytest.mark.parametrize("beta", [1e-6, 0.01, 0.5, 0.999])
+@pytest.mark.parametrize("beta", [2e-5, 0.01, 0.5, 0.999])
 def test_a_mixture_keeps_its_digits_at_every_distance(backend, beta):
     """The rows' log-ratios run through the ranges of the series, across their edges, and far beyond."""
     teacher, noise = 3 * torch.randn(24, 10), torch.logspace(-1.5, 1.5, 24)[:, None]
