@@ -36,6 +36,10 @@ class NoiseStream:
             self._count = torch.zeros((), dtype=torch.int64, device="cpu")
         self._agreed = False
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        with torch.inference_mode(False):  # Loading an optimizer's state copies the stream, perhaps in that mode.
+            vars(self).update(state, _count=state["_count"].clone())
+
     @property
     def may_differ(self) -> bool:
         """Whether this rank has reason to think that the stream of another rank is not the same."""

@@ -241,3 +241,13 @@ def test_checked_accepts_lion_with_a_momentum_that_has_decayed_away(state_dtype,
         optimizer.step()
         step_with(optimizer, params, [1], size=0.0)
     assert optimizer.state[params[0]]["step"] == 3
+
+
+def test_a_noise_stream_that_is_loaded_under_inference_mode_goes_on(any_backend):
+    weight = torch.nn.Parameter(torch.zeros(2))
+    weight.grad = torch.ones(2)
+    (optimizer := ak.SGD([weight], noise_std=1.0, backend=any_backend)).step()
+    with torch.inference_mode():
+        optimizer.load_state_dict(optimizer.state_dict())
+    optimizer.step()
+    assert optimizer.state_dict()["param_groups"][0]["noise_count"] == 2
