@@ -123,7 +123,7 @@ def head_memory(counted: Record) -> str:
     cells = [
         ("x".join(map(str, r["shape"])), *(f"{size / 1e9:.2f}" for size in r["peak_bytes"].values())) for r in rows
     ]
-    return table(("tokens x features x classes", *rows[0]["peak_bytes"]), cells)
+    return table(("tokens x hidden size x classes", *rows[0]["peak_bytes"]), cells)
 
 
 def head_error(measured: Record) -> str:
@@ -132,8 +132,8 @@ def head_error(measured: Record) -> str:
         for name, own in measured["errors"].items()
     ]
     divergence = next(iter(measured["errors"].values()))["divergence"]
-    near = f"those of distillation at a divergence of {divergence:.1g}"
-    return table((f"`{measured['model']}`", "worst log-probability", "its gradients", near), cells)
+    near = f"distillation's gradients, at a divergence of {divergence:.1g}"
+    return table((f"`{measured['model']}`", "worst log-probability", "gradients", near), cells)
 
 
 def counts(counted: Record) -> str:
