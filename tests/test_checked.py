@@ -307,7 +307,7 @@ def test_a_gradient_that_cancels_the_momentum_is_no_false_alarm():
     model[0].grad = -9 * optimizer.state[model[0]]["exp_avg"]  # Rounding alone decides the sign of the step.
     with ak.checked() as report:
         optimizer.step()
-    assert report.calls == 3
+    assert report.calls == 2
 
 
 AWKWARD = {

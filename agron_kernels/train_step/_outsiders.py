@@ -37,9 +37,9 @@ class Outsiders:
         """Call this before the backward pass, so that its gradients can be told from the earlier ones.
 
         Any micro-batch may bring in leaves from outside the model, such as a discriminator that joins late. Only the
-        graph shows those. Under FSDP2 it is of no use, since its leaves are the gathered copies.
+        graph shows those. FSDP2's gathered copies are leaves too, but the backward pass leaves them no gradient.
         """
-        reached = set(_leaves_of(loss)) if loss_scale is not None and window.mesh is None else set()
+        reached = set(_leaves_of(loss)) if loss_scale is not None else set()
         others = reached.difference(window.parameters, self._names) if reached else ()
         self._earlier = [(p, p.grad) for p in (*self._names, *others) if p.requires_grad]
         for p, _ in self._earlier:

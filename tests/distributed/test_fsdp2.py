@@ -276,3 +276,23 @@ def test_a_sharded_parameter_outside_the_optimizer_gets_its_unscaled_gradient():
         ak.TrainStep(model, optimizer, loss_scale=loss_scale)(*batch)
         grads.append([p.grad.full_tensor() for p in model.last.parameters()])
     assert_near(*grads)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_leaf_outside_a_sharded_model_gets_its_unscaled_gradient(accumulate):
+    data, results = [batch[dist.get_rank()] for batch in batches(2)], []
+    for loss_scale in (None, 1024.0):
+        torch.manual_seed(0)
+        model, factor = sharded(Regression()), torch.tensor(1.5, requires_grad=True)
+        step = ak.TrainStep(
+            model,
+            ak.SGD(model.parameters(), lr=0.1),
+            loss_fn=lambda model, *batch, factor=factor: factor * model(*batch),
+            accumulate=accumulate,
+            loss_scale=loss_scale,
+        )
+        losses = [step(*batch).loss for batch in data]
+        torch.testing.assert_close(factor.grad, sum(losses) / 1.5)
+        results.append([p.full_tensor() for p in model.parameters()])
+    assert_near(*results)
