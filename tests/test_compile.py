@@ -45,6 +45,7 @@ def test_losses(compiled):
         loss, z_term = loss_of(logits, target, z)
         assert_close(loss, truth)
         assert_close(z_term, true_z)
+        assert not z_term.requires_grad
         assert_close(*torch.autograd.grad(loss, logits), *torch.autograd.grad(truth, x))
 
 
@@ -63,6 +64,13 @@ def test_linear_cross_entropy(compiled, reduction, chunk_size):
         assert_close(loss, truth)
         for grad, expected in zip(torch.autograd.grad(loss, layer), torch.autograd.grad(truth, exact), strict=True):
             assert_close(grad, expected)
+
+
+def test_what_the_head_returns_for_logs_has_no_graph():
+    hidden, weight = torch.randn(4, 8, requires_grad=True), torch.randn(9, 8, requires_grad=True)
+    function = torch.compile(ak.linear_cross_entropy, backend="aot_eager", fullgraph=True)
+    loss, z_term, stats = function(hidden, weight, torch.arange(4), z_weight=0.1, return_z_loss=True, return_stats=True)
+    assert loss.requires_grad and not any(t.requires_grad for t in (z_term, *stats))
 
 
 def test_new_lengths_compile_nothing_in_the_losses_of_post_training():

@@ -112,7 +112,6 @@ class ModelLoss:
         """Note that `loss` was computed with these options."""
         self.usage.note(loss)
         if self.z_totals is not None and self.model.training:
-            z_sum = z_sum.detach()  # Under torch.compile it has a graph, which the totals would keep from step to step.
             self.z_totals.add_(torch.stack([z_sum, torch.zeros_like(z_sum) + tokens]).to(self.z_totals.device))
 
 

@@ -95,7 +95,6 @@ class _OnHead(torch.autograd.Function):
         ctx.owns_saved = may_overwrite_saved()
         ctx.plan, ctx.weight_dtype = plan, weight.dtype
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*[t for t in (results.z_term, results.stats) if t is not None])
         return results.value, results.logsumexp, results.entropy, results.z_term, results.is_top1, results.stats
 
     @staticmethod
@@ -125,4 +124,4 @@ def run(layer: Layer, teacher: Layer | None, loss: Loss, chunk_size: Any, recomp
     """The results for flattened rows, and the detached statistics."""
     plan = plan_for(layer, teacher, loss, _arguments.checked_chunk_size(chunk_size), bool(recompute))
     *outputs, stats = _OnHead.apply(*layer, teacher, loss, plan)
-    return Outputs(*outputs), stats
+    return Outputs(*outputs).with_detached_z(), stats.detach()

@@ -73,8 +73,6 @@ class _OnLogits(torch.autograd.Function):
         _records.save(ctx, Saved(logits, other, results.stats, results.factors), loss)
         ctx.overwrite = overwrite
         ctx.set_materialize_grads(False)
-        if results.z_term is not None:
-            ctx.mark_non_differentiable(results.z_term)
         return results.value, results.logsumexp, results.entropy, results.z_term, results.is_top1
 
     @staticmethod
@@ -101,7 +99,11 @@ class Outputs(NamedTuple):
     z_term: Any
     is_top1: Any
 
+    def with_detached_z(self) -> Outputs:
+        """This takes the place of `mark_non_differentiable`, which torch.compile can lose."""
+        return self if self.z_term is None else Outputs(*self[:3], self.z_term.detach(), self.is_top1)
+
 
 def run(logits: Tensor, other: Tensor | None, loss: Loss, overwrite: bool = False) -> Outputs:
     """With `overwrite`, backward may write the gradient over the logits."""
-    return Outputs(*_OnLogits.apply(logits, other, loss, overwrite))
+    return Outputs(*_OnLogits.apply(logits, other, loss, overwrite)).with_detached_z()
