@@ -10,10 +10,11 @@ CXX_SOURCES := $(shell find csrc tests/native -name '*.h' -o -name '*.cpp' -o -n
 # Two test processes on two cores: a thread that spins while it waits would take the other's core.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest
 
-# The second tier: other libraries, several ranks, compilers, and long random runs on the simulator.
+# The second tier: other libraries, several ranks, compilers, the benchmark, and long runs on the simulator.
 SECOND_TIER := tests/integrations tests/algorithms tests/distributed tests/test_compile.py tests/ptxsim \
 	tests/triton_backend/test_triton_compile.py tests/triton_backend/test_triton_counts.py \
-	tests/conformance/test_state_machine.py tests/conformance/test_properties.py
+	tests/conformance/test_state_machine.py tests/conformance/test_properties.py \
+	tests/gpu tests/test_gpu_check.py $(wildcard tests/test_cli_bench*.py)
 
 .PHONY: demo test test-more test-slow test-pretend lint format bench sanitize gpu-check gpu-tune clean
 

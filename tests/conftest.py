@@ -13,16 +13,13 @@ import devices
 import pytest
 import simulated_cuda
 import torch
-from devices import HAS_GPU
+from devices import CUDA_KERNEL, HAS_GPU, TRITON
 
 from agron_kernels._backends import extension
 from agron_kernels._core import checks
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 INSTRUCTION_SETS = extension.module.instruction_sets() if extension.module else []
-TRITON = pytest.param("triton", marks=pytest.mark.gpu)
-ON_AMD = pytest.mark.deselect_if(HAS_GPU and bool(torch.version.hip), reason="the CUDA kernel is for NVIDIA GPUs")
-CUDA_KERNEL = pytest.param("cuda", marks=[pytest.mark.gpu, ON_AMD])
 VARIANTS = ["reference", *(f"native-{name}" for name in INSTRUCTION_SETS), TRITON]
 
 os.environ.pop("AGRON_BACKEND", None)

@@ -9,7 +9,7 @@ import threading
 
 import pytest
 import torch
-from conftest import CUDA_KERNEL, TRITON
+from devices import CUDA_KERNEL, TRITON
 from oracle import assert_same_bits
 from torch import nn
 
