@@ -18,7 +18,7 @@ WITH_OUR_OPTIMIZER["slow weights"] = "lamb", ["lookahead", "weight_decay_schedul
 SCOPES = ("aten::linear", "aten::embedding", "AddmmBackward0", "EmbeddingBackward0", "Newton-Schulz")
 # Views and allocations touch no element. Mixup picks two logits of each row, and adds to their gradients.
 NO_PASS = {"view", "view_as", "reshape", "_reshape_alias", "as_strided", "detach", "alias", "t", "transpose", "permute"}
-NO_PASS |= {"movedim", "select", "unbind", "to", "empty_like", "gather", "scatter_add_"}
+NO_PASS |= {"movedim", "select", "unbind", "to", "empty_like", "new_empty", "gather", "scatter_add_"}
 
 
 def is_in_scope(event):
