@@ -211,8 +211,8 @@ class LinearCrossEntropy(Loss):
         self.target, self.options = self.targets(tokens, classes), options
 
     def ours(self, backend: str | None) -> Run:
-        loss = functools.partial(ak.linear_cross_entropy, **self.options, backend=backend)
-        return self.differentiate(lambda hidden, weight: loss(hidden, weight, target=self.target))
+        options = {**self.options, "backend": backend}
+        return self.differentiate(lambda x, weight: ak.linear_cross_entropy(x, weight, self.target, **options))
 
     def formula(self, *leaves: Tensor) -> Tensor:
         logits = F.linear(*leaves)
