@@ -105,7 +105,9 @@ def wide_stats_kernel(
         )  # fmt: skip
     summary = merge_all(summary, COUNT, NLL_SUM)
 
-    picked, _ = shaped_at(logits, width, tl.where(first == 0, hit, -1), scale, softcap)  # only in the first segment
+    picked = tl.zeros_like(summary[0])
+    if first == 0:  # The merge takes it from the first segment.
+        picked = shaped_at(logits, width, hit, scale, softcap)[0]
     if tl.num_programs(1) == 1:
         store_stats(summary, picked, stats, rows, row, kept, COUNT, NLL_SUM)
     else:
