@@ -146,11 +146,31 @@ def test_a_config_that_is_too_large_in_any_other_way_is_refused(folder_of, refus
     config = {
         "model_type": "switch_transformers",
         "num_experts": 10_000,
-        "num_layers": 2000,
-        "num_sparse_encoder_layers": 2000,
+        "num_layers": 5,
+        "num_sparse_encoder_layers": 5,
     }
     assert "the limit for building it is 0.2 s" in refusal("--model", folder_of(config))
     assert signal.getitimer(signal.ITIMER_VIRTUAL) == (0, 0) and signal.getsignal(signal.SIGVTALRM) == signal.SIG_DFL
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_the_limit_on_time_outlives_an_interrupt_that_python_drops(monkeypatch):
+    monkeypatch.setattr(model_shapes, "_MOST_SECONDS", 0.05)
+
+    def spin():
+        for _ in range(10**9):
+            pass
+
+    class Slow:
+        def __del__(self):
+            spin()
+
+    def build():
+        Slow()
+        spin()
+
+    with pytest.raises(model_shapes._TooSlow):
+        model_shapes._in_time(build)
 
 
 def test_a_missing_file_gets_one_line(folder_of, tmp_path, refusal):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib.util
 import json
 import os
@@ -10,7 +9,7 @@ import re
 import signal
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -89,17 +88,24 @@ class _TooSlow(BaseException):
     """It is no `Exception`, which the code that it interrupts might catch."""
 
 
-@contextlib.contextmanager
-def _time_limit() -> Iterator[None]:
+def _in_time(build: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call `build`, and interrupt it after `_MOST_SECONDS`."""
+    if not hasattr(signal, "setitimer") or threading.current_thread() is not threading.main_thread():
+        return build(*args, **kwargs)
+
     def interrupt(*_: Any) -> None:
         raise _TooSlow
 
-    with contextlib.ExitStack() as undo:
-        if hasattr(signal, "setitimer") and threading.current_thread() is threading.main_thread():
-            undo.callback(signal.signal, signal.SIGVTALRM, signal.signal(signal.SIGVTALRM, interrupt))
-            undo.callback(signal.setitimer, signal.ITIMER_VIRTUAL, 0)
-            signal.setitimer(signal.ITIMER_VIRTUAL, _MOST_SECONDS)
-        yield
+    handler = signal.signal(signal.SIGVTALRM, interrupt)
+    try:
+        # The timer repeats, since Python drops an exception that is raised in a finalizer or a `gc` callback.
+        signal.setitimer(signal.ITIMER_VIRTUAL, _MOST_SECONDS, 0.05)
+        return build(*args, **kwargs)
+    finally:
+        try:
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        finally:
+            signal.signal(signal.SIGVTALRM, handler)
 
 
 def _without_weights(settings: dict[str, Any]) -> Any:
@@ -114,8 +120,7 @@ def _without_weights(settings: dict[str, Any]) -> Any:
     try:
         with tempfile.TemporaryDirectory() as folder:  # Transformers itself refuses a byte-order mark
             Path(folder, "config.json").write_text(json.dumps(settings), encoding="utf-8")
-            with _time_limit():
-                config = hf.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            config = _in_time(hf.AutoConfig.from_pretrained, folder, trust_remote_code=False)
         # Many encoder-decoders have a causal form too, which is only their decoder.
         kinds: list[tuple[Any, Any]] = [
             (hf.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, hf.AutoModelForImageTextToText),
@@ -127,8 +132,8 @@ def _without_weights(settings: dict[str, Any]) -> Any:
         for mapping, auto in kinds:
             if type(config) in mapping:
                 mapping[type(config)]  # imports the model's code, whose time is not the config's fault
-                with torch.device("meta"), _time_limit():
-                    return auto.from_config(config, trust_remote_code=False, attn_implementation="eager")
+                with torch.device("meta"):
+                    return _in_time(auto.from_config, config, trust_remote_code=False, attn_implementation="eager")
     finally:
         hf.logging.set_verbosity(verbosity)
     raise ValueError(f"model type {config.model_type!r} has no output layer over a vocabulary")
