@@ -12,7 +12,7 @@ namespace agron::cpu::AGRON_ISA {
 template <class T, class Prepare, class Add>
 AGRON_INLINE double wide_sum(const T* x, int64_t size, Prepare prepare, Add add) {
   F64 low[kUnroll] = {}, high[kUnroll] = {};
-  for_each_vector(size, InStreams{}, [&](int64_t i, auto extent, int k) AGRON_LAMBDA {
+  for_each_vector(size, in_streams(x), [&](int64_t i, auto extent, int k) AGRON_LAMBDA {
     const F32 v = prepare(load(x + i, extent));
     low[k] = add(low[k], low_doubles(v)), high[k] = add(high[k], high_doubles(v));
   });
@@ -24,7 +24,7 @@ template <class T>
 float largest_magnitude(const T* x, int64_t size) {
   const auto larger = [](I32 a, I32 b) { return a > b ? a : b; };
   I32 top{};
-  for_each_vector(size, InStreams{},
+  for_each_vector(size, in_streams(x),
                   [&](int64_t i, auto extent, int) AGRON_LAMBDA { top = larger(top, (I32)abs(load(x + i, extent))); });
   return ((F32)(I32{} + across_lanes(top, larger)))[0];
 }
@@ -59,7 +59,7 @@ inline void scale_noise(Span span, int64_t size, const Adjust& adjust) {
   typed(span, [&](auto* grad) {
     const auto clipped = [=](int64_t i, auto extent)
                              AGRON_LAMBDA { return min(limit, max(-limit, load(grad + i, extent) * first * second)); };
-    if (adjust.noise.std == 0) return fill(grad, size, InStreams{}, clipped);
+    if (adjust.noise.std == 0) return fill(grad, size, in_streams(grad), clipped);
     const auto add_noise = [=](int64_t begin, int tile, const float* normals, auto walk) AGRON_LAMBDA {
       fill(grad + begin, tile, walk, [=](int64_t i, auto extent) AGRON_LAMBDA {
         return fma(load(normals + i, extent), std, clipped(begin + i, extent));
@@ -86,7 +86,7 @@ inline void blend(Span to, Span from, int64_t size, Blend mode, float weight, fl
   typed(to, [=](auto* out) {
     typed(from, [=](auto* source) {
       const auto apply = [=](auto combine) AGRON_LAMBDA {  // a load that `combine` does not use is compiled away
-        fill(out, size, InStreams{}, [=](int64_t i, auto extent) AGRON_LAMBDA {
+        fill(out, size, in_streams(out, source), [=](int64_t i, auto extent) AGRON_LAMBDA {
           return combine(load(out + i, extent), load(source + i, extent));
         });
       };

@@ -109,19 +109,22 @@ AGRON_INLINE void prefetch_step(const T* run, int64_t i) {
 
 // The two orders in which a run can be walked. Each calls step(index) for every whole kStep elements.
 
-// Walks the four quarters of the run side by side, for kernels that are bound by memory. The hardware prefetches only a
-// little ahead in each stream of addresses, and a single stream leaves a third of the bandwidth unused.
-struct InStreams {
-  template <class Step>
-  AGRON_INLINE void operator()(int64_t size, Step step) const {
-    const int64_t quarter = size / (4 * kStep) * kStep;
-    for (int64_t i = 0; i < quarter; i += kStep) {
+// Walks the two halves of the run side by side and prefetches a page ahead, for kernels that are bound by memory. One
+// stream of addresses leaves a third of the bandwidth unused on some processors, and four halve it on Zen 5.
+template <class... T>
+AGRON_INLINE auto in_streams(const T*... runs) {
+  return [=](int64_t size, auto step) AGRON_LAMBDA {
+    const int64_t half = size / (2 * kStep) * kStep;
+    for (int64_t i = 0; i < half; i += kStep) {
 #pragma GCC unroll 1
-      for (int stream = 0; stream < 4; ++stream) step(stream * quarter + i);
+      for (int stream = 0; stream < 2; ++stream) {
+        (prefetch_step(beyond(runs, 4096), stream * half + i), ...);
+        step(stream * half + i);
+      }
     }
-    for (int64_t i = 4 * quarter; i + kStep <= size; i += kStep) step(i);
-  }
-};
+    if (2 * half + kStep <= size) step(2 * half);
+  };
+}
 
 // Walks from start to end, for kernels that are bound by arithmetic. Each step prefetches the same index of `next`.
 template <class... T>

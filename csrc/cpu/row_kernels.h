@@ -191,7 +191,7 @@ inline void softmax_sums(const Segments& segments, Wanted wanted, SoftmaxSums* s
   typed({nullptr, segments.dtype}, [&](auto* x) { softmax_sums_typed(x, segments, wanted, sums); });
 }
 
-constexpr int kGradientPrefetch = 2048;  // bytes
+constexpr int kGradientPrefetch = 4096;  // bytes
 
 // The gradient of one segment. `softmax` and `tilt` are the softmax and entropy terms times exp(-log_sum), and `centre`
 // is the entropy less log_sum. `write` handles all options and values, and the loops of `write_plain` are faster.
