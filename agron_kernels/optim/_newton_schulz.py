@@ -31,7 +31,7 @@ _MOST_STEPS = 99  # as in PyTorch
 _MOST_ROUND_STEPS, _MOST_ROUND_GAIN = 3, 48.0
 _LEAST_LARGE = 128  # Smaller matrices are cheap in float32, and have too few rounding errors to average them out.
 _LEAST_PANEL, _MOST_CPU_PANELS, _MOST_GPU_PANELS = 128, 8, 4
-_CACHED_ELEMENTS = 1 << 20
+_CACHED_ELEMENTS = 1 << 19
 
 
 class Iteration(NamedTuple):
@@ -251,6 +251,6 @@ def _symmetric_product(left: Tensor, right: Tensor, beta: float = 0.0, alpha: fl
         panel = product[..., start:, start:end]
         base = left[..., start:, start:end] if beta else panel
         add_product(base, left[..., start:, :], right[..., start:end], beta=beta, alpha=alpha, out=panel)
-        if end < size:
-            product[..., start:end, end:] = product[..., end:, start:end].mT
+        if end < size:  # With the transpose on the source, PyTorch would copy a contiguous panel on one thread.
+            product[..., start:end, end:].mT.copy_(product[..., end:, start:end])
     return product
