@@ -130,6 +130,13 @@ def test_wrappers_keep_their_module_under_the_known_names():
     )
 
 
+def test_both_ways_to_compile_a_module_are_seen():
+    module = nn.Linear(1, 1)
+    assert torch_compat.is_compiled(torch.compile(module, backend="eager")) and not torch_compat.is_compiled(module)
+    module.compile(backend="eager")
+    assert torch_compat.is_compiled(module)
+
+
 @pytest.mark.parametrize("kind", ["forward_pre", "forward", "full_backward_pre", "full_backward"])
 def test_module_hooks_are_seen(kind):
     module = nn.ReLU()
@@ -202,6 +209,17 @@ def test_a_failed_forward_of_fsdp2_can_be_ended(one_rank):
     torch_compat.end_failed_fsdp_forward([model])
     model.reshard()
     assert isinstance(model.weight, DTensor)
+
+
+def test_the_shard_of_a_gathered_parameter_is_found(one_rank):
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import init_device_mesh
+
+    model = fully_shard(nn.Linear(2, 2), mesh=init_device_mesh("cpu", (1,)))
+    shard = model.weight
+    model.unshard()
+    (found,) = torch_compat.fsdp_shards({model.weight, torch.ones(1)})
+    assert found is shard
 
 
 def test_the_options_of_ddp_are_seen(one_rank):

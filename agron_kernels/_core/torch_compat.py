@@ -119,6 +119,11 @@ parameter_table: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_p
 buffer_table: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_buffers")
 
 
+def is_compiled(module: object) -> bool:
+    """Whether this is the result of `torch.compile(module)`, or has had `module.compile()`."""
+    return hasattr(module, "_orig_mod") or getattr(module, "_compiled_call_impl", None) is not None
+
+
 def non_persistent_buffers(module: nn.Module) -> Collection[str]:
     """The names of the module's own buffers that `state_dict` leaves out."""
     return module._non_persistent_buffers_set
@@ -216,6 +221,21 @@ def is_composable_replica(module: nn.Module) -> bool:
     return api is not None and isinstance(module, api.DDP)
 
 
+def _fsdp_groups(state: Any) -> list[Any]:
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return list(filter(None, groups))
+
+
+def fsdp_shards(gathered: Collection[Tensor]) -> list[Tensor]:
+    """The sharded parameters, of any FSDP2 model in the process, whose gathered copies are among these tensors."""
+    if (api := sys.modules.get("torch.distributed.fsdp")) is None:
+        return []
+    modules = list(sys.modules["torch.distributed._composable_state"]._module_state_mapping)
+    states = dict.fromkeys(module._get_fsdp_state() for module in modules if isinstance(module, api.FSDPModule))
+    parameters = (p for state in states for group in _fsdp_groups(state) for p in group.fsdp_params)
+    return [p.sharded_param for p in parameters if getattr(p, "_unsharded_param", None) in gathered]
+
+
 def end_failed_fsdp_forward(sharded_modules: list[Any]) -> None:
     """Run the forward hooks that an error has kept these FSDP2 modules from running. Parents are listed first.
 
@@ -225,8 +245,7 @@ def end_failed_fsdp_forward(sharded_modules: list[Any]) -> None:
     if not any(state._training_state.name == "FORWARD" for state in states):
         return
     for state in reversed(states):
-        groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-        for group in filter(None, groups):
+        for group in _fsdp_groups(state):
             group.wait_for_unshard()  # the next forward would otherwise use what a prefetch has gathered by now
         if state._training_state.name == "FORWARD":
             state._post_forward(None, (), None)

@@ -89,19 +89,25 @@ class BufferGuard:
             self._hooks = [module.register_forward_pre_hook(self._save_lazy) for module in lazy]
 
     @torch_compat.never_compiled
-    def restore_if_bad(self, loss: Tensor | None = None, dropped: bool = False) -> None:
+    def restore_if_bad(self, loss: Tensor | None = None, dropped: bool | Tensor = False) -> None:
         """Call this after the backward pass or an error, and again if the micro-batch is then dropped."""
         self._remove_hooks()
         if self._listed is not None and (self._places or not self._listed.holds()):
             self._restore(loss, dropped)
         if self._probe is not None:
-            written, self._probe = self._probe.changed(), None
+            probe, self._probe = self._probe, None
+            written, spoilt = probe.changed()
             self._written.update(place.name for place in written)
             self._frozen = [place for place in written if place.name not in self._uncopied]
             self._places += self._frozen
             self._uncopied |= {place.name: (place.buffer, None) for place in self._frozen}
+            if spoilt:
+                raise RuntimeError(
+                    f"the first micro-batch has made {spoilt[0].key!r} non-finite. A frozen parameter or a very large "
+                    "buffer has no copy until then; load the model's state again, and begin with another batch"
+                )
 
-    def _restore(self, loss: Tensor | None, dropped: bool) -> None:
+    def _restore(self, loss: Tensor | None, dropped: bool | Tensor) -> None:
         pairs, reshaped = self._now()
         state, caches = ([pair for pair in pairs if pair[0].place.is_state is flag] for flag in (True, False))
         count = sum(_is_float(live) for _, live in state)
@@ -115,9 +121,9 @@ class BufferGuard:
             is_bad = is_bad | is_nan.to(is_bad.device) if floats else is_nan
         if len(floats) > count:
             _put_back(caches, (after[count:] > before[count:].maximum(~is_bad * _INFINITE)).any())
-        _put_back(state, is_bad | dropped)
+        _put_back(state, is_bad := is_bad | dropped)
         if reshaped:
-            self._undo_reshaping(reshaped, dropped or bool(is_bad))
+            self._undo_reshaping(reshaped, bool(is_bad))
 
     def _copy(self, places: Iterable[_Place], spare: dict[tuple[int, str], _Saved]) -> None:
         pairs = []
@@ -183,12 +189,19 @@ class _Probe:
         self._places = {place.buffer: place for place in places if _floats_of(place.buffer) is not None}
         self._before: Any = self._norms()
 
-    def changed(self) -> list[_Place]:
-        """A tensor that has left its place is not among them: FSDP2 may have freed a gathered weight."""
+    def changed(self) -> tuple[list[_Place], list[_Place]]:
+        """The tensors that have changed, and those of them that are spoilt. A cache may hold infinities on purpose.
+
+        A tensor that has left its place is not among them: FSDP2 may have freed a gathered weight.
+        """
         if (after := self._norms()) is None:
-            return []
-        differs = zip(self._places.items(), (after != self._before.to(after)).tolist(), strict=True)
-        return [place for (tensor, place), is_changed in differs if is_changed and place.buffer is tensor]
+            return [], []
+        norms = zip(self._places.items(), *torch.stack([self._before.to(after), after]).tolist(), strict=True)
+        found = [(place, old, new) for (tensor, place), old, new in norms if new != old and place.buffer is tensor]
+        spoilt = [
+            p for p, old, new in found if math.isfinite(old) and (math.isnan(new) or (p.is_state and math.isinf(new)))
+        ]
+        return [place for place, _, _ in found], spoilt
 
     def _norms(self) -> Tensor | None:
         gradients = Gradients(list(map(_floats_of, self._places)), None)

@@ -37,10 +37,12 @@ class Outsiders:
         """Call this before the backward pass, so that its gradients can be told from the earlier ones.
 
         Any micro-batch may bring in leaves from outside the model, such as a discriminator that joins late. Only the
-        graph shows those. FSDP2's gathered copies are leaves too, but the backward pass leaves them no gradient.
+        graph shows those. Under FSDP2 its leaves are gathered copies, whose gradients go on to the shards.
         """
         reached = set(_leaves_of(loss)) if loss_scale is not None else set()
-        others = reached.difference(window.parameters, self._names) if reached else ()
+        others = reached.difference(window.parameters, self._names) if reached else set()
+        if others:
+            others |= set(torch_compat.fsdp_shards(others)).difference(window.parameters, self._names)
         self._earlier = [(p, p.grad) for p in (*self._names, *others) if p.requires_grad]
         for p, _ in self._earlier:
             p.grad = None

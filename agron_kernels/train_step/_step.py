@@ -48,10 +48,10 @@ class TrainStep(GuardOwner, NoiseOwner):
 
     After a bad micro-batch, persistent buffers are restored from a copy, and other buffers only if it has spoilt one. A
     buffer of over 2^24 floats or 2^16 integers, and a frozen parameter, is guarded from the second micro-batch on, if
-    the first has written to it. A step pre-hook does not run on an overflow, except on DTensors without a loss scale.
-    Our optimizers clip after it, and others before. A `batch_weight` of 0 that is a GPU tensor, with `accumulate=1` and
-    no DDP, skips the step if the gradient is NaN. Under DDP, a clip per micro-batch sees only the rank's own gradient,
-    and sparse gradients travel densely.
+    the first has written to it; if the first spoils it, the call raises. A step pre-hook does not run on an overflow,
+    except on DTensors without a loss scale. Our optimizers clip after it, and others before. A `batch_weight` of 0 that
+    is a GPU tensor, with `accumulate=1` and no DDP, skips the step if the gradient is NaN. Under DDP, a clip per
+    micro-batch sees only the rank's own gradient, and sparse gradients travel densely.
 
     A call takes one host sync at most. A window's end takes more with a pre-hook, when a guard stops the step, under a
     loss scale below 1, to write float16 gradients, and under DDP with noise or a parameter without a dense gradient. So

@@ -144,6 +144,21 @@ def test_a_running_mean_that_is_not_copied_at_first_is_found_by_its_change(kind,
     assert step(torch.ones(2, 4)).stepped and [key for _, key in step._buffers._saved] == ["centre"]
 
 
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+@pytest.mark.parametrize("kind", ["a large buffer", "a frozen parameter"])
+def test_a_first_batch_that_spoils_what_has_no_copy_yet_raises(kind, value, monkeypatch):
+    monkeypatch.setattr(_buffers, "_MOST_FLOATS", 3)
+    model = nn.Sequential(centring := Centring("data"), nn.Linear(4, 4))
+    if kind == "a frozen parameter":
+        centring.centre = nn.Parameter(centring.centre, requires_grad=False)
+    step, before = step_of(model), copy.deepcopy(model.state_dict())
+    with pytest.raises(RuntimeError, match="has made 'centre' non-finite"):
+        step(torch.full((2, 4), value))
+    assert model[1].weight.equal(before["1.weight"])
+    model.load_state_dict(before)
+    assert step(torch.ones(2, 4)).stepped and centring.centre.isfinite().all()
+
+
 def test_a_large_buffer_is_copied_only_if_the_forward_pass_writes_to_it(monkeypatch):
     monkeypatch.setattr(_buffers, "_MOST_FLOATS", 3)
     model = nn.Sequential(nn.Linear(4, 2))

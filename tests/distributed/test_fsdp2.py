@@ -296,3 +296,24 @@ def test_a_leaf_outside_a_sharded_model_gets_its_unscaled_gradient(accumulate):
         torch.testing.assert_close(factor.grad, sum(losses) / 1.5)
         results.append([p.full_tensor() for p in model.parameters()])
     assert_near(*results)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_second_sharded_model_gets_its_unscaled_gradients(accumulate):
+    data, results = [batch[dist.get_rank()] for batch in batches(2)], []
+    for loss_scale in (None, 1024.0):
+        torch.manual_seed(0)
+        model, critic = sharded(Regression()), sharded(Regression())
+        step = ak.TrainStep(
+            model,
+            ak.SGD(model.parameters(), lr=0.1),
+            loss_fn=lambda model, *batch, critic=critic: model(*batch) * critic(*batch),
+            accumulate=accumulate,
+            loss_scale=loss_scale,
+        )
+        for batch in data:
+            step(*batch)
+        results.append([p.grad.full_tensor() for p in critic.parameters() if p.grad is not None])
+    assert results[0]
+    assert_near(*results)
