@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from .._backends.extension import prefer_huge_pages
 from .._backends.protocol import real_dtype
-from .._core import torch_compat
+from .._core import precision, torch_compat
 from ._layout import is_on_host, is_opaque, readable
 
 _ALIGNED = 8  # elements: 16 bytes of a 16-bit operand, and a multiple of that of any other
@@ -79,33 +77,30 @@ class Products:
 
 def _multiply_(out: Tensor, a: Tensor, b: Tensor, adds: bool) -> None:
     """`out = a @ b`, or `out += a @ b`. The factors have one dtype."""
-    if not a.shape[1]:
-        out.mul_(1) if adds else out.zero_()
-    elif out.dtype == a.dtype and _has_own_product(a):
-        with _summing_in_float32(a):
+    # PyTorch's settings for fast products would undo float16's extra bits, and refuse its float32 result.
+    with precision.as_stated() if a.dtype is torch.float16 else contextlib.nullcontext():
+        if not a.shape[1]:
+            out.mul_(1) if adds else out.zero_()
+        elif out.dtype == a.dtype and _has_own_product(a):
             torch.addmm(out, a, b, beta=int(adds), out=out)
-    elif out.dtype is torch.float32 and _has_wide_product(a):
-        with _summing_in_float32(a):
+        elif out.dtype is torch.float32 and _has_wide_product(a):
             torch.addmm(out, a, b, beta=int(adds), out_dtype=torch.float32, out=out)
-    else:
-        for rows, columns in itertools.product(runs(len(out), _WIDENED), runs(out.shape[1], _WIDENED)):
-            total = out[rows, columns].float()
-            for inner in runs(len(b), _WIDENED):
-                beta = int(adds or inner.start > 0)
-                torch.addmm(total, a[rows, inner].float(), b[inner, columns].float(), beta=beta, out=total)
-            if out.dtype is not torch.float32:
-                out[rows, columns] = total
+        else:
+            _multiply_widened_(out, a, b, adds)
 
 
-@functools.cache
-def _cpu_multiplies(dtype: torch.dtype) -> bool:
-    name = "bf16" if dtype is torch.bfloat16 else "fp16"
-    return any(torch.cpu.get_capabilities().get(feature) for feature in (f"avx512_{name}", f"amx_{name}", name))
+def _multiply_widened_(out: Tensor, a: Tensor, b: Tensor, adds: bool) -> None:
+    for rows, columns in itertools.product(runs(len(out), _WIDENED), runs(out.shape[1], _WIDENED)):
+        total = out[rows, columns].float()
+        for inner in runs(len(b), _WIDENED):
+            beta = int(adds or inner.start > 0)
+            torch.addmm(total, a[rows, inner].float(), b[inner, columns].float(), beta=beta, out=total)
+        if out.dtype is not torch.float32:
+            out[rows, columns] = total
 
 
 def _has_own_product(a: Tensor) -> bool:
-    """A CPU without instructions for a 16-bit dtype multiplies it many times slower than float32."""
-    return a.itemsize > 2 or not a.is_cpu or _cpu_multiplies(a.dtype)
+    return a.itemsize > 2 or not a.is_cpu or precision.cpu_multiplies(a.dtype)
 
 
 def _has_wide_product(a: Tensor) -> bool:
@@ -113,20 +108,6 @@ def _has_wide_product(a: Tensor) -> bool:
     if not a.is_cuda or torch_compat.is_counting_flops():
         return False
     return a.dtype is torch.float16 or torch.cuda.get_device_capability(a.device)[0] >= 8
-
-
-@contextlib.contextmanager
-def _summing_in_float32(a: Tensor) -> Iterator[None]:
-    """Under `allow_fp16_accumulation`, PyTorch sums float16 products in float16, and refuses a float32 result."""
-    matmul = torch.backends.cuda.matmul
-    if not (a.dtype is torch.float16 and matmul.allow_fp16_accumulation):
-        yield
-        return
-    matmul.allow_fp16_accumulation = False
-    try:
-        yield
-    finally:
-        matmul.allow_fp16_accumulation = True
 
 
 def scaled(t: Tensor, scales: Tensor, dtype: torch.dtype, in_place: bool = False) -> Tensor:

@@ -10,16 +10,15 @@ A step is `X = (a + b R + c R R) X`, where `R = X Xt` is the Gram matrix of the 
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._backends.protocol import compute_dtype
-from .._core import checks
+from .._core import checks, precision
 from ._rule import Group
 
 Triple = tuple[float, ...]
@@ -66,7 +65,7 @@ class Iteration(NamedTuple):
         if is_large and stack.dtype is torch.bfloat16:
             dtype = product_dtype(stack.device)
         stack.nan_to_num_()  # Rounding to bfloat16 makes the largest float32 numbers infinite.
-        with _stated_precision(stack.device):
+        with _without_autocast(stack.device), precision.as_stated():  # A round of several steps needs every bit.
             for x in stack if is_large and stack.is_cpu else [stack]:  # Large batched products are slower on a CPU.
                 if dtype is torch.bfloat16:
                     _iterate_in_bfloat16_(x, self.steps, eps, adjustment)
@@ -82,7 +81,6 @@ def _triple(given: Any) -> Triple:
     return tuple(checks.number("ns_coefficients", x, _ANY) for x in given)
 
 
-@functools.cache
 def product_dtype(device: torch.device) -> torch.dtype:
     """The dtype in which a device multiplies large matrices fastest.
 
@@ -90,24 +88,12 @@ def product_dtype(device: torch.device) -> torch.dtype:
     """
     if device.type != "cpu":
         return torch.float16
-    features = torch.cpu.get_capabilities()
-    return torch.bfloat16 if any(map(features.get, ("avx512_bf16", "amx_bf16", "bf16"))) else torch.float32
+    return torch.bfloat16 if precision.cpu_multiplies(torch.bfloat16) else torch.float32
 
 
-@contextlib.contextmanager
-def _stated_precision(device: torch.device) -> Iterator[None]:
-    """Suspend autocast, and the global settings under which a product is too coarse for a round of several steps."""
-    with contextlib.ExitStack() as undo:
-        if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
-            undo.enter_context(torch.autocast(device.type, enabled=False))
-        for owner, name, coarse, fine in (
-            (torch.backends.cuda.matmul, "allow_fp16_accumulation", True, False),
-            (torch.backends.mkldnn.matmul, "fp32_precision", "bf16", "ieee"),  # type: ignore[attr-defined]
-        ):
-            if getattr(owner, name) == coarse:
-                undo.callback(setattr, owner, name, coarse)
-                setattr(owner, name, fine)
-        yield
+def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else contextlib.nullcontext()
 
 
 def _rounds(x: Tensor, steps: Sequence[Triple], most: int) -> list[list[Triple]]:

@@ -325,3 +325,12 @@ def test_a_pretrained_models_log_probabilities():
     tool = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "head_error.py"))
     errors = tool["measure"](tool["MODEL"])["the linear forms"]
     assert errors["logprob"] <= 1e-3 and errors["gradients"] <= 0.006 and errors["distillation_gradients"] <= 0.02
+
+
+def test_a_float16_head_keeps_its_bits_where_float32_products_may_use_bfloat16(request):
+    torch.backends.mkldnn.matmul.fp32_precision = "bf16"
+    request.addfinalizer(lambda: setattr(torch.backends.mkldnn.matmul, "fp32_precision", "none"))
+    (hidden, weight, _), target = trained_layer(torch.float16, rows=256)
+    found = ak.linear_token_stats(hidden, weight, target).logprob
+    truth = F.linear(wide(hidden), wide(weight)).log_softmax(1).gather(1, target[:, None])[:, 0]
+    assert (found - truth).abs().max() < 1e-3
