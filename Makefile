@@ -78,6 +78,8 @@ $(READY): pyproject.toml setup.py CMakeLists.txt csrc/cuda/architectures.cmake $
 	touch $@
 
 # The package is installed by now, so pip adds the extra's tools without building it again.
+# timm comes without its torchvision, which does not load beside the CPU build of torch.
 $(TEST_TOOLS) $(MORE_TOOLS) $(LINT_TOOLS): .venv/.%-tools: pyproject.toml | $(READY)
 	$(BIN)/pip install "$(TORCH)" "agron-kernels[$*]"
+	$(if $(filter test-more,$*),$(BIN)/pip install --no-deps timm)
 	touch $@

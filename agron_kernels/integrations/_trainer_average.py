@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import os
+import tempfile
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
 
-from .._core import atomic, distributed, modules
+from .._core import atomic, checks, distributed, modules
 from ..ema import EMA
-from ..ema._ema import has_other_weights, plan_load, plan_restart
+from ..ema._ema import has_other_weights, mark_weights, plan_load, plan_restart
 from . import _trainer_state
 from ._trainer_step import StepTrainer
 
@@ -42,6 +43,8 @@ class AverageTrainer(StepTrainer):
         # A schedule-free optimizer changes the weights in eval(), which Trainer would call while they are swapped.
         if callable(to_evaluation_mode := getattr(self.optimizer, "eval", None)):
             to_evaluation_mode()
+            if self._tally is None:  # After training, these would count as weights that the user has loaded.
+                mark_weights(ema)
         with ema.swapped():
             return super().evaluation_loop(*args, **kwargs)
 
@@ -53,19 +56,31 @@ class AverageTrainer(StepTrainer):
         is_checkpoint = _internal_call and output_dir is not None  # it needs the average only once
         if ema is not None and not is_checkpoint and FOLDER in getattr(self.model, "peft_config", ()):
             raise ValueError(f"the average is saved in {FOLDER}/, where peft saves the adapter of that name")
-        # A checkpoint may overwrite an earlier run's, whose averages must not be resumed with these weights.
+        if writes:
+            self._clear_earlier_averages(directory, has_average=ema is not None, is_checkpoint=is_checkpoint)
         if ema is not None or self.noise_std:
             _trainer_state.save(directory, self._noise, ema, writes)
-        elif is_checkpoint and writes:
-            _trainer_state.remove(directory, _trainer_state.FILE_NAME)
         if emas := self._optimizer_emas():
             _trainer_state.save_optimizer_emas(directory, emas, writes)
-        elif is_checkpoint and writes:
-            _trainer_state.remove(directory, _trainer_state.OPTIMIZER_EMA_FILE_NAME)
         if ema is not None and not is_checkpoint:
             with ema.swapped():
                 super().save_model(os.path.join(directory, FOLDER), _internal_call=True)
         super().save_model(output_dir, _internal_call)
+
+    def _clear_earlier_averages(self, directory: str, has_average: bool, is_checkpoint: bool) -> None:
+        """What this save does not replace would pass for its own average. Only that of a checkpoint is deleted."""
+        found = set(os.listdir(directory)) if os.path.isdir(directory) else set()
+        stale = set() if self._optimizer_emas() else found & {_trainer_state.OPTIMIZER_EMA_FILE_NAME}
+        if not has_average and _trainer_state.FILE_NAME in found and (FOLDER in found or not self.noise_std):
+            stale |= found & {_trainer_state.FILE_NAME, *[FOLDER] * (not is_checkpoint)}
+        if is_checkpoint:
+            for name in stale:
+                os.remove(os.path.join(directory, name))
+        elif stale:
+            aside = tempfile.mkdtemp(prefix="earlier-", dir=directory)
+            for name in stale:
+                os.replace(os.path.join(directory, name), os.path.join(aside, name))
+            checks.warn(f"an earlier save's {' and '.join(sorted(stale))} may not fit these weights; moved to {aside}")
 
     # Loading
 

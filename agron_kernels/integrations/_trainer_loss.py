@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import Trainer
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from .._core import torch_compat
 from . import _bypass, _forward, _trl_patch
 from ._head import fusable_head, why_unfusable
 from ._labels import hides_loss_from_compiler
@@ -73,7 +74,7 @@ class LossTrainer(Trainer):
         name = type(loss.model).__name__
         if loss.is_inline and self.args.label_smoothing_factor and name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
             return f"label_smoothing_factor shifts the labels, and {name} may not; give the smoothing to patch_loss"
-        is_compiled = self.args.torch_compile or hasattr(self.model, "_orig_mod")
+        is_compiled = self.args.torch_compile or torch_compat.is_compiled(self.model)
         is_deferred = self._fuse_linear or loss.fuse_linear  # The placeholder breaks the graph, and so is seen.
         if loss.is_inline and is_compiled and not is_deferred and hides_loss_from_compiler(type(loss.model)):
             return f"torch.compile hides the nn.CrossEntropyLoss() of {name}.forward"

@@ -35,11 +35,6 @@ def save_optimizer_emas(directory: str, emas: Sequence[EMA], writes: bool) -> No
         _write(states[0] if len(states) == 1 else states, os.path.join(directory, OPTIMIZER_EMA_FILE_NAME))
 
 
-def remove(directory: str, name: str) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        os.remove(os.path.join(directory, name))
-
-
 def _whole_state(ema: EMA, keeps: bool) -> dict[str, Any]:
     """The state without shards, so that it loads on any number of ranks. A device holds one whole tensor at a time."""
     state = ema.state_dict()

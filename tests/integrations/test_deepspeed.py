@@ -8,12 +8,15 @@ import pytest
 import torch
 from algorithms.algorithm_support import as_a_rank, run_on_two_ranks
 from test_fused_trainer import Trainer, logged
+from test_liger import LIGER
 from transformers_support import arguments, config, samples, transformers
 
 import agron_kernels as ak
 from agron_kernels.integrations.transformers import FusedTrainer, patch_loss
 
-pytestmark = pytest.mark.skipif(importlib.util.find_spec("deepspeed") is None, reason="DeepSpeed is not installed")
+pytestmark = pytest.mark.skipif(
+    not all(map(importlib.util.find_spec, ("deepspeed", "liger_kernel"))), reason="DeepSpeed or Liger is not installed"
+)
 SETUPS = [(1, True), (2, True), (2, False), (3, True), (3, False)]  # the ZeRO stage, and whether the head is tied
 ARGS = {"per_device_train_batch_size": 1, "optim": "adamw_torch", "adam_epsilon": 0.1, "max_steps": 3}
 
@@ -33,9 +36,9 @@ def under(stage):
     return ARGS | {"ddp_backend": "gloo", "deepspeed": settings, "use_cpu": False}
 
 
-def trainer_of(cls, model, name, stage, **options):
+def trainer_of(cls, model, name, stage, settings=(), **options):
     saving = {"save_strategy": "steps", "save_steps": 2} if name == "ours" else {}
-    args = arguments(f"{sys.argv[1]}/{name}", **under(stage) | saving)
+    args = arguments(f"{sys.argv[1]}/{name}", **under(stage) | saving | dict(settings))
     return cls(model, args, train_dataset=samples(), eval_dataset=samples(4), **options)
 
 
@@ -99,6 +102,11 @@ def refusals(rank):
     return messages
 
 
+def with_liger(rank):
+    """It comes last, since Liger changes Transformers' modules for good."""
+    return outcome(trainer_of(FusedTrainer, fresh(True), "liger", 3, LIGER, z_weight=0.1))
+
+
 @pytest.fixture(scope="module")
 def found(tmp_path_factory):
     return run_on_two_ranks(__file__, tmp_path_factory.mktemp("ranks"))[0]
@@ -131,6 +139,11 @@ def test_trl_follows_its_stock_run_under_stage_3(found, kind, tied):
     torch.testing.assert_close(ours, stock, rtol=1e-4, atol=1e-5)
 
 
+def test_liger_keeps_its_layers_under_stage_3(found):
+    assert not found["with_liger"]["logits"]
+    torch.testing.assert_close(found["with_liger"]["run"], found["runs"]["z"]["run"], rtol=1e-4, atol=1e-5)
+
+
 def test_what_deepspeed_keeps_is_reported_and_refused_by_name(found):
     assert list(found["runs"]["fused"].values())[:4] == [
         *["fused"] * 2, "DeepSpeed keeps the clip", "DeepSpeed keeps the step"
@@ -142,10 +155,11 @@ def test_what_deepspeed_keeps_is_reported_and_refused_by_name(found):
 if __name__ == "__main__":
     os.environ["DS_ACCELERATOR"] = "cpu"
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.environ["TRITON_INTERPRET"] = "1"  # for Liger
     import accelerate
     import deepspeed
 
     # Accelerate looks for DeepSpeed's ranks only on GPUs.
     accelerate.PartialState._prepare_backend = lambda *_: ("gloo", accelerate.DistributedType.MULTI_CPU)
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would be compiled first; gloo does the same
-    as_a_rank(runs, under_trl, refusals)
+    as_a_rank(runs, under_trl, refusals, with_liger)

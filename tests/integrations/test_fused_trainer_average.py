@@ -7,6 +7,7 @@ from test_fused_trainer import SAVING, Trainer, Watch, logged, make, trained, we
 from transformers_support import tiny, transformers, with_lora
 
 import agron_kernels as ak
+from agron_kernels.integrations import _trainer_state
 
 # ruff: noqa: F811
 both_steps = pytest.mark.parametrize("fused", [False, True], ids=["stock step", "fused step"])
@@ -78,6 +79,28 @@ def test_under_peft_the_average_is_an_adapter_that_a_resumed_run_leaves_alone(ma
     torch.testing.assert_close({name: loaded[name] for name in ours.ema.shadow}, ours.ema.shadow, rtol=0, atol=0)
     resumed = trained(make(model=with_lora(tiny(), "q_proj"), args={"max_steps": 4}, ema_decay=0.5), str(tmp_path))
     assert list(resumed.model.peft_config) == ["default"] and resumed.ema.num_updates == 4
+
+
+@pytest.mark.parametrize("noise_std", [0.0, 0.1])
+def test_a_saved_model_that_is_overwritten_has_the_earlier_average_moved_aside(make, tmp_path, noise_std):
+    (first := trained(make(ema_decay=0.5))).save_model(final := str(tmp_path / "final"))
+    second = trained(make(noise_std=noise_std))
+    with pytest.warns(match="agron_kernels.pt and ema may not fit these weights"):
+        second.save_model(final)
+    second.save_model(final)
+    (aside,) = (tmp_path / "final").glob("earlier-*")
+    assert not (tmp_path / "final" / "ema").exists() and _trainer_state.load(final)["ema"] is None
+    kept = transformers.AutoModelForCausalLM.from_pretrained(aside / "ema")
+    torch.testing.assert_close(weights(kept), first.ema.shadow, rtol=0, atol=0)
+
+
+def test_a_schedule_free_optimizer_keeps_its_average_through_an_evaluation(make, tmp_path):
+    pytest.importorskip("schedulefree")
+    ours = trained(make(args={"optim": "schedule_free_adamw", "learning_rate": 0.01}, ema_decay=0.5))
+    first = ours.evaluate()["eval_loss"]
+    ours.save_model()
+    average = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "ema")
+    assert ours.evaluate()["eval_loss"] == first == pytest.approx(make(Trainer, average).evaluate()["eval_loss"])
 
 
 def test_a_checkpoint_that_is_overwritten_keeps_no_average_of_the_earlier_run(make, tmp_path):

@@ -94,6 +94,20 @@ def test_a_bad_batch_leaves_the_buffers_as_they_were(make, fused):
     torch.testing.assert_close(dict(model.named_buffers()), dict(truth.named_buffers()))
 
 
+@pytest.mark.filterwarnings("ignore:skipped step")
+@pytest.mark.parametrize("cause", ["stock step", "fused step", "spike"])
+def test_a_skipped_batch_with_a_finite_loss_leaves_them_too(make, cause):
+    rows, truth, verdicts = torch.randn(3, 2, 2), Normalised(), iter([False, True, False])
+    options = {"skip": lambda _: torch.tensor(next(verdicts))} if cause == "spike" else {}
+    options |= {"train_dataset": [{"x": row} for row in rows.flatten(0, 1)], "fused_optimizer": cause != "stock step"}
+    model = Normalised()
+    if cause != "spike":
+        model.norm.weight.register_hook(lambda grad: grad * (math.nan if next(verdicts) else 1))
+    trained(make(model=model, args={"gradient_accumulation_steps": 1}, **options))
+    truth(rows[0]), truth(rows[2])
+    torch.testing.assert_close(dict(model.named_buffers()), dict(truth.named_buffers()))
+
+
 def test_a_skip_that_no_log_reports_warns(make):
     with pytest.warns(match="skipped 1 of the steps"):
         make(args={"logging_strategy": "no"}, fused_optimizer=True, callbacks=[Poison()]).train()
