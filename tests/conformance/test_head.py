@@ -327,10 +327,14 @@ def test_a_pretrained_models_log_probabilities():
     assert errors["logprob"] <= 1e-3 and errors["gradients"] <= 0.006 and errors["distillation_gradients"] <= 0.02
 
 
-def test_a_float16_head_keeps_its_bits_where_float32_products_may_use_bfloat16(request):
-    torch.backends.mkldnn.matmul.fp32_precision = "bf16"
-    request.addfinalizer(lambda: setattr(torch.backends.mkldnn.matmul, "fp32_precision", "none"))
-    (hidden, weight, _), target = trained_layer(torch.float16, rows=256)
-    found = ak.linear_token_stats(hidden, weight, target).logprob
-    truth = F.linear(wide(hidden), wide(weight)).log_softmax(1).gather(1, target[:, None])[:, 0]
-    assert (found - truth).abs().max() < 1e-3
+def test_float16_factors_are_not_rounded_to_bfloat16_whatever_torch_allows(request, monkeypatch):
+    """Only a CPU with AMX acts on the setting, so the test watches the setting itself."""
+    matmul, addmm, seen = torch.backends.mkldnn.matmul, torch.addmm, set()
+    matmul.fp32_precision = "bf16"
+    request.addfinalizer(lambda: setattr(matmul, "fp32_precision", "none"))
+    monkeypatch.setattr(
+        torch, "addmm", lambda *args, **kwargs: seen.add(matmul.fp32_precision) or addmm(*args, **kwargs)
+    )
+    (hidden, weight, _), target = trained_layer(torch.float16)
+    ak.linear_cross_entropy(hidden, weight, target).backward()
+    assert seen == {"ieee"} and matmul.fp32_precision == "bf16"
