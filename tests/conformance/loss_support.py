@@ -68,5 +68,6 @@ class Products(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op.overloadpacket.__name__ in ("mm", "addmm", "addmm_"):
-            self.multiplications += args[-2].numel() * args[-1].shape[1]
+            *_, left, right = (t for t in args if isinstance(t, torch.Tensor))  # On a GPU, a dtype may follow.
+            self.multiplications += left.numel() * right.shape[1]
         return op(*args, **(kwargs or {}))

@@ -147,7 +147,7 @@ def test_a_z_term_that_cancels_the_softmax(any_backend, schedule):
     weight = torch.full((CLASSES, 1), -1e4).index_fill(0, torch.tensor([3]), -2.0).bfloat16().requires_grad_()
     options = {"z_weight": 0.25, "backend": any_backend, **SCHEDULES[schedule]}
     ak.linear_cross_entropy(torch.ones(5, 1).bfloat16(), weight, torch.full((5,), 3), **options).backward()
-    assert_close(weight.grad[:, 0], -F.one_hot(torch.tensor(3), CLASSES).double(), 0.01)
+    assert_close(weight.grad[:, 0], -(torch.arange(CLASSES) == 3).double(), 0.01)
 
 
 @each_schedule

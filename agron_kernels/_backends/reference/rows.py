@@ -95,7 +95,7 @@ def gradient(logits: Tensor, loss: Loss, stats: Tensor, terms: Terms) -> Tensor:
     log_p = (x - stats[Stat.MAX, :, None]) - stats[Stat.LOG_SUM, :, None]
     grad = terms.softmax * log_p.exp()
     if loss.target is not None:
-        nll, is_target = stats[Stat.NLL, :, None], torch.arange(x.shape[1], device=x.device) == loss.target[:, None]
+        nll, is_target = stats[Stat.NLL, :, None], torch.arange(x.shape[1], device=stats.device) == loss.target[:, None]
         grad = torch.where(is_target | nll.isnan(), pulled(terms.softmax, terms.pull, -nll), grad)
     if terms.uniform is not None:
         grad = grad + terms.uniform * (1 if loss.class_weight is None else loss.class_weight)
