@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import operator
 import sys
@@ -93,3 +94,16 @@ def reshard(model: nn.Module) -> None:
     torch_compat.end_failed_fsdp_forward(sharded)
     for module in sharded:
         module.reshard()
+
+
+@contextlib.contextmanager
+def evaluating(model: Any) -> Iterator[None]:
+    """Switches dropout off for a while. A reference or a teacher may share modules with the model that trains."""
+    training = [module for module in model.modules() if module.training] if isinstance(model, nn.Module) else []
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True

@@ -133,6 +133,6 @@ def _count_targets(model: nn.Module, batch: Batch) -> Tensor:
         labels = batch.get("labels")
         checks.instance('with weight_by_tokens, batch["labels"]', labels, Tensor)
         assert labels is not None
-        if labels.ndim > 1 and predicts_next_token(model):
+        if labels.ndim > 1 and predicts_next_token(model, batch):
             labels = labels[..., 1:]
     return (labels != IGNORED_LABEL).sum()

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from .._core import checks
+from .._core.modules import evaluating
 from ..losses import cross_entropy, distillation_loss
 from ._builtin import Builtin
-from ._next_token import logits_of, targets_of
+from ._next_token import is_encoder_decoder, logits_of, targets_of
 from ._own_loss import SMOOTHING, beyond_cross_entropy, other_inputs, router_term, smoothing_in, with_hooks
 from ._protocol import AlgorithmContext, Batch, output
 
@@ -22,8 +23,9 @@ class Distillation(Builtin):
     The terms that the model or another algorithm adds apply as usual.
 
     Args:
-        teacher: is called with `input_ids`, `attention_mask` and whatever else it takes from the batch, but no labels.
-            A run freezes it and puts it in evaluation mode. None takes the context's `teacher`.
+        teacher: is called with `input_ids`, `attention_mask` and whatever else it takes from the batch, but with labels
+            only if it is an encoder-decoder. A run freezes it and puts it in evaluation mode, except for what it shares
+            with the model. None takes the context's `teacher`.
         temperature: divides both sets of logits in the divergence.
         alpha: the weight of the divergence, in [0, 1].
         backend: "triton", "native" or "reference". None chooses for each tensor.
@@ -58,7 +60,14 @@ class Distillation(Builtin):
         if (teacher := ctx.get("teacher") if self.teacher is None else self.teacher) is None:
             raise ValueError('distillation has no teacher; pass teacher=, or set "teacher" in the context')
         checks.instance("the context's teacher", teacher, nn.Module)
-        self.teacher = teacher.eval().requires_grad_(False)
+        shared = {*ctx.model.modules(), *ctx.model.parameters()} if isinstance(ctx.model, nn.Module) else set()
+        modes = {module: module.training for module in teacher.modules() if module in shared}
+        teacher.eval()
+        for module, training in modes.items():
+            module.training = training
+        for p in set(teacher.parameters()) - shared:
+            p.requires_grad_(False)
+        self.teacher = teacher
 
     def train_step(self, ctx: AlgorithmContext, batch: Batch) -> Tensor | None:
         """Run both models and the student's backward pass, and return the loss."""
@@ -70,8 +79,11 @@ class Distillation(Builtin):
             raise ValueError(f"{SMOOTHING} needs labels, but the batch has {list(batch)}")
         outputs = ctx.model(**batch)
         logits = logits_of(outputs, self.name, of_sequences=has_labels)
-        with torch.no_grad():
-            taught = self.teacher(input_ids=batch["input_ids"], **other_inputs(self.teacher, batch))
+        inputs = other_inputs(self.teacher, batch)
+        if has_labels and is_encoder_decoder(self.teacher):  # It makes its decoder's input from them.
+            inputs["labels"] = batch["labels"]
+        with torch.no_grad(), evaluating(self.teacher):
+            taught = self.teacher(input_ids=batch["input_ids"], **inputs)
         loss = self._divergence(logits, logits_of(taught, self.name, of_sequences=False))
         if has_labels:
             targets = targets_of(ctx.model, batch, logits)

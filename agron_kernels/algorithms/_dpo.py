@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._core import checks
+from .._core.modules import evaluating
 from ..losses import token_stats
 from ._builtin import IGNORED_LABEL, REAL, Builtin
 from ._next_token import logits_of, next_labels
@@ -77,7 +77,7 @@ class DPO(Builtin):
         outputs = [ctx.model(**side) for side in sides]
         preference = self._preference(sides, outputs)
         if self.reference_model is not None:
-            with torch.no_grad(), _evaluating(self.reference_model):
+            with torch.no_grad(), evaluating(self.reference_model):
                 expected = self._preference(sides, (self.reference_model(**side) for side in sides))
             preference = preference - expected
         own = F.softplus(self.label_smoothing - self.beta * preference).mean()
@@ -111,16 +111,3 @@ def _side(batch: Batch, name: str) -> dict[str, Any]:
 def _labels(side: Batch) -> Tensor:
     ids, mask = side["input_ids"], side["attention_mask"]
     return ids if mask is None else ids.masked_fill(mask == 0, IGNORED_LABEL)
-
-
-@contextlib.contextmanager
-def _evaluating(model: Any) -> Iterator[None]:
-    """Switches dropout off for a while. The reference may share modules with the model, as it does under LoRA."""
-    training = [module for module in model.modules() if module.training] if isinstance(model, nn.Module) else []
-    try:
-        for module in training:
-            module.training = False
-        yield
-    finally:
-        for module in training:
-            module.training = True

@@ -5,15 +5,20 @@ The labels are shifted, and the logits are left whole. A slice of them would cos
 
 from __future__ import annotations
 
+import inspect
+import weakref
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .._core import checks
-from .._core.modules import bare
+from .._core.modules import bare, evaluating
 from ._builtin import IGNORED_LABEL
 from ._protocol import Batch, output
+
+_shifts: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
 
 def logits_of(outputs: Any, user: str, *, of_sequences: bool = True) -> Tensor:
@@ -25,18 +30,53 @@ def logits_of(outputs: Any, user: str, *, of_sequences: bool = True) -> Tensor:
     return logits
 
 
-def predicts_next_token(model: Any) -> bool:
-    """Whether the labels are shifted by one. That is assumed, unless a Transformers model says otherwise."""
+def predicts_next_token(model: Any, batch: Batch) -> bool:
+    """Whether the labels are shifted by one. That is assumed, unless a Transformers model says or shows otherwise."""
     model = bare(model)
     causal = getattr(model, "loss_type", None) in (None, "ForCausalLM", "ForConditionalGeneration")
-    return causal and not getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    if not causal or is_encoder_decoder(model):
+        return False
+    if not hasattr(model, "loss_type"):
+        return True
+    if model not in _shifts:
+        _shifts[model] = _is_seen_to_shift(model, batch)
+    return _shifts[model]
+
+
+def is_encoder_decoder(model: Any) -> bool:
+    return getattr(getattr(bare(model), "config", None), "is_encoder_decoder", False)
+
+
+def _is_seen_to_shift(model: Any, batch: Batch) -> bool:
+    """A `forward` that writes its own cross-entropy may not shift, as in BART's decoder. One more call finds out."""
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model  # under peft
+    if {"CrossEntropyLoss", "cross_entropy"}.isdisjoint(inspect.unwrap(type(base).forward).__code__.co_names):
+        return True
+    labels = batch["labels"]
+    labels = (torch.arange(labels.shape[-1], device=labels.device) % 2).expand(labels.shape).contiguous()
+    with torch.no_grad(), evaluating(model), _Targets() as targets:
+        model(**{**batch, "labels": labels})
+    return not any(target.flatten().equal(labels.to(target.device).flatten()) for target in targets.seen)
+
+
+class _Targets(torch.overrides.TorchFunctionMode):
+    """Collects the targets of each `F.cross_entropy`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: list[Tensor] = []
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is F.cross_entropy:
+            self.seen.append(args[1])
+        return function(*args, **(kwargs or {}))
 
 
 def targets_of(model: Any, batch: Batch, logits: Tensor) -> Tensor:
     """The target of each position, as the model's own loss reads it from the batch."""
     if (shifted := batch.get("shift_labels")) is not None:
         return _checked(shifted, logits)
-    return (next_labels if predicts_next_token(model) else _checked)(batch["labels"], logits)
+    return (next_labels if predicts_next_token(model, batch) else _checked)(batch["labels"], logits)
 
 
 def next_labels(labels: Tensor, logits: Tensor) -> Tensor:

@@ -52,7 +52,8 @@ def beyond_cross_entropy(loss: Tensor | None, logits: Tensor, targets: Tensor, b
         return 0.0
     plain = cross_entropy(logits, targets, dim=-1, backend=backend)
     added = loss - plain
-    return added if added.abs() > _ROUNDING * plain else 0.0
+    is_empty_mean = (plain == 0) & added.isnan()  # PyTorch's mean over no targets
+    return 0.0 if (added.abs() <= _ROUNDING * plain) | is_empty_mean else added
 
 
 def router_term(model: Any, outputs: Any) -> Tensor | float:

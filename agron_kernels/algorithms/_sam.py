@@ -23,7 +23,8 @@ class SAM(Builtin):
         nearby = weight + rho * gradient / (norm of all gradients + 1e-12)
 
     Each step runs forward and backward twice. The weights then return bit for bit from a copy, also after an error or
-    Ctrl-C. If the first gradient is not finite, they do not move.
+    Ctrl-C. If the first gradient is not finite, they do not move. Nor does a 16-bit weight whose share of the move is
+    below half its spacing, as is usual in a large model: train that with float32 weights, under autocast.
 
     Args:
         rho: the distance to the nearby point.

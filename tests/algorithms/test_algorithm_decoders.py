@@ -1,0 +1,71 @@
+"""The algorithms on Transformers models whose labels are not those of a plain causal model."""
+
+import copy
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from agron_kernels import algorithms
+
+transformers = pytest.importorskip("transformers")
+
+SIZES = {"layers": 1, "attention_heads": 1, "ffn_dim": 8}
+
+
+def bart(cls):
+    sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in SIZES.items()}
+    config = transformers.BartConfig(vocab_size=20, d_model=8, dropout=0.0, init_std=0.5, **sizes)
+    return getattr(transformers, cls)(config)
+
+
+def batch():
+    return dict(zip(("input_ids", "labels"), torch.randint(3, 20, (2, 3, 6)), strict=True))
+
+
+def context(model):
+    return algorithms.AlgorithmContext(model)
+
+
+class ShiftingBart(transformers.BartForCausalLM):
+    def forward(self, input_ids, labels):
+        logits = super().forward(input_ids).logits
+        return {"logits": logits, "loss": F.cross_entropy(logits[:, :-1].mT, labels[:, 1:])}
+
+
+@pytest.mark.parametrize("shifts", [False, True])
+def test_smoothing_takes_the_targets_of_a_loss_that_forward_writes_itself(shifts):
+    model, data = bart("BartForCausalLM"), batch()
+    model = ShiftingBart(model.config) if shifts else model
+    outputs = model(**data)
+    logits, labels = outputs["logits"].double(), data["labels"]
+    logits, labels = (logits[:, :-1], labels[:, 1:]) if shifts else (logits, labels)
+    found = algorithms.LabelSmoothing(0.3).compute_loss(context(model), data, outputs, outputs["loss"])
+    assert found.item() == pytest.approx(F.cross_entropy(logits.mT, labels, label_smoothing=0.3).item(), rel=1e-5)
+    assert model.training
+
+
+@pytest.mark.parametrize("cls", ["BartForCausalLM", "BartForConditionalGeneration"])
+def test_a_model_that_equals_its_teacher_has_only_its_own_loss(cls):
+    model, data = bart(cls), batch()
+    found = algorithms.Distillation(copy.deepcopy(model), alpha=0.25).train_step(context(model), data)
+    distillation = algorithms.Distillation(copy.deepcopy(model), alpha=1.0)
+    assert found.item() == pytest.approx(0.75 * model(**data).loss.item(), rel=1e-5)
+    assert abs(distillation.train_step(context(model), data).item()) < 1e-5
+
+
+def test_what_a_model_shares_with_its_teacher_keeps_training():
+    model, teacher = bart("BartForCausalLM"), bart("BartForCausalLM")
+    shared = model.model.decoder.layers = teacher.model.decoder.layers
+    before = copy.deepcopy(shared[0].fc1.weight)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    algorithms.fit(model, optimizer, [batch()], [algorithms.Distillation(teacher)], max_steps=1)
+    assert shared[0].training and not shared[0].fc1.weight.equal(before)
+    assert not teacher.training and not teacher.lm_head.weight.requires_grad
+
+
+def test_smoothing_keeps_a_further_term_that_is_nan():
+    model, data = bart("BartForCausalLM"), batch()
+    outputs = model(**data)
+    assert algorithms.LabelSmoothing().compute_loss(context(model), data, outputs, outputs.loss + math.nan).isnan()
