@@ -218,8 +218,8 @@ def test_the_shard_of_a_gathered_parameter_is_found(one_rank):
     model = fully_shard(nn.Linear(2, 2), mesh=init_device_mesh("cpu", (1,)))
     shard = model.weight
     model.unshard()
-    (found,) = torch_compat.fsdp_shards({model.weight, torch.ones(1)})
-    assert found is shard
+    found = torch_compat.fsdp_shards({model.weight, torch.ones(1)})
+    assert len(found) == 1 and found[model.weight] is shard
 
 
 def test_the_options_of_ddp_are_seen(one_rank):

@@ -19,12 +19,18 @@ def cpu_multiplies(dtype: torch.dtype) -> bool:
 @contextlib.contextmanager
 def as_stated() -> Iterator[None]:
     """Suspend the settings under which cuBLAS sums in float16, and oneDNN rounds float32 factors to bfloat16."""
-    with contextlib.ExitStack() as undo:
-        for owner, name, coarse, fine in (
-            (torch.backends.cuda.matmul, "allow_fp16_accumulation", True, False),
-            (torch.backends.mkldnn.matmul, "fp32_precision", "bf16", "ieee"),  # type: ignore[attr-defined]
-        ):
-            if getattr(owner, name) == coarse:
-                undo.callback(setattr, owner, name, coarse)
-                setattr(owner, name, fine)
+    cublas, onednn = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    sums_in_float16, rounds_factors = cublas.allow_fp16_accumulation, onednn.fp32_precision == "bf16"
+    try:
+        if sums_in_float16:
+            cublas.allow_fp16_accumulation = False
+        if rounds_factors:
+            onednn.fp32_precision = "ieee"
         yield
+    finally:
+        if sums_in_float16:
+            cublas.allow_fp16_accumulation = True
+        if rounds_factors:
+            onednn.fp32_precision = "none"  # A value that it has inherited must go on following its source.
+            if onednn.fp32_precision != "bf16":
+                onednn.fp32_precision = "bf16"

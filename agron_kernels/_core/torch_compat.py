@@ -226,14 +226,14 @@ def _fsdp_groups(state: Any) -> list[Any]:
     return list(filter(None, groups))
 
 
-def fsdp_shards(gathered: Collection[Tensor]) -> list[Tensor]:
-    """The sharded parameters, of any FSDP2 model in the process, whose gathered copies are among these tensors."""
+def fsdp_shards(gathered: Collection[Tensor]) -> dict[Tensor, Tensor]:
+    """Maps each of these tensors that is a gathered copy, of any FSDP2 model in the process, to its shard."""
     if (api := sys.modules.get("torch.distributed.fsdp")) is None:
-        return []
+        return {}
     modules = list(sys.modules["torch.distributed._composable_state"]._module_state_mapping)
     states = dict.fromkeys(module._get_fsdp_state() for module in modules if isinstance(module, api.FSDPModule))
     parameters = (p for state in states for group in _fsdp_groups(state) for p in group.fsdp_params)
-    return [p.sharded_param for p in parameters if getattr(p, "_unsharded_param", None) in gathered]
+    return {p._unsharded_param: p.sharded_param for p in parameters if getattr(p, "_unsharded_param", None) in gathered}
 
 
 def end_failed_fsdp_forward(sharded_modules: list[Any]) -> None:

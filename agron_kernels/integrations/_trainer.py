@@ -185,6 +185,7 @@ class FusedTrainer(LossTrainer, AverageTrainer):
             while self._hooks:
                 self._hooks.pop().remove()
             if has_begun and self.ema is not None:
+                self._settle_weights()
                 mark_weights(self.ema)
 
     def _checked_checkpoint(self, directory: str) -> Mapping[str, Any]:
@@ -210,6 +211,7 @@ class FusedTrainer(LossTrainer, AverageTrainer):
             _logger.warning("FusedTrainer: %s", "; ".join(f"{part}: {state}" for part, state in self.fused.items()))
 
     def _end(self) -> None:
+        self._settle_weights()
         self._take_best_average()
         self._end_steps()
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._core import atomic, checks, distributed, modules
 from ..ema import EMA
-from ..ema._ema import has_other_weights, mark_weights, plan_load, plan_restart
+from ..ema._ema import has_other_weights, plan_load, plan_restart
 from . import _trainer_state
 from ._trainer_step import StepTrainer
 
@@ -36,15 +36,16 @@ class AverageTrainer(StepTrainer):
         """The average, unless other weights have been loaded into the model since it was trained."""
         return None if self.ema is None or has_other_weights(self.ema) else self.ema
 
+    def _settle_weights(self) -> None:
+        """A schedule-free optimizer changes the weights in `eval()`. After training, they would pass for others."""
+        if self.ema is not None and callable(to_evaluation_mode := getattr(self.optimizer, "eval", None)):
+            to_evaluation_mode()
+
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         """Run Trainer's evaluation, with the averaged weights if `ema_decay` is set."""
         if (ema := self._current_ema()) is None:
             return super().evaluation_loop(*args, **kwargs)
-        # A schedule-free optimizer changes the weights in eval(), which Trainer would call while they are swapped.
-        if callable(to_evaluation_mode := getattr(self.optimizer, "eval", None)):
-            to_evaluation_mode()
-            if self._tally is None:  # After training, these would count as weights that the user has loaded.
-                mark_weights(ema)
+        self._settle_weights()  # Trainer would do it while they are swapped.
         with ema.swapped():
             return super().evaluation_loop(*args, **kwargs)
 
@@ -77,7 +78,7 @@ class AverageTrainer(StepTrainer):
             for name in stale:
                 os.remove(os.path.join(directory, name))
         elif stale:
-            aside = tempfile.mkdtemp(prefix="earlier-", dir=directory)
+            aside = tempfile.mkdtemp(prefix="_earlier-", dir=directory)  # `push_to_hub` leaves out such a name
             for name in stale:
                 os.replace(os.path.join(directory, name), os.path.join(aside, name))
             checks.warn(f"an earlier save's {' and '.join(sorted(stale))} may not fit these weights; moved to {aside}")

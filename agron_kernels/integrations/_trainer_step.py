@@ -196,8 +196,8 @@ class StepTrainer(Trainer):
             return
         is_fused, is_scaled = isinstance(optimizer, FusedOptimizer), self.accelerator.scaler is not None
         # Of a longer window that is skipped, nothing says that its last micro-batch was the bad one.
-        if self.args.gradient_accumulation_steps == 1 and (is_fused or finite is False):
-            self._tally.buffers.restore_if_bad(dropped=finite is False or optimizer.skipped)
+        if self.args.gradient_accumulation_steps == 1 and self._tally.buffers.has_state:
+            self._tally.buffers.restore_if_bad(dropped=finite is False or (is_fused and optimizer.skipped))
         if self._step_options is not None:
             self._tally.note_step(optimizer.grad_norm, optimizer.skipped)
             if is_scaled and _trainer_optimizer.holds_scheduler(self.args, self._uses_muon):

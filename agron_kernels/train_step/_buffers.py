@@ -70,6 +70,11 @@ class BufferGuard:
         self._probe: _Probe | None = None  # during the first micro-batch of these modules
         self._hooks: list[RemovableHandle] = []
 
+    @property
+    def has_state(self) -> bool:
+        """Whether there is anything that only goes back for a dropped micro-batch."""
+        return any(place.is_state for place in self._places)
+
     @torch_compat.never_compiled
     def save(self, model: nn.Module) -> None:
         """Call this before the forward pass."""
@@ -121,7 +126,8 @@ class BufferGuard:
             is_bad = is_bad | is_nan.to(is_bad.device) if floats else is_nan
         if len(floats) > count:
             _put_back(caches, (after[count:] > before[count:].maximum(~is_bad * _INFINITE)).any())
-        _put_back(state, is_bad := is_bad | dropped)
+        is_bad = is_bad | (dropped.to(is_bad.device) if floats and isinstance(dropped, Tensor) else dropped)
+        _put_back(state, is_bad)
         if reshaped:
             self._undo_reshaping(reshaped, bool(is_bad))
 

@@ -21,6 +21,7 @@ class Outsiders:
         self._searched: tuple[nn.Module, Window, snapshot.Snapshot] | None = None
         self._names: dict[Tensor, str] = {}  # those in the model
         self._earlier: list[tuple[Tensor, Tensor | None]] = []  # each with its gradient before this micro-batch
+        self._shards: dict[Tensor, Tensor] = {}  # by their gathered copies
 
     def search(self, model: nn.Module, window: Window) -> None:
         """Call this before the forward pass, in which FSDP2 puts gathered copies in the place of the parameters."""
@@ -41,8 +42,9 @@ class Outsiders:
         """
         reached = set(_leaves_of(loss)) if loss_scale is not None else set()
         others = reached.difference(window.parameters, self._names) if reached else set()
-        if others:
-            others |= set(torch_compat.fsdp_shards(others)).difference(window.parameters, self._names)
+        self._shards = torch_compat.fsdp_shards(others) if others else {}
+        if self._shards:
+            others |= set(self._shards.values()).difference(window.parameters, self._names)
         self._earlier = [(p, p.grad) for p in (*self._names, *others) if p.requires_grad]
         for p, _ in self._earlier:
             p.grad = None
@@ -52,6 +54,8 @@ class Outsiders:
         for p, earlier in self._earlier:
             if (new := p.grad) is None:
                 p.grad = earlier
+            elif p in self._shards:
+                raise ValueError("under a loss scale, each FSDP2 model needs set_requires_gradient_sync(True)")
             elif is_replica and p in self._names:
                 raise ValueError(
                     f"{self._names[p]} gets a gradient but is not in the optimizer, so nothing reduces it under DDP; "
@@ -70,7 +74,7 @@ class Outsiders:
         def put_back() -> None:
             for p, earlier in self._earlier if dropped else ():
                 p.grad = earlier
-            self._earlier = []
+            self._earlier, self._shards = [], {}
 
         atomic.commit(put_back)
 

@@ -338,3 +338,13 @@ def test_float16_factors_are_not_rounded_to_bfloat16_whatever_torch_allows(reque
     (hidden, weight, _), target = trained_layer(torch.float16)
     ak.linear_cross_entropy(hidden, weight, target).backward()
     assert seen == {"ieee"} and matmul.fp32_precision == "bf16"
+
+
+def test_an_inherited_precision_goes_on_following_its_source(request):
+    torch.backends.fp32_precision = "bf16"
+    request.addfinalizer(lambda: setattr(torch.backends, "fp32_precision", "none"))
+    (hidden, weight, _), target = trained_layer(torch.float16)
+    ak.linear_cross_entropy(hidden, weight, target)
+    assert torch.backends.mkldnn.matmul.fp32_precision == "bf16"
+    torch.backends.fp32_precision = "ieee"
+    assert torch.backends.mkldnn.matmul.fp32_precision == "ieee"

@@ -317,3 +317,6 @@ def test_a_second_sharded_model_gets_its_unscaled_gradients(accumulate):
         results.append([p.grad.full_tensor() for p in critic.parameters() if p.grad is not None])
     assert results[0]
     assert_near(*results)
+    critic.set_requires_gradient_sync(False)
+    with pytest.raises(ValueError, match="set_requires_gradient_sync"):
+        step(*data[0])

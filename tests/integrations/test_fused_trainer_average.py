@@ -88,15 +88,18 @@ def test_a_saved_model_that_is_overwritten_has_the_earlier_average_moved_aside(m
     with pytest.warns(match="agron_kernels.pt and ema may not fit these weights"):
         second.save_model(final)
     second.save_model(final)
-    (aside,) = (tmp_path / "final").glob("earlier-*")
+    (aside,) = (tmp_path / "final").glob("_earlier-*")
     assert not (tmp_path / "final" / "ema").exists() and _trainer_state.load(final)["ema"] is None
     kept = transformers.AutoModelForCausalLM.from_pretrained(aside / "ema")
     torch.testing.assert_close(weights(kept), first.ema.shadow, rtol=0, atol=0)
 
 
-def test_a_schedule_free_optimizer_keeps_its_average_through_an_evaluation(make, tmp_path):
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_schedule_free_optimizer_keeps_its_average_in_evaluation_mode(make, tmp_path, by_hand):
     pytest.importorskip("schedulefree")
     ours = trained(make(args={"optim": "schedule_free_adamw", "learning_rate": 0.01}, ema_decay=0.5))
+    if by_hand:
+        ours.optimizer.eval()
     first = ours.evaluate()["eval_loss"]
     ours.save_model()
     average = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "ema")
