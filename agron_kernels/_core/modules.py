@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import itertools
 import operator
 import sys
@@ -22,6 +23,11 @@ def bare(model: Any) -> Any:
         return bare(model.module)
     children = torch_compat.child_table(model) if isinstance(model, nn.Module) else {}
     return next((bare(children[name]) for name in torch_compat.WRAPPED_CHILD_NAMES if name in children), model)
+
+
+def forwards_of(model_class: type) -> list[Any]:
+    """The `forward` of the class and those of its bases, without their decorators."""
+    return [inspect.unwrap(vars(cls)["forward"]) for cls in model_class.__mro__ if "forward" in vars(cls)]
 
 
 def _walk(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:

@@ -5,7 +5,6 @@ The labels are shifted, and the logits are left whole. A slice of them would cos
 
 from __future__ import annotations
 
-import inspect
 import weakref
 from typing import Any
 
@@ -14,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._core import checks
-from .._core.modules import bare, evaluating
+from .._core.modules import bare, evaluating, forwards_of
 from ._builtin import IGNORED_LABEL
 from ._protocol import Batch, output
 
@@ -50,7 +49,8 @@ def is_encoder_decoder(model: Any) -> bool:
 def _is_seen_to_shift(model: Any, batch: Batch) -> bool:
     """A `forward` that writes its own cross-entropy may not shift, as in BART's decoder. One more call finds out."""
     base = model.get_base_model() if hasattr(model, "get_base_model") else model  # under peft
-    if {"CrossEntropyLoss", "cross_entropy"}.isdisjoint(inspect.unwrap(type(base).forward).__code__.co_names):
+    names = {name for forward in forwards_of(type(base)) for name in forward.__code__.co_names}
+    if names.isdisjoint({"CrossEntropyLoss", "cross_entropy"}):
         return True
     labels = batch["labels"]
     labels = (torch.arange(labels.shape[-1], device=labels.device) % 2).expand(labels.shape).contiguous()

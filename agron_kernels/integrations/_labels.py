@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._core import torch_compat
+from .._core.modules import forwards_of
 
 _GETTERS = torch.overrides.get_default_nowrap_functions()  # such as that of a view's base
 _JOINS = (torch.cat, torch.concat, torch.stack)
@@ -73,11 +73,6 @@ class Diverting(torch.overrides.TorchFunctionMode):
 
 class _TracedCrossEntropyLoss(nn.CrossEntropyLoss):
     """Behaves as its base. Dynamo traces into it, whereas it puts the base into its graph past every override."""
-
-
-def forwards_of(model_class: type) -> list[Any]:
-    """The `forward` of the class and those of its bases, without their decorators."""
-    return [inspect.unwrap(vars(cls)["forward"]) for cls in model_class.__mro__ if "forward" in vars(cls)]
 
 
 def _making_the_module(model_class: type) -> list[Any]:

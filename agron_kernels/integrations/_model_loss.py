@@ -13,9 +13,10 @@ from transformers import PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss, ForMaskedLMLoss
 
 from .._core import modules
+from .._core.modules import forwards_of
 from ..losses import cross_entropy
 from . import _bypass
-from ._labels import forwards_of, unmarked
+from ._labels import unmarked
 from ._placeholder import DeferredLogits
 
 

@@ -34,10 +34,16 @@ class ShiftingBart(transformers.BartForCausalLM):
         return {"logits": logits, "loss": F.cross_entropy(logits[:, :-1].mT, labels[:, 1:])}
 
 
-@pytest.mark.parametrize("shifts", [False, True])
-def test_smoothing_takes_the_targets_of_a_loss_that_forward_writes_itself(shifts):
-    model, data = bart("BartForCausalLM"), batch()
-    model = ShiftingBart(model.config) if shifts else model
+class DelegatingBart(transformers.BartForCausalLM):
+    def forward(self, input_ids, labels):
+        return super().forward(input_ids, labels=labels)
+
+
+@pytest.mark.parametrize(
+    ("cls", "shifts"), [(transformers.BartForCausalLM, False), (DelegatingBart, False), (ShiftingBart, True)]
+)
+def test_smoothing_takes_the_targets_of_a_loss_that_forward_writes_itself(cls, shifts):
+    model, data = cls(bart("BartForCausalLM").config), batch()
     outputs = model(**data)
     logits, labels = outputs["logits"].double(), data["labels"]
     logits, labels = (logits[:, :-1], labels[:, 1:]) if shifts else (logits, labels)
