@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import agron_kernels as ak
 from agron_kernels._core import torch_compat
@@ -275,3 +276,8 @@ def test_a_call_override_skips_the_hooks():
     module.register_forward_pre_hook(lambda *_: pytest.fail("a hook ran"))
     vars(module)[torch_compat.CALL_OVERRIDE] = abs
     assert module(-3) == 3
+
+
+def test_a_reentrant_checkpoint_keeps_its_function_on_its_node():
+    output = checkpoint(torch.sin, torch.ones((), requires_grad=True), use_reentrant=True)
+    assert getattr(output.grad_fn, torch_compat.RECOMPUTED_FUNCTION) is torch.sin

@@ -34,6 +34,9 @@ _pre_dispatch_modes = _find("_ops.mode_stack_state_for_pre_dispatch")  # its ite
 _keeps_graph = _find("_C._autograd._get_current_graph_task_keep_graph")
 _saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
 
+RECOMPUTED_FUNCTION = "run_function"
+"""The attribute under which the node of a reentrant checkpoint keeps what it calls in backward."""
+
 
 def is_make_fx_tracing() -> bool:
     """Whether `make_fx` is recording operations. It would not see what a kernel writes through a raw pointer."""

@@ -5,10 +5,12 @@ Their gradients stay in `.grad` and add up there, as in plain PyTorch, since ano
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
 from .._core import atomic, modules, snapshot, torch_compat
 from ..accumulate._window import Window
@@ -20,7 +22,7 @@ class Outsiders:
     def __init__(self) -> None:
         self._searched: tuple[nn.Module, Window, snapshot.Snapshot] | None = None
         self._names: dict[Tensor, str] = {}  # those in the model
-        self._earlier: list[tuple[Tensor, Tensor | None]] = []  # each with its gradient before this micro-batch
+        self._earlier: dict[Tensor, Tensor | None] = {}  # each with its gradient before this micro-batch
         self._shards: dict[Tensor, Tensor] = {}  # by their gathered copies
 
     def search(self, model: nn.Module, window: Window) -> None:
@@ -35,23 +37,44 @@ class Outsiders:
 
     @torch_compat.never_compiled
     def set_aside(self, loss: Tensor, window: Window, loss_scale: float | None) -> None:
-        """Call this before the backward pass, so that its gradients can be told from the earlier ones.
+        """Call this before the backward pass, so that its gradients can be told from the earlier ones."""
+        self._earlier, self._shards = {}, {}
+        self._take(self._names)
+        if loss_scale is not None:
+            self._take_reached(loss, set(window.parameters), inputs=())
 
-        Any micro-batch may bring in leaves from outside the model, such as a discriminator that joins late. Only the
-        graph shows those. Under FSDP2 its leaves are gathered copies, whose gradients go on to the shards.
+    def _take(self, leaves: Iterable[Tensor]) -> None:
+        for p in leaves:
+            if p.requires_grad and p not in self._earlier:
+                self._earlier[p] = p.grad
+                p.grad = None
+
+    def _take_reached(self, outputs: Any, owned: set[Tensor], inputs: tuple[Tensor, ...]) -> None:
+        """Any micro-batch may bring in leaves from outside the model, such as a discriminator that joins late.
+
+        Only the graph shows those, and the part inside a reentrant checkpoint only once backward has recomputed it.
+        Under FSDP2 the leaves are gathered copies, whose gradients go on to the shards.
         """
-        reached = set(_leaves_of(loss)) if loss_scale is not None else set()
-        others = reached.difference(window.parameters, self._names) if reached else set()
-        self._shards = torch_compat.fsdp_shards(others) if others else {}
-        if self._shards:
-            others |= set(self._shards.values()).difference(window.parameters, self._names)
-        self._earlier = [(p, p.grad) for p in (*self._names, *others) if p.requires_grad]
-        for p, _ in self._earlier:
-            p.grad = None
+        leaves = set()
+        for node in _nodes_below(outputs):
+            if function := getattr(node, torch_compat.RECOMPUTED_FUNCTION, None):
+                watched = functools.partial(self._recompute, function, owned, inputs)
+                setattr(node, torch_compat.RECOMPUTED_FUNCTION, watched)
+            elif not node.next_functions and isinstance(leaf := getattr(node, "variable", None), Tensor):
+                leaves.add(leaf)
+        if others := leaves.difference(owned, self._names, inputs):
+            self._shards |= (shards := torch_compat.fsdp_shards(others))
+            self._take(others.union(shards.values()) - owned)
+
+    def _recompute(self, function: Any, owned: set[Tensor], outer: tuple[Tensor, ...], *args: Any) -> Any:
+        """The checkpoint's detached inputs are leaves too, but their gradients must flow on, still scaled."""
+        outputs = function(*args)
+        self._take_reached(outputs, owned, (*outer, *(arg for arg in args if isinstance(arg, Tensor))))
+        return outputs
 
     def add_up(self, loss_scale: float, is_replica: bool) -> None:
         """Call this after the backward pass."""
-        for p, earlier in self._earlier:
+        for p, earlier in self._earlier.items():
             if (new := p.grad) is None:
                 p.grad = earlier
             elif p in self._shards:
@@ -72,19 +95,19 @@ class Outsiders:
         """A micro-batch that was dropped or has raised leaves their gradients as they were."""
 
         def put_back() -> None:
-            for p, earlier in self._earlier if dropped else ():
+            for p, earlier in self._earlier.items() if dropped else ():
                 p.grad = earlier
-            self._earlier, self._shards = [], {}
+            self._earlier, self._shards = {}, {}
 
         atomic.commit(put_back)
 
 
-def _leaves_of(loss: Tensor) -> Iterator[Tensor]:
-    nodes: list[Any] = [loss.grad_fn]
+def _nodes_below(outputs: Any) -> Iterator[Any]:
+    roots = outputs if isinstance(outputs, tuple | list) else [outputs]
+    nodes: list[Any] = [get_gradient_edge(t).node for t in roots if isinstance(t, Tensor) and t.requires_grad]
     seen = {None}
     while nodes:
         if (node := nodes.pop()) not in seen:
             seen.add(node)
-            nodes += (following := [next_node for next_node, _ in node.next_functions])
-            if not following and isinstance(leaf := getattr(node, "variable", None), Tensor):
-                yield leaf
+            nodes += [following for following, _ in node.next_functions]
+            yield node

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 from train_step_support import Dot, descent
 
 import agron_kernels as ak
@@ -180,6 +181,23 @@ def test_a_leaf_that_joins_the_loss_late_gets_its_unscaled_gradient():
     step = ak.TrainStep(model, ak.SGD(model.parameters(), 1.0), loss_fn=loss_fn, loss_scale=1024)
     step(1.0), step(2.0), step(3.0)
     assert late.w.grad.item() == plain.grad.item() == 5
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")  # in the outer forward, under no_grad
+def test_a_leaf_inside_reentrant_checkpoints_gets_its_unscaled_gradient(accumulate):
+    model, outer, inner = Dot(), Dot(), Dot()
+
+    def block(x, g):
+        return checkpoint(lambda y: y + inner(g), x + outer(g), use_reentrant=True) + inner(g), None
+
+    def loss_fn(model, g):
+        return checkpoint(block, model(g), g, use_reentrant=True)[0] + outer(g)
+
+    optimizer = ak.SGD(model.parameters(), accumulate)
+    step = ak.TrainStep(model, optimizer, loss_fn=loss_fn, accumulate=accumulate, loss_scale=1024)
+    assert [step(g).overflow for g in (2.0, math.inf, 3.0)] == [False, True, False]
+    assert [model.w.item(), outer.w.grad.item(), inner.w.grad.item()] == [-5, 10, 10]
 
 
 def test_a_post_hook_never_finds_a_scaled_gradient():
