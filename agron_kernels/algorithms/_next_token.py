@@ -47,27 +47,29 @@ def is_encoder_decoder(model: Any) -> bool:
 
 
 def _is_seen_to_shift(model: Any, batch: Batch) -> bool:
-    """A `forward` that writes its own cross-entropy may not shift, as in BART's decoder. One more call finds out."""
+    """A model that makes its own cross-entropy may not shift, as BART's decoder does not. One more call finds out."""
     base = model.get_base_model() if hasattr(model, "get_base_model") else model  # under peft
-    names = {name for forward in forwards_of(type(base)) for name in forward.__code__.co_names}
-    if names.isdisjoint({"CrossEntropyLoss", "cross_entropy"}):
+    codes = [forward.__code__ for forward in forwards_of(type(base))]
+    names = {name for code in codes for name in (*code.co_names, *code.co_varnames)}
+    if "labels" not in names or names & {"loss_function", "CrossEntropyLoss", "cross_entropy"} == {"loss_function"}:
         return True
     labels = batch["labels"]
     labels = (torch.arange(labels.shape[-1], device=labels.device) % 2).expand(labels.shape).contiguous()
     with torch.no_grad(), evaluating(model), _Targets() as targets:
         model(**{**batch, "labels": labels})
-    return not any(target.flatten().equal(labels.to(target.device).flatten()) for target in targets.seen)
+    # ProphetNet's targets are the labels, several times over.
+    return not any(seen.flatten()[: labels.numel()].equal(labels.flatten().to(seen.device)) for seen in targets.seen)
 
 
 class _Targets(torch.overrides.TorchFunctionMode):
-    """Collects the targets of each `F.cross_entropy`."""
+    """Collects the targets of each `F.cross_entropy` and `F.nll_loss`."""
 
     def __init__(self) -> None:
         super().__init__()
         self.seen: list[Tensor] = []
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is F.cross_entropy:
+        if function in (F.cross_entropy, F.nll_loss):
             self.seen.append(args[1])
         return function(*args, **(kwargs or {}))
 

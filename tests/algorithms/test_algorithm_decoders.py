@@ -52,6 +52,16 @@ def test_smoothing_takes_the_targets_of_a_loss_that_forward_writes_itself(cls, s
     assert model.training
 
 
+def test_a_loss_that_a_helper_makes_from_log_probabilities_is_seen_not_to_shift():
+    sizes = {"hidden_size": 8, "decoder_ffn_dim": 8, "num_decoder_layers": 1, "num_decoder_attention_heads": 1}
+    config = transformers.ProphetNetConfig(vocab_size=20, init_std=0.5, **sizes)
+    model, data = transformers.ProphetNetForCausalLM(config).eval(), batch()
+    outputs = model(**data)
+    smooth, plain = (F.cross_entropy(outputs.logits.double().mT, data["labels"], label_smoothing=s) for s in (0.3, 0))
+    found = algorithms.LabelSmoothing(0.3).compute_loss(context(model), data, outputs, outputs.loss)
+    assert found.item() == pytest.approx((outputs.loss + smooth - plain).item(), rel=1e-5)
+
+
 @pytest.mark.parametrize("cls", ["BartForCausalLM", "BartForConditionalGeneration"])
 def test_a_model_that_equals_its_teacher_has_only_its_own_loss(cls):
     model, data = bart(cls), batch()
