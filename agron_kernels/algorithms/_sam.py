@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -23,8 +24,8 @@ class SAM(Builtin):
         nearby = weight + rho * gradient / (norm of all gradients + 1e-12)
 
     Each step runs forward and backward twice. The weights then return bit for bit from a copy, also after an error or
-    Ctrl-C. If the first gradient is not finite, they do not move. Nor does a 16-bit weight whose share of the move is
-    below half its spacing, as is usual in a large model: train that with float32 weights, under autocast.
+    Ctrl-C. If the first gradient is not finite, they do not move. 16-bit weights are rounded stochastically, unlike in
+    Agron: in a large model, nearly every weight's share of the move is below half its spacing.
 
     Args:
         rho: the distance to the nearby point.
@@ -75,7 +76,7 @@ class SAM(Builtin):
 
         try:
             if weights:
-                atomic.without_grad(self._climb, weights)
+                atomic.without_grad(self._climb, weights, ctx.step)
             (ctx.model if ctx.optimizer is None else ctx.optimizer).zero_grad(set_to_none=True)
             for p, gradient in earlier.items():
                 p.grad = gradient
@@ -92,14 +93,27 @@ class SAM(Builtin):
         loss.backward()
         return loss
 
-    def _climb(self, weights: list[Any]) -> None:
+    def _climb(self, weights: list[Any], step: int) -> None:
         norm = grad_norm(weights, backend=self.backend)
         scale = torch.where(norm.isfinite(), self.rho / (norm + _NORM_EPSILON), 0)
         slopes = distributed.aligned([p.grad.to_dense() if p.grad.is_sparse else p.grad for p in weights], weights)
-        if not self.adaptive:
+        if not self.adaptive and all(p.element_size() > 2 for p in weights):
             blend_(weights, slopes, Blend.ADD, scale, self.backend)
             return
-        # No primitive multiplies two lists. The product is wide, since in float16 it would often underflow.
-        for p, slope in zip(weights, slopes, strict=True):
-            product = p.abs().to(torch.promote_types(p.dtype, torch.float32)) * slope
-            blend_([p], [product], Blend.ADD, scale, self.backend)
+        # No primitive multiplies two lists or rounds so. The product is wide, since in float16 it would underflow.
+        for position, (p, slope) in enumerate(zip(weights, slopes, strict=True)):
+            wide = distributed.local(p).to(torch.promote_types(p.dtype, torch.float32), copy=True)
+            slope = distributed.local(slope).to(wide.dtype)
+            blend_([wide], [wide.abs() * slope if self.adaptive else slope], Blend.ADD, scale, self.backend)
+            if wide.dtype != p.dtype:
+                wide = _rounded_stochastically(wide, p.dtype, seed=step * len(weights) + position)
+            copy_([p], [distributed.like(p, wide)], self.backend)
+
+
+def _rounded_stochastically(x: Tensor, dtype: torch.dtype, seed: int) -> Tensor:
+    """One of the two neighbours of `x`, with the odds that keep the mean. Torch's own generator is left as it is."""
+    nearest = x.to(dtype)
+    error = x - nearest
+    other = nearest.nextafter(torch.full_like(nearest, math.inf).copysign(error).to(dtype))
+    chance = torch.rand(x.shape, generator=torch.Generator(x.device).manual_seed(seed), device=x.device)
+    return torch.where(chance < error / (other - nearest), other, nearest)

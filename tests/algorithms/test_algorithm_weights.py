@@ -37,9 +37,21 @@ def test_sam_takes_the_gradient_uphill_and_puts_the_weights_back_bit_for_bit(any
     assert frozen(model.state_dict()) == before
 
 
+@pytest.mark.parametrize("adaptive", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_sam_moves_16_bit_weights_whose_shares_are_far_below_their_spacing(any_backend, dtype, adaptive):
+    model, rho = Bowl(dtype), 32 * torch.finfo(dtype).eps  # a sixteenth of the spacing above 1, for each weight
+    model.weight = nn.Parameter(torch.tensor([1, -1], dtype=dtype).repeat(2**17))
+    random = torch.get_rng_state()
+    SAM(rho, adaptive, backend=any_backend).train_step(AlgorithmContext(model), {})
+    start, nearby = (weight.double() for weight in model.seen)
+    assert (nearby - start) @ start / start.norm() == pytest.approx(rho, rel=0.03)
+    assert (nearby - start).abs().max() == torch.finfo(dtype).eps and torch.equal(random, torch.get_rng_state())
+
+
 @pytest.mark.parametrize("gain", [math.inf, math.nan])
-def test_sam_does_not_move_along_a_non_finite_gradient(gain):
-    model = Bowl()
+def test_sam_does_not_move_along_a_non_finite_gradient(gain, dtype):
+    model = Bowl(dtype)
     SAM().train_step(AlgorithmContext(model), {"gains": (gain, gain)})
     assert torch.equal(*model.seen) and not model.weight.grad.isfinite().any()
 
