@@ -27,7 +27,7 @@ from ._hyperparameters import Reader, drop_step_options, refuse_differentiable
 from ._parameters import Parameters
 from ._rule import Rule
 from ._skips import SkipWatch
-from ._stabilisers import Guard, NoiseOwner, Stabilisers, noise_stream_of
+from ._stabilisers import Guard, NoiseOwner, Stabilisers, noise_stream_of, refuse_settings_on_wrapper
 from ._step import Setup, no_norms, take_step
 
 Averages = EMA | Sequence[EMA] | None
@@ -147,6 +147,7 @@ class FusedOptimizer(GuardOwner, torch.optim.Optimizer, NoiseOwner, torch_compat
 
     @torch_compat.never_compiled  # It is fused already, and a graph would not see what its kernels write.
     def _fused_step(self) -> None:
+        refuse_settings_on_wrapper()
         given = handed = handed_to(self)
         grad_scale = None if handed else getattr(self, "grad_scale", None)
         if given is None:

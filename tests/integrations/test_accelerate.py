@@ -62,3 +62,15 @@ def test_the_documented_way_to_read_the_norm_change_the_limit_and_save_the_avera
     accelerator.load_state(tmp_path)
     assert sgd.grad_norm == 5 and sgd.ema.num_updates == 1
     torch.testing.assert_close(start - sgd.ema.shadow["weight"], torch.tensor([[0.75, 1.0]]))
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_a_setting_on_the_wrapper_is_refused_before_a_weight_moves(scaled):
+    accelerator, model = accelerate.Accelerator(cpu=True), torch.nn.Linear(2, 1, bias=False)
+    accelerator.scaler = torch.amp.GradScaler("cpu", 1024.0) if scaled else None
+    model, optimizer = accelerator.prepare(model, ak.SGD(model.parameters(), lr=1.0))
+    optimizer.max_norm, start = 1.0, model.weight.detach().clone()
+    accelerator.backward(model(torch.tensor([3.0, 4.0])).sum())
+    with pytest.raises(ValueError, match="max_norm has no effect on Accelerate's wrapper"):
+        optimizer.step()
+    assert model.weight.equal(start)
