@@ -116,6 +116,9 @@ class GradAccumulator(FixedSettings):
 
         A parameter that got no gradient in the window is left alone. If the weights sum to 0, the mean is 0.
         """
+        late = [p for p in self._window.parameters if p.grad is not None]
+        if late and any(held is not None for held in self._window.sums(late)):
+            raise RuntimeError("flush() would overwrite a .grad that was never added; run its backward before add()")
         self._window.flush()
 
     def reset(self) -> None:

@@ -26,7 +26,23 @@ _LEAST_EXCESS = 0.6  # A level falls slowly, so that tiny norms between the usua
 _LARGEST_EXCESS = 1e30
 
 
-class SpikeSkip(FixedSettings):
+class _Guard(FixedSettings):
+    """What it has learnt holds for one optimizer only."""
+
+    _optimizer: weakref.ref[torch.optim.Optimizer] | None = None  # whose norms this gets. Copies leave it out
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._follow_parameters()
+        return {name: value for name, value in vars(self).items() if name not in ("_optimizer", "_tensors")}
+
+    def _parameters(self) -> list[Tensor] | None:
+        return _parameters_of(self._optimizer and self._optimizer())
+
+    def _follow_parameters(self) -> None:
+        """For a guard that keeps state for each tensor."""
+
+
+class SpikeSkip(_Guard):
     """Skips a step whose gradient norm stands out from the recent ones. Give it to an optimizer as `skip`.
 
         skip if norm > mean + sigmas * std        of the last `window` norms before this one
@@ -77,7 +93,7 @@ class SpikeSkip(FixedSettings):
         self._norms = _vector(([math.nan] * window + _saved_numbers("norms", state["norms"]))[-window:])
 
 
-class AdaGC(FixedSettings):
+class AdaGC(_Guard):
     """Clips each tensor's gradient to a little above its own usual norm. Give it to an optimizer as `clip`.
 
         factor = min(1, ratio * level / norm)
@@ -105,9 +121,7 @@ class AdaGC(FixedSettings):
 
     _fixed = ("ratio", "decay", "warmup_steps")
 
-    # The optimizer whose norms this gets, and the parameter of each level. Copies and pickles leave both out.
-    _optimizer: weakref.ref[torch.optim.Optimizer] | None = None
-    _tensors: list[Tensor] | None = None
+    _tensors: list[Tensor] | None = None  # the parameter of each level. Copies leave them out
 
     def __init__(self, ratio: float = 1.05, decay: float = 0.98, warmup_steps: int = 100) -> None:
         self._ratio = checks.number("ratio", ratio, checks.Interval(1.0, math.inf, "[)"))
@@ -157,17 +171,10 @@ class AdaGC(FixedSettings):
             raise ValueError(f"this state of AdaGC has {len(levels)} levels, but {len(steps)} counts of steps")
         vars(self).update(_levels=_vector(levels), _steps=_vector(steps), _tensors=self._parameters())
 
-    def __getstate__(self) -> dict[str, Any]:
-        self._follow_parameters()
-        return {name: value for name, value in vars(self).items() if name not in ("_optimizer", "_tensors")}
-
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         with torch.inference_mode(False):  # A pickle may hold one count for all levels, and inference tensors.
             self._levels, self._steps = self._levels.clone(), self._steps * (self._levels > 0)
-
-    def _parameters(self) -> list[Tensor] | None:
-        return _parameters_of(self._optimizer and self._optimizer())
 
     def _follow_parameters(self) -> None:
         """Keep each level with its tensor when parameters are added, removed or reordered."""
@@ -194,21 +201,23 @@ def has_history(guard: Any) -> bool:
     return isinstance(guard, AdaGC) and bool(guard._steps.any())
 
 
-def attach(guard: Any, optimizer: torch.optim.Optimizer) -> None:
-    """Tell an `AdaGC` that its norms are those of this optimizer's parameters from now on."""
-    if isinstance(guard, AdaGC):
-        guard._follow_parameters()
-        guard._optimizer = weakref.ref(optimizer)
-        guard._follow_parameters()
+def attach(optimizer: torch.optim.Optimizer, *guards: Any) -> None:
+    """Tell the guards above that their norms are those of this optimizer's parameters from now on."""
+    for guard in guards:
+        if isinstance(guard, _Guard):
+            guard._follow_parameters()
+            guard._optimizer = weakref.ref(optimizer)
+            guard._follow_parameters()
 
 
-def require_attached(guard: Any, optimizer: torch.optim.Optimizer) -> None:
-    """Refuse an `AdaGC` that has since been given to an optimizer of other parameters, whose levels it now holds."""
-    if isinstance(guard, AdaGC) and not (guard._optimizer and guard._optimizer() is optimizer):
-        others = set(map(id, guard._parameters() or ()))
-        if others and others.isdisjoint(map(id, _parameters_of(optimizer) or ())):
-            raise ValueError("clip is one AdaGC for two optimizers; give each its own")
-        attach(guard, optimizer)
+def require_attached(optimizer: torch.optim.Optimizer, *guards: Any) -> None:
+    """Refuse a guard that has since been given to an optimizer of other parameters, whose norms it now follows."""
+    for guard in guards:
+        if isinstance(guard, _Guard) and not (guard._optimizer and guard._optimizer() is optimizer):
+            others = set(map(id, guard._parameters() or ()))
+            if others and others.isdisjoint(map(id, _parameters_of(optimizer) or ())):
+                raise ValueError(f"there is one {type(guard).__name__} for two optimizers; give each its own")
+            attach(optimizer, guard)
 
 
 def _parameters_of(optimizer: Any) -> list[Tensor] | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -271,6 +271,11 @@ def has_other_weights(ema: EMA) -> bool:
     return ema._mark is not None and not ema._open_swaps and _checksums.differ(_parameters_of(ema), ema._mark)
 
 
+def belongs_to(ema: EMA, model: nn.Module) -> bool:
+    """Whether the averages are those of this model's present weights."""
+    return modules.bare(ema._model) is modules.bare(model) and not has_other_weights(ema)
+
+
 def _parameters_of(ema: EMA) -> dict[str, Tensor]:
     modules.reshard(ema._model)
     return {name: slot.tensor for name, slot in modules.all_slots(ema._model) if not slot.is_buffer}
@@ -286,6 +291,19 @@ def require_beside_model(ema: EMA) -> None:
         raise ValueError(
             "ema is kept on another device than the model; call its update() yourself, or give it to TrainStep"
         )
+
+
+def require_follows(ema: EMA, stepped: Sequence[Tensor], model: nn.Module | None = None) -> None:
+    """Refuse the average of a copy, or of parameters that have been replaced. It would count steps and never move."""
+    pairs = ema._track().pairs
+    if stepped and pairs.ids.isdisjoint(map(id, stepped)):
+        followed = set(map(_address, pairs.tensors))  # They may be detached, as those of a `state_dict` are.
+        if followed.isdisjoint(map(_address, (*stepped, *(model.parameters() if model is not None else ())))):
+            raise ValueError("ema follows none of the parameters that are stepped; make it from the model that trains")
+
+
+def _address(t: Tensor) -> int:
+    return distributed.local(t).untyped_storage().data_ptr() if t.layout is torch.strided else id(t)
 
 
 def plan_update(ema: EMA, parameters: tuple[Tensor, ...] = ()) -> Update:
@@ -313,6 +331,17 @@ def plan_update(ema: EMA, parameters: tuple[Tensor, ...] = ()) -> Update:
 def plan_swap(ema: EMA, model: nn.Module) -> Swap:
     """Check that `model` can be given the averages, and write nothing."""
     return Swap(model, _tensors_in(ema, model), ema.shadow)
+
+
+def swapped_for_evaluation(ema: EMA) -> SwappedBlock:
+    """As `swapped`, but a buffer that is only copied stays live: it may be newer, or be written in the block."""
+
+    def plan() -> Swap:
+        slots, tensors = ema._slots_of(ema._model), _tensors_in(ema, ema._model)
+        names = [n for n, t in tensors.items() if not slots[n].is_buffer or (ema._buffers != "copy" and is_averaged(t))]
+        return Swap(ema._model, {n: tensors[n] for n in names}, {n: ema.shadow[n] for n in names})
+
+    return SwappedBlock(plan, ema._open_swaps)
 
 
 def plan_load(ema: EMA, state: Mapping[str, Any]) -> Callable[[], None]:

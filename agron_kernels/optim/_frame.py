@@ -19,7 +19,7 @@ from ..clip._gradients import Gradients, Norms, is_finite
 from ..clip._guards import attach, require_attached
 from ..ema import EMA
 from ..ema._ema import require_beside_model
-from . import _saving, _storage
+from . import _callers, _saving, _storage
 from ._columns import Columns
 from ._guarding import GuardOwner, plan_guard_loads, saved_guards
 from ._handover import StepInput, handed_to
@@ -27,7 +27,7 @@ from ._hyperparameters import Reader, drop_step_options, refuse_differentiable
 from ._parameters import Parameters
 from ._rule import Rule
 from ._skips import SkipWatch
-from ._stabilisers import Guard, NoiseOwner, Stabilisers, noise_stream_of, refuse_settings_on_wrapper
+from ._stabilisers import Guard, NoiseOwner, Stabilisers, noise_stream_of
 from ._step import Setup, no_norms, take_step
 
 Averages = EMA | Sequence[EMA] | None
@@ -50,6 +50,7 @@ class FusedOptimizer(GuardOwner, torch.optim.Optimizer, NoiseOwner, torch_compat
     _fixed = ("state_dtype", "generator", "backend")
 
     clip: Guard | None
+    skip: Guard | None
     grad_norm: Tensor
     grad_norms: Tensor
     _gate: Tensor | None  # where a guard was consulted in the last step: finite unless that was skipped
@@ -72,8 +73,8 @@ class FusedOptimizer(GuardOwner, torch.optim.Optimizer, NoiseOwner, torch_compat
         state_dtype: str, generator: torch.Generator | None, backend: str | None, differentiable: bool = False,
     ) -> None:  # fmt: skip
         refuse_differentiable(differentiable)
-        vars(self).update(_FIRST_VALUES, _itself=weakref.ref(self), _watch=SkipWatch(), clip=clip)
-        self.max_norm, self.skip, self.noise_std, self.ema = max_norm, skip, noise_std, ema
+        vars(self).update(_FIRST_VALUES, _itself=weakref.ref(self), _watch=SkipWatch(), clip=clip, skip=skip)
+        self.max_norm, self.noise_std, self.ema = max_norm, noise_std, ema
         self._generator, self._backend = generator, backend
         self._partition = torch_compat.group_of_constructing_zero_optimizer()
         self._check_partition(stabilisers := Stabilisers.of(self))
@@ -83,7 +84,7 @@ class FusedOptimizer(GuardOwner, torch.optim.Optimizer, NoiseOwner, torch_compat
         super().__init__(params, defaults if state_dtype == "float32" else defaults | {"state_dtype": state_dtype})
         for average in stabilisers.ema:
             require_beside_model(average)
-        attach(clip, self)
+        attach(self, clip, skip)
         _saving.note_helpers(self.param_groups, noise_stream_of(self), saved_guards(self))
         record(self, no_norms(Parameters.of(self.param_groups)))
 
@@ -91,8 +92,17 @@ class FusedOptimizer(GuardOwner, torch.optim.Optimizer, NoiseOwner, torch_compat
         """A setting that is assigned to a wrapper which inherits from this class, as Lightning's does, is passed on."""
         if name in Stabilisers._fields and (stepping := self._guarded_optimizer()) is not self:
             setattr(stepping, name, value)
-        else:
-            super().__setattr__(name, value)
+            return
+        if name == "found_inf":  # `GradScaler.step` assigns this last, right before it calls `step`.
+            self._unscale_if_observed()
+        super().__setattr__(name, value)
+
+    def _unscale_if_observed(self) -> None:
+        if getattr(self, "grad_scale", None) is not None and _callers.is_observed(self, FusedOptimizer.step):
+            unscale = 1 / widen(vars(self).pop("grad_scale").reshape(()))
+            _callers.refuse_float16_gradients(parameters := Parameters.of(self.param_groups).tensors)
+            Gradients(gradients_of(parameters), self._backend, write=True).adjust_(Adjustment(None, math.inf, unscale))
+            self.grad_scale = None
 
     @property  # type: ignore[override]
     def state(self) -> Any:
@@ -142,18 +152,22 @@ class FusedOptimizer(GuardOwner, torch.optim.Optimizer, NoiseOwner, torch_compat
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._fused_step()
+        try:
+            self._fused_step()
+        except BaseException:
+            _callers.forget_scaler(self)
+            raise
         return loss
 
     @torch_compat.never_compiled  # It is fused already, and a graph would not see what its kernels write.
     def _fused_step(self) -> None:
-        refuse_settings_on_wrapper()
+        _callers.refuse_settings_on_wrappers()
         given = handed = handed_to(self)
         grad_scale = None if handed else getattr(self, "grad_scale", None)
         if given is None:
             scale = 1.0 if grad_scale is None else 1 / widen(grad_scale.reshape(()))
             given = StepInput(None, scale, Stabilisers.of(self), noise_stream_of(self))
-        require_attached(given.stabilisers.clip, self)
+        require_attached(self, given.stabilisers.clip, given.stabilisers.skip)
         self._check_partition(given.stabilisers)
 
         groups, columns = self.param_groups, self._columns
@@ -229,7 +243,7 @@ class FusedOptimizer(GuardOwner, torch.optim.Optimizer, NoiseOwner, torch_compat
 
         def commit() -> None:
             assign(state if stream is None else state | {"_stream": stream})
-            attach(self.clip, self._guarded_optimizer())
+            attach(self._guarded_optimizer(), self.clip, self.skip)
             for load in guard_loads:
                 load()
 

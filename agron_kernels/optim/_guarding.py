@@ -77,12 +77,12 @@ class GuardOwner(FixedSettings):
                     raise ValueError(
                         f"the loaded state is another {name}'s; to drop it, first set {name} = None"
                     ) from error
-                attach(value, self._guarded_optimizer())
+                attach(self._guarded_optimizer(), value)
                 value.load_state_dict(waiting[key])
             self._waiting = {other: state for other, state in waiting.items() if other != key}
         super().__setattr__(name, value)
-        if name == "clip":
-            attach(value, self._guarded_optimizer())
+        if name in STATE_KEYS:
+            attach(self._guarded_optimizer(), value)
 
 
 def saved_guards(owner: Any) -> dict[str, Any]:

@@ -80,8 +80,8 @@ class Muon(FusedOptimizer, rule=_RULE):
         ns_steps: how often it is applied.
         adjust_lr_fn: None or "original" for an adjustment of `sqrt(max(1, rows / columns))`, and "match_rms_adamw" for
             `0.2 * sqrt(max(rows, columns))`, which lets Muon and AdamW share a learning rate.
-        betas, adam_eps: `betas` and `eps` of the parameters that take AdamW. In a group with
-            `"use_muon": False`, "eps" means `adam_eps`.
+        betas, adam_eps: `betas` and `eps` of the parameters that take AdamW. A group that is given
+            with `"use_muon": False` has its "eps" renamed to "adam_eps".
         flatten: how to read a parameter of over two dimensions. True: as one matrix of `shape[0]` rows, like a
             convolution's filters. False: as a stack of matrices in its last two dimensions, like experts. None
             flattens four dimensions or more, and refuses three. Also a key of a group.

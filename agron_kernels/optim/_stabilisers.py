@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
-import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -56,16 +54,6 @@ def check_guard(name: str, guard: Any) -> None:
     if guard is not None and (not callable(guard) or isinstance(guard, type | misplaced)):
         example = "AdaGC()" if name == "clip" else "SpikeSkip()"
         raise TypeError(f"{name} must be a function of gradient norms, such as ak.{example}, got {guard!r}")
-
-
-def refuse_settings_on_wrapper() -> None:
-    """Accelerate's wrapper keeps what is assigned to it. Only the stack leads there from the optimizer."""
-    if (api := sys.modules.get("accelerate.optimizer")) is None:
-        return
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_globals is vars(api) and isinstance(wrapper := frame.f_locals.get("self"), api.AcceleratedOptimizer):
-            for name in vars(wrapper).keys() & Stabilisers._fields:
-                raise ValueError(f"{name} has no effect on Accelerate's wrapper; set it on the wrapper's .optimizer")
 
 
 class NoiseOwner:

@@ -16,7 +16,7 @@ from .._core.scalars import place, place_all, widen
 from .._core.tensor_lists import Plan, gradients_of
 from ..clip._gradients import Gradients, Norms, is_finite
 from ..clip._noise import NoiseStream
-from ..ema._ema import plan_update
+from ..ema._ema import plan_update, require_follows
 from ..ema._update import Update
 from ._columns import Columns
 from ._guarding import adjustment_for
@@ -51,6 +51,8 @@ def take_step(setup: Setup, given: StepInput) -> tuple[Norms, Tensor | None]:
     if parameters.is_sharded:
         grads = distributed.aligned(grads, parameters.tensors)
 
+    for ema in stabilisers.ema:
+        require_follows(ema, parameters.tensors)
     # The kernel moves the first few averages. Any others get a pass of their own.
     updates, averages = [], []
     for ema in stabilisers.ema[:MOST_AVERAGES]:

@@ -28,15 +28,6 @@ def checked_part(name: str, value: Any) -> Any:
     return value
 
 
-def refuse_float16_gradients(parameters: Iterable[Tensor]) -> None:
-    """As `GradScaler` does. Rounding the unscaled gradients to float16 would lose what the scale has rescued."""
-    if any(p.requires_grad and (getattr(p, "grad_dtype", None) or p.dtype) is torch.float16 for p in parameters):
-        raise ValueError(
-            "loss_scale has no effect on float16 weights whose unscaled gradients must be written to .grad; use "
-            "float32 weights under autocast, or an optimizer of agron_kernels with no step pre-hook or overridden step"
-        )
-
-
 def checked_stages(stages: Any) -> frozenset[str]:
     """The names in `per_micro_batch`, which may also be a single name."""
     if isinstance(stages, str) or not isinstance(stages, Iterable):

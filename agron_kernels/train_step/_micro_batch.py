@@ -23,6 +23,16 @@ class Measured(NamedTuple):
     each: Tensor  # the norm for each of the window's parameters
 
 
+def refuse_early_backward(window: Window, weight: Scalar, loss_scale: float | None) -> None:
+    """The loss scale, and on a mesh the weight, go on the loss. A `backward()` in the forward pass has had neither."""
+    is_weighted = window.mesh is not None and (isinstance(weight, Tensor) or weight != 1)
+    if (is_weighted or loss_scale not in (None, 1)) and any(p.grad is not None for p in window.parameters):
+        raise RuntimeError(
+            "the forward pass has called backward(), whose gradients lack the loss scale, or the batch_weight of a "
+            "sharded model; return the sum of all losses instead"
+        )
+
+
 def backward_unbuffered(window: Window, loss: Tensor, weight: Scalar, loss_scale: float) -> Scalar:
     """Leave the scaled gradient of a window of one micro-batch in `.grad`. Returns the factor that unscales it."""
     weight = window.backward_whole(loss, weight, loss_scale)

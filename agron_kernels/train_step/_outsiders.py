@@ -66,10 +66,11 @@ class Outsiders:
             self._shards |= (shards := torch_compat.fsdp_shards(others))
             self._take(others.union(shards.values()) - owned)
 
-    def _recompute(self, function: Any, owned: set[Tensor], outer: tuple[Tensor, ...], *args: Any) -> Any:
-        """The checkpoint's detached inputs are leaves too, but their gradients must flow on, still scaled."""
-        outputs = function(*args)
-        self._take_reached(outputs, owned, (*outer, *(arg for arg in args if isinstance(arg, Tensor))))
+    def _recompute(self, function: Any, owned: set[Tensor], outer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """The checkpoint's detached inputs are leaves too. Taking them would keep them and their gradients alive."""
+        outputs = function(*args, **kwargs)
+        inputs = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)]
+        self._take_reached(outputs, owned, (*outer, *inputs))
         return outputs
 
     def add_up(self, loss_scale: float, is_replica: bool) -> None:

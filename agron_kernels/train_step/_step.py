@@ -18,8 +18,9 @@ from ..accumulate._window import Window
 from ..clip._guards import attach, require_attached
 from ..clip._noise import NoiseStream
 from ..ema import EMA
-from ..ema._ema import update_as_driver
+from ..ema._ema import require_follows, update_as_driver
 from ..loss_scale import LossScale
+from ..optim._callers import refuse_float16_gradients
 from ..optim._frame import Averages
 from ..optim._guarding import GuardOwner, plan_guard_loads, saved_guards
 from ..optim._handover import StepInput
@@ -119,8 +120,8 @@ class TrainStep(GuardOwner, NoiseOwner):
         if loss_fn is not None and not callable(loss_fn):
             raise TypeError(f"loss_fn must be callable, got {type(loss_fn).__name__}")
         self.model, self.optimizer, self.scheduler, self.loss_scale = model, optimizer, scheduler, loss_scale
-        self.max_norm, self.skip, self.noise_std, self.ema, self._waiting = max_norm, skip, noise_std, ema, {}
-        vars(self)["clip"] = clip  # It is attached only once nothing can raise.
+        self.max_norm, self.noise_std, self.ema, self._waiting = max_norm, noise_std, ema, {}
+        vars(self).update(clip=clip, skip=skip)  # They are attached only once nothing can raise.
         self._loss_fn, self._generator, self._backend = loss_fn, generator, backend
         self._per_micro_batch = _arguments.checked_stages(per_micro_batch)
         self._ddp = _ddp.find(model)
@@ -128,7 +129,7 @@ class TrainStep(GuardOwner, NoiseOwner):
         self._window = Window(self._parameters(), checks.integer("accumulate", accumulate, 1), group, backend)
         self._make_helpers()
         self._stabilisers()  # Bad settings raise now, not at the first call.
-        attach(clip, optimizer)
+        attach(optimizer, clip, skip)
         self._follow_optimizer()
         noise_stream_of(self)
 
@@ -215,7 +216,7 @@ class TrainStep(GuardOwner, NoiseOwner):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"_waiting": {}} | state)
         self._make_helpers()
-        attach(self.clip, self.optimizer)
+        attach(self.optimizer, self.clip, self.skip)
 
     def _make_helpers(self) -> None:
         """These keep nothing that a later call depends on, so pickles leave them out."""
@@ -261,6 +262,7 @@ class TrainStep(GuardOwner, NoiseOwner):
         is_pair = self._loss_fn is not None and type(output) is tuple and len(output) == 2
         loss, aux = _arguments.loss_in(output[0] if is_pair else output), output[1] if is_pair else None
         del output  # It may hold the logits, which must not stay alive through the backward pass.
+        _micro_batch.refuse_early_backward(self._window, weight, self._scale())
         if self._minds_outsiders:
             self._outsiders.set_aside(loss, self._window, self._scale())
         rest = self._step_unbuffered if self._window.steps == 1 and self._ddp is None else self._accumulate
@@ -343,6 +345,8 @@ class TrainStep(GuardOwner, NoiseOwner):
         """Step on `scale` times these gradients, unless their norm is not finite or a spike, and then run `stages`."""
         if all(grad is None for grad in grads):
             return _NO_STEP
+        for ema in stabilisers.ema:
+            require_follows(ema, self._window.parameters, self.model)
         if "ema" not in stages:
             stabilisers = stabilisers._replace(ema=())
         try:
@@ -370,7 +374,7 @@ class TrainStep(GuardOwner, NoiseOwner):
         if found.is_guarded and found.max_norm is not None and "clip" in self._per_micro_batch:
             raise ValueError('skip and clip need unclipped gradients, so "clip" cannot be in per_micro_batch')
         if (self._scale() or 1.0) > 1 and self._stepper.needs_grad_attribute:
-            _arguments.refuse_float16_gradients(self._window.parameters)
+            refuse_float16_gradients(self._window.parameters)
         refuse_stray_generator([self, self.optimizer])
         return found
 
@@ -395,8 +399,9 @@ class TrainStep(GuardOwner, NoiseOwner):
         """Notice a new parameter group, or another optimizer that was assigned to the attribute."""
         if self._stepper.optimizer is not self.optimizer:
             self._stepper = stepper_for(self.optimizer, self._backend)
-            attach(self.clip, self.optimizer)
-        require_attached(self.clip, self.optimizer)
+            attach(self.optimizer, self.clip, self.skip)
+        require_attached(self.optimizer, self.clip, self.skip)
+        checks.scheduler_of(self.optimizer, self.scheduler)
         if self._ddp is not None:
             share_among_replicas(self.optimizer, self._ddp.process_group)
         self._window = self._window.over(self._parameters())

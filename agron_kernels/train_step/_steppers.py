@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 from typing import Any, NamedTuple, Protocol
 
@@ -10,11 +9,12 @@ import torch
 from torch import Tensor
 
 from .._backends.protocol import Adjustment, Column
-from .._core import checks, distributed, torch_compat
+from .._core import checks, distributed
 from ..clip._gradients import Gradients, Norms, is_finite
 from ..clip._noise import NoiseStream
 from ..ema import EMA
 from ..ema._ema import is_beside_model, plan_update
+from ..optim._callers import is_observed, refuse_clip_before_skip, unwrapped
 from ..optim._frame import FusedOptimizer, record
 from ..optim._guarding import adjustment_for
 from ..optim._handover import StepInput, step_on
@@ -63,14 +63,19 @@ def stepper_for(optimizer: torch.optim.Optimizer, backend: str | None) -> Steppe
 
 
 class StockStepper:
-    """Unscales, clips and adds noise in `.grad`, and then calls the optimizer."""
+    """Unscales, clips and adds noise in `.grad`, and then calls the optimizer. That may wrap a fused one."""
 
     needs_grad_attribute = True
 
     def __init__(self, optimizer: torch.optim.Optimizer, backend: str | None) -> None:
         self.optimizer, self._backend = optimizer, backend
+        self._fused = inner if isinstance(inner := unwrapped(optimizer), FusedOptimizer) else None
 
     def stabilisers(self, own: Stabilisers) -> Stabilisers:
+        if self._fused is not None:
+            _joined(own, self._fused)  # It applies its own settings.
+            if own.max_norm is not None:
+                refuse_clip_before_skip(self._fused, "the step's max_norm")
         return own
 
     def noise_stream(self) -> None:
@@ -84,14 +89,16 @@ class StockStepper:
             if given.stream is not None:
                 given.stream.advance()
             self.optimizer.step()
+            if self._fused is not None and Stabilisers.of(self._fused).is_guarded and self._fused.skipped:
+                return outcome._replace(stepped=False)
         return outcome
 
 
 class FusedStepper:
     """Hands the gradients and the settings to the optimizer, whose kernels do everything.
 
-    A step pre-hook, or the `step` of a subclass, must find the unscaled mean gradient in `.grad`, and may change it.
-    Only for them is it written there.
+    A step pre-hook, or the user's own `step`, must find the unscaled mean gradient in `.grad`, and may change it. Only
+    for them is it written there.
     """
 
     def __init__(self, optimizer: FusedOptimizer, backend: str | None) -> None:
@@ -99,14 +106,10 @@ class FusedStepper:
 
     @property
     def needs_grad_attribute(self) -> bool:
-        overridden = inspect.unwrap(type(self.optimizer).step) is not inspect.unwrap(FusedOptimizer.step)
-        return overridden or torch_compat.may_have_step_pre_hooks(self.optimizer)
+        return is_observed(self.optimizer, FusedOptimizer.step)
 
     def stabilisers(self, own: Stabilisers) -> Stabilisers:
-        theirs = {name: value for name, value in Stabilisers.of(self.optimizer)._asdict().items() if _is_on(value)}
-        if twice := [name for name in theirs if _is_on(getattr(own, name))]:
-            raise ValueError(f"{twice[0]} is set on both the optimizer and the step; set it on one of them")
-        return own._replace(**theirs)
+        return _joined(own, self.optimizer)
 
     def noise_stream(self) -> NoiseStream | None:
         return noise_stream_of(self.optimizer)
@@ -141,6 +144,13 @@ class FusedStepper:
             return None
         outcome = _adjust_in_place(given._replace(stabilisers=Stabilisers(), stream=None), origin, self._backend)
         return outcome if outcome.overflow else None
+
+
+def _joined(own: Stabilisers, optimizer: FusedOptimizer) -> Stabilisers:
+    theirs = {name: value for name, value in Stabilisers.of(optimizer)._asdict().items() if _is_on(value)}
+    if twice := [name for name in theirs if _is_on(getattr(own, name))]:
+        raise ValueError(f"{twice[0]} is set on both the optimizer and the step; set it on one of them")
+    return own._replace(**theirs)
 
 
 def _adjust_in_place(given: StepInput, origin: Origin, backend: str | None) -> Outcome:

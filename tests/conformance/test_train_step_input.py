@@ -200,6 +200,24 @@ def test_a_leaf_inside_reentrant_checkpoints_gets_its_unscaled_gradient(accumula
     assert [model.w.item(), outer.w.grad.item(), inner.w.grad.item()] == [-5, 10, 10]
 
 
+def test_a_checkpoint_of_another_library_may_pass_keywords():
+    class Checkpoint(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, function, x):
+            ctx.run_function, ctx.x = function, x.detach().requires_grad_()
+            return function(x=x)
+
+        @staticmethod
+        @torch.enable_grad()
+        def backward(ctx, gradient):
+            ctx.run_function(x=ctx.x).backward(gradient)
+            return None, ctx.x.grad
+
+    model, other = Dot(), Dot()
+    descent(model, loss_fn=lambda m: Checkpoint.apply(lambda x: x + other(3.0), m(2.0)), loss_scale=1024)()
+    assert [model.w.item(), other.w.grad.item()] == [-2, 3]
+
+
 def test_a_post_hook_never_finds_a_scaled_gradient():
     optimizer, seen = ak.SGD((model := Dot()).parameters(), 1.0), []
     optimizer.register_step_post_hook(lambda *_: seen.append(model.w.grad))

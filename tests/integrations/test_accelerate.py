@@ -71,6 +71,19 @@ def test_a_setting_on_the_wrapper_is_refused_before_a_weight_moves(scaled):
     model, optimizer = accelerator.prepare(model, ak.SGD(model.parameters(), lr=1.0))
     optimizer.max_norm, start = 1.0, model.weight.detach().clone()
     accelerator.backward(model(torch.tensor([3.0, 4.0])).sum())
-    with pytest.raises(ValueError, match="max_norm has no effect on Accelerate's wrapper"):
+    with pytest.raises(ValueError, match="max_norm has no effect on AcceleratedOptimizer"):
         optimizer.step()
     assert model.weight.equal(start)
+
+
+def test_a_train_step_follows_the_fused_optimizer_inside_the_wrapper():
+    model = torch.nn.Linear(1, 1, bias=False)
+    sgd, ema = ak.SGD(model.parameters(), 1.0, skip=lambda norm: norm > 10), ak.EMA(model)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(sgd, 0.5)
+    step = ak.TrainStep(model, accelerate.Accelerator(cpu=True).prepare(sgd), ema=ema, scheduler=scheduler)
+    assert [step(torch.tensor([g])).stepped for g in (1.0, 100.0, 1.0)] == [True, False, True]
+    assert ema.num_updates == scheduler.last_epoch == 2
+    for holder, name, value, message in ((step, "max_norm", 1.0, "hide spikes"), (sgd, "ema", ema, "on both")):
+        setattr(holder, name, value)
+        with pytest.raises(ValueError, match=message):
+            step(torch.ones(1))
