@@ -8,7 +8,7 @@ from .._backends.protocol import Scalar
 from .._core import checks, modules
 from ..accumulate import _ddp
 from ..accumulate._window import Window, check_loss
-from ._builtin import IGNORED_LABEL, Builtin
+from ._builtin import IGNORED_LABEL, Builtin, parameters_of
 from ._next_token import predicts_next_token
 from ._protocol import AlgorithmContext, Batch, forward
 
@@ -90,10 +90,9 @@ class _Accumulator:
         for module in modules.fully_sharded(ctx.model):
             module.reshard()
         # The optimizer may train more than the model, such as a loss's temperature.
-        optimized = [p for group in getattr(ctx.optimizer, "param_groups", ()) for p in group["params"]]
         self.ddp = _ddp.find(ctx.model)
         group = None if self.ddp is None else self.ddp.process_group
-        self.window = Window([*ctx.model.parameters(), *optimized], steps, group, backend)
+        self.window = Window(parameters_of(ctx), steps, group, backend)
         self._earlier: list[tuple[Tensor, Tensor]] = []
 
     def add(self, loss: Tensor | None, weight: Scalar) -> Tensor | None:

@@ -35,12 +35,18 @@ class Builtin(BaseAlgorithm):
         checks.state(self.name, state, _STATE_VERSION, ())
 
 
+def parameters_of(ctx: AlgorithmContext) -> list[Tensor]:
+    """The model's parameters, and after them any others that the optimizer steps."""
+    stepped = [p for group in getattr(ctx.optimizer, "param_groups", ()) for p in group["params"]]
+    return list({id(p): p for p in (*ctx.model.parameters(), *stepped)}.values())
+
+
 def parameters_if_any_gradient(ctx: AlgorithmContext) -> list[Tensor]:
-    """The model's parameters, or an empty list if none of them has a gradient.
+    """The run's parameters, or an empty list if none of them has a gradient.
 
     Those without a gradient stay in the list, because the noise of a parameter depends on its position.
     """
-    parameters = list(ctx.model.parameters())
+    parameters = parameters_of(ctx)
     return parameters if any(p.grad is not None for p in parameters) else []
 
 

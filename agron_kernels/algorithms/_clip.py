@@ -6,6 +6,7 @@ import math
 
 from .._core import checks
 from ..clip import clip_grad_norm_
+from ..optim._callers import refuse_clip_before_skip
 from ._builtin import REAL, Builtin, parameters_if_any_gradient
 from ._noise import noise_to_fuse
 from ._protocol import AlgorithmContext
@@ -52,6 +53,8 @@ class GradientClip(Builtin):
         """Clip the gradients, and set `grad_norm` in the context."""
         if not (parameters := parameters_if_any_gradient(ctx)):
             return
+        if self.max_norm < math.inf:
+            refuse_clip_before_skip(ctx.optimizer, self.name)
         with noise_to_fuse(ctx, self) as (noise_std, stream):
             norm = clip_grad_norm_(
                 parameters,

@@ -94,10 +94,12 @@ class DPO(Builtin):
         return chosen - rejected
 
     def _log_likelihood(self, side: Batch, outputs: Any) -> Tensor:
-        """That of each sequence, whose first token is given."""
+        """That of each sequence, whose first token is given, also after padding on the left."""
         logits, mask = logits_of(outputs, self.name), side["attention_mask"]
         each = token_stats(logits, next_labels(_labels(side), logits), dim=-1, backend=self.backend).logprob[:, :-1]
-        return (each if mask is None else each * mask[:, 1:].to(each)).sum(-1)
+        if mask is not None:
+            each = each * (mask[:, 1:] * (mask[:, :-1].cumsum(-1) > 0)).to(each)
+        return each.sum(-1)
 
 
 def _side(batch: Batch, name: str) -> dict[str, Any]:

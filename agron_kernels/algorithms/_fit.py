@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from .._core import checks, distributed
 from ..clip import grad_norm
 from ..train_step._buffers import BufferGuard
-from ._builtin import was_skipped
+from ._builtin import parameters_if_any_gradient, was_skipped
 from ._protocol import AlgorithmContext, BaseAlgorithm, Batch, base_classes, forward, overrides
 from ._registry import build_algorithm
 
@@ -66,6 +66,7 @@ def fit(
     checks.instance("model", model, nn.Module)
     checks.instance("optimizer", optimizer, torch.optim.Optimizer)
     checks.scheduler(scheduler)
+    checks.scheduler_of(optimizer, scheduler)
     ctx = AlgorithmContext(
         model,
         optimizer,
@@ -123,6 +124,11 @@ class _Run:
                 if loss is not None:
                     losses.append(torch.as_tensor(loss).detach())
                 if all(algorithm.should_step(ctx) for algorithm in self._algorithms):
+                    if not losses and not parameters_if_any_gradient(ctx):
+                        raise ValueError(
+                            'a step has neither a loss nor a gradient; the model must return its loss as ["loss"] or '
+                            ".loss, and may need labels for that"
+                        )
                     if self._step(loss):
                         means.append(sum(map(float, losses)) / len(losses) if losses else math.nan)
                     elif len(losses) == 1:  # Of a longer window, nothing says that the last batch was the bad one.

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._core import checks
-from .._core.modules import bare
+from .._core.modules import bare, evaluating
 from ..losses import cross_entropy
 from ._builtin import IGNORED_LABEL, REAL, Builtin
 from ._next_token import logits_of, targets_of
-from ._own_loss import other_inputs, router_term, smoothing_in, with_hooks
+from ._own_loss import can_call, other_inputs, router_term, smoothing_in, with_hooks
 from ._protocol import AlgorithmContext, Batch, DefaultStep
+
+_TOLERANCE = 0.02  # between two passes in 16 bits, relative to the logits' mean size
+_checked: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class Mixup(Builtin):
@@ -23,7 +28,8 @@ class Mixup(Builtin):
         loss = share * cross_entropy(logits, labels) + (1 - share) * cross_entropy(logits, the partners' labels)
 
     Both terms come from one read of the logits. The model needs `get_input_embeddings()`, and gets `inputs_embeds`
-    in place of the tokens and labels. The terms of other algorithms, and that of a router, apply as usual.
+    in place of the tokens and labels. The terms of other algorithms, and that of a router, apply as usual. A model
+    that gives other logits from those embeddings than from the tokens, such as Falcon-H1, is refused.
 
     The embedding is called outside the model's forward pass, which raises if FSDP2 shards it together with the root.
 
@@ -63,14 +69,31 @@ class Mixup(Builtin):
         share = float(torch.distributions.Beta(self.alpha, self.alpha).sample())
         partners = torch.randperm(len(ids), device=ids.device)
         own = model.get_input_embeddings()(ids)
-        blend = own[partners].lerp(own, share)
-        outputs = ctx.model(inputs_embeds=blend, **other_inputs(model, batch))
+        inputs = other_inputs(model, batch)
+        if model not in _checked:
+            _refuse_other_network(model, ids, inputs)
+            _checked.add(model)
+        outputs = ctx.model(inputs_embeds=own[partners].lerp(own, share), **inputs)
         logits = logits_of(outputs, self.name)
         targets = targets_of(ctx.model, batch, logits)
         loss = _blended_loss(logits, targets, targets[partners], share, smoothing_in(ctx), self.backend)
         loss = with_hooks(ctx, batch, outputs, loss + router_term(ctx.model, outputs), self)
         loss.backward()
         return loss
+
+
+def _refuse_other_network(model: Any, ids: Tensor, inputs: Batch) -> None:
+    """Some models scale their embeddings only if they have looked them up themselves."""
+
+    def logits_from(key: str, make: Callable[[Tensor], Tensor]) -> Tensor:
+        random = torch.random.fork_rng([] if ids.is_cpu else [ids.device], device_type=ids.device.type)
+        with random, torch.no_grad(), evaluating(model):
+            return logits_of(model(**{key: make(ids)}, **inputs), Mixup.name)
+
+    if can_call(model, {"input_ids": ids, **inputs}):
+        usual, ours = logits_from("input_ids", torch.clone), logits_from("inputs_embeds", model.get_input_embeddings())
+        if (ours - usual).abs_().nanmean() > _TOLERANCE * usual.nan_to_num(0, 0, 0).abs_().mean():
+            raise ValueError(f"mixup cannot train {type(model).__name__}, whose logits differ under inputs_embeds")
 
 
 def _blended_loss(

@@ -10,11 +10,13 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._core import checks
 from .._core.modules import bare, evaluating, forwards_of
+from ..losses import cross_entropy
 from ._builtin import IGNORED_LABEL
+from ._own_loss import ROUNDING, can_call, taken_by
 from ._protocol import Batch, output
 
 _shifts: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
@@ -30,15 +32,15 @@ def logits_of(outputs: Any, user: str, *, of_sequences: bool = True) -> Tensor:
 
 
 def predicts_next_token(model: Any, batch: Batch) -> bool:
-    """Whether the labels are shifted by one. That is assumed, unless a Transformers model says or shows otherwise."""
+    """Whether the labels are shifted by one. That is assumed, unless the model says or shows otherwise."""
     model = bare(model)
     causal = getattr(model, "loss_type", None) in (None, "ForCausalLM", "ForConditionalGeneration")
     if not causal or is_encoder_decoder(model):
         return False
-    if not hasattr(model, "loss_type"):
+    if not isinstance(model, nn.Module):
         return True
     if model not in _shifts:
-        _shifts[model] = _is_seen_to_shift(model, batch)
+        _shifts[model] = _has_standard_loss(model) or not _is_seen_not_to_shift(model, batch)
     return _shifts[model]
 
 
@@ -46,19 +48,30 @@ def is_encoder_decoder(model: Any) -> bool:
     return getattr(getattr(bare(model), "config", None), "is_encoder_decoder", False)
 
 
-def _is_seen_to_shift(model: Any, batch: Batch) -> bool:
-    """A model that makes its own cross-entropy may not shift, as BART's decoder does not. One more call finds out."""
+def _has_standard_loss(model: Any) -> bool:
+    """Whether this is a Transformers model that leaves its cross-entropy to the `loss_function`."""
+    if not hasattr(model, "loss_type"):
+        return False
     base = model.get_base_model() if hasattr(model, "get_base_model") else model  # under peft
-    codes = [forward.__code__ for forward in forwards_of(type(base))]
-    names = {name for code in codes for name in (*code.co_names, *code.co_varnames)}
-    if "labels" not in names or names & {"loss_function", "CrossEntropyLoss", "cross_entropy"} == {"loss_function"}:
-        return True
+    names = {name for forward in forwards_of(type(base)) for name in forward.__code__.co_names}
+    return "loss_function" in names and names.isdisjoint({"CrossEntropyLoss", "cross_entropy"})
+
+
+def _is_seen_not_to_shift(model: nn.Module, batch: Batch) -> bool:
+    """As in BART's decoder, or where the data loader shifts. One more call shows the loss's targets or value."""
     labels = batch["labels"]
     labels = (torch.arange(labels.shape[-1], device=labels.device) % 2).expand(labels.shape).contiguous()
+    if "labels" not in (inputs := taken_by(model, {**batch, "labels": labels})) or not can_call(model, inputs):
+        return False
     with torch.no_grad(), evaluating(model), _Targets() as targets:
-        model(**{**batch, "labels": labels})
-    # ProphetNet's targets are the labels, several times over.
-    return not any(seen.flatten()[: labels.numel()].equal(labels.flatten().to(seen.device)) for seen in targets.seen)
+        outputs = model(**inputs)
+    if targets.seen:  # ProphetNet's are the labels, several times over.
+        return any(seen.flatten()[: labels.numel()].equal(labels.flatten().to(seen.device)) for seen in targets.seen)
+    loss, logits = output(outputs, "loss"), output(outputs, "logits")
+    if not isinstance(loss, Tensor) or not isinstance(logits, Tensor) or logits.shape[:-1] != labels.shape:
+        return False
+    plain, shifted = (cross_entropy(logits, read(labels, logits), dim=-1) for read in (_checked, next_labels))
+    return bool((loss.mean() - plain).abs() < (loss.mean() - shifted).abs().minimum(ROUNDING * plain))
 
 
 class _Targets(torch.overrides.TorchFunctionMode):

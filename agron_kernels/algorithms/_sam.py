@@ -12,7 +12,7 @@ from .._backends.protocol import Blend
 from .._core import atomic, checks, distributed, modules
 from ..clip import grad_norm
 from ._blending import blend_, copy_
-from ._builtin import Builtin
+from ._builtin import Builtin, parameters_of
 from ._protocol import AlgorithmContext, Batch, forward
 
 _NORM_EPSILON = 1e-12
@@ -62,11 +62,11 @@ class SAM(Builtin):
 
     def train_step(self, ctx: AlgorithmContext, batch: Batch) -> Tensor | None:
         """Add the gradient of the nearby point to `.grad`, and return the loss there."""
-        earlier = {p: p.grad for p in ctx.model.parameters() if p.grad is not None}  # of steps that were vetoed
+        earlier = {p: p.grad for p in parameters_of(ctx) if p.grad is not None}  # of steps that were vetoed
         for p in earlier:
             p.grad = None
         self._differentiate(ctx, batch)
-        weights = [p for p in ctx.model.parameters() if p.grad is not None]
+        weights = [p for p in parameters_of(ctx) if p.grad is not None]
         originals = [torch.empty_like(p) for p in weights]
         copy_(originals, weights, self.backend)
 
@@ -115,5 +115,5 @@ def _rounded_stochastically(x: Tensor, dtype: torch.dtype, seed: int) -> Tensor:
     nearest = x.to(dtype)
     error = x - nearest
     other = nearest.nextafter(torch.full_like(nearest, math.inf).copysign(error).to(dtype))
-    chance = torch.rand(x.shape, generator=torch.Generator(x.device).manual_seed(seed), device=x.device)
+    chance = torch.empty_like(x).uniform_(generator=torch.Generator(x.device).manual_seed(seed))
     return torch.where(chance < error / (other - nearest), other, nearest)

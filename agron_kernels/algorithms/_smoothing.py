@@ -21,8 +21,8 @@ class LabelSmoothing(Builtin):
 
     The terms that the model or another algorithm adds are kept, wherever that is listed.
 
-    Finding out whether there are any costs a host sync. Unlike Agron's, it does not shift the labels of a masked or
-    encoder-decoder model. `DPO` refuses it.
+    Finding out whether there are any costs a host sync. Unlike Agron's, it does not shift the labels if the model's
+    own loss does not. `DPO` refuses it.
 
     Args:
         epsilon: the share of each label's probability that is spread over the vocabulary, in [0, 1].

@@ -5,6 +5,7 @@ import torch
 from algorithm_support import StartAt, TinyLM, assert_same_weights, batches, flat, sgd
 from torch.optim.lr_scheduler import ExponentialLR, ReduceLROnPlateau
 
+import agron_kernels as ak
 from agron_kernels.algorithms import EMA, BaseAlgorithm, GradientAccumulation, GradientClip, GradientNoise, fit
 
 
@@ -119,11 +120,25 @@ def test_a_diverged_run_ends_with_an_error_and_is_wound_up():
     assert log[-1][1] == "on_train_end"
 
 
-def test_a_model_that_returns_no_loss_is_reported():
+def test_a_model_that_returns_no_loss_is_refused():
     model = TinyLM()
-    with pytest.warns(UserWarning, match="no parameter has a gradient"):
-        (loss,) = fit(model, sgd(model), [{"input_ids": batches(1)[0]["input_ids"]}], ["z_loss"], max_steps=1)
-    assert math.isnan(loss)
+    with pytest.raises(ValueError, match="neither a loss nor a gradient"):
+        fit(model, sgd(model), [{"input_ids": batches(1)[0]["input_ids"]}], ["z_loss"], max_steps=1)
+
+
+@pytest.mark.parametrize(("name", "moved"), [("gradient_clip", 1.0), ("sam", 1000 * 1.05)])
+def test_a_stepped_parameter_outside_the_model_is_clipped_and_moved_uphill(name, moved):
+    model, outside = torch.nn.Module(), torch.nn.Parameter(torch.ones(()))
+    model.forward = lambda: {"loss": 500 * outside**2}
+    fit(model, torch.optim.SGD([outside], 1.0), [{}], [name], max_steps=1)
+    assert 1 - outside.item() == pytest.approx(moved, rel=1e-5)
+
+
+def test_a_clip_that_would_hide_spikes_from_the_optimizers_skip_is_refused():
+    optimizer = ak.SGD((model := TinyLM()).parameters(), 1.0, skip=ak.SpikeSkip())
+    with pytest.raises(ValueError, match="gradient_clip would hide spikes"):
+        fit(model, optimizer, batches(1), ["gradient_clip"], max_steps=1)
+    assert all(map(torch.equal, model.parameters(), TinyLM().parameters()))
 
 
 @pytest.mark.parametrize(

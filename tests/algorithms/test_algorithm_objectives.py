@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from algorithm_support import TinyLM, assert_same_weights, batches, joined, pairs, sgd
 from torch import nn
 
+import agron_kernels as ak
 from agron_kernels.algorithms import (
     DPO,
     SAM,
@@ -101,9 +102,16 @@ def test_dpo(any_backend):
         return -F.logsigmoid(0.3 * (preference(x) - preference(reference.logits.detach())) - 0.5).mean()
 
     reference, (chosen, rejected), mask = Fixed(), torch.randint(SIZE, (2, SIZE, SIZE)), torch.rand(SIZE, SIZE) < 0.7
+    mask[:, 0] = True
     batch = {"chosen_input_ids": chosen, "chosen_attention_mask": mask, "rejected_input_ids": rejected}
     assert_step(DPO(0.3, reference, 0.5, backend=any_backend), Fixed(), batch, formula)
     assert reference.logits.grad is None
+
+
+def test_dpo_scores_no_token_from_the_padding_before_it():
+    (batch,), ctx, dpo = pairs(1), AlgorithmContext(TinyLM()), DPO(reference_model=TinyLM(1))
+    padded = {key: F.pad(value, (3, 0)) if "rejected" in key else value for key, value in batch.items()}
+    assert dpo.train_step(ctx, padded).item() == pytest.approx(dpo.train_step(ctx, batch).item(), rel=1e-5)
 
 
 def test_the_z_loss_takes_the_last_dimension_without_a_warning():
@@ -224,9 +232,10 @@ def test_an_algorithm_that_cannot_be_applied_is_refused(recipe, message):
 
 
 def test_a_routers_term_of_unknown_weight_is_refused(monkeypatch):
+    Mixup().train_step(ctx := AlgorithmContext(Routed()), batches(1)[0])
     monkeypatch.delattr(Routed, "router_aux_loss_coef")
     with pytest.raises(ValueError, match="router_aux_loss_coef"):
-        Mixup().train_step(AlgorithmContext(Routed()), batches(1)[0])
+        Mixup().train_step(ctx, batches(1)[0])
 
 
 class Positioned(nn.Module):
@@ -249,7 +258,9 @@ def test_the_teacher_reads_what_it_takes_from_the_batch(wrap):
 
 def test_mixup_passes_on_the_rest_of_the_batch():
     model, seen = Fixed(), []
-    model.register_forward_pre_hook(lambda _, args, kwargs: seen.extend(kwargs), with_kwargs=True)
+    model.register_forward_pre_hook(
+        lambda _, args, kwargs: seen.extend(kwargs if model.training else ()), with_kwargs=True
+    )
     Mixup().train_step(AlgorithmContext(model), padded_batch() | {"position_ids": torch.arange(SIZE)})
     assert sorted(seen) == ["attention_mask", "inputs_embeds", "position_ids"]
 
@@ -302,3 +313,45 @@ def test_a_model_of_another_kind_is_refused():
         LabelSmoothing().compute_loss(ctx, labels, {"logits": None}, None)
     with pytest.raises(TypeError, match="get_input_embeddings"):
         Mixup().train_step(ctx, padded_batch())
+
+
+class Unshifted(TinyLM):
+    """Its data loader has shifted the labels."""
+
+    criterion = staticmethod(F.cross_entropy)
+
+    def forward(self, labels=None, **inputs):
+        logits = super().forward(**inputs)["logits"]
+        loss = None if labels is None else self.criterion(logits.flatten(0, 1), labels.flatten())
+        return {"logits": logits, "loss": loss}
+
+
+@pytest.mark.parametrize("criterion", [F.cross_entropy, ak.cross_entropy], ids=["torch's", "ours"])
+def test_labels_that_the_models_own_loss_does_not_shift_stay_as_they_are(criterion):
+    model, batch = Unshifted(), {key: rows[:1] for key, rows in batches(1)[0].items()}
+    model.criterion, ctx, outputs = criterion, AlgorithmContext(model), model(**batch)
+    plain, smooth = (
+        F.cross_entropy(outputs["logits"].double().mT, batch["labels"], label_smoothing=s).item() for s in (0, 0.3)
+    )
+    assert LabelSmoothing(0.3).compute_loss(ctx, batch, outputs, outputs["loss"]).item() == pytest.approx(smooth)
+    assert Mixup().train_step(ctx, batch).item() == pytest.approx(plain)  # One row is its own partner.
+    assert Distillation(TinyLM(), alpha=0.25).train_step(ctx, batch).item() == pytest.approx(0.75 * plain, rel=1e-5)
+
+
+def test_a_shift_is_seen_in_a_loss_of_ours():
+    model, (batch,) = Unshifted(), batches(1)
+    model.criterion = lambda x, y: ak.cross_entropy(x.view(2, 8, -1)[:, :-1], y.view(2, 8)[:, 1:])
+    outputs = model(**batch)
+    truth = F.cross_entropy(outputs["logits"][:, :-1].double().mT, batch["labels"][:, 1:], label_smoothing=0.3)
+    found = LabelSmoothing(0.3).compute_loss(AlgorithmContext(model), batch, outputs, outputs["loss"])
+    assert found.item() == pytest.approx(truth.item())
+
+
+def test_mixup_refuses_a_model_that_scales_only_the_embeddings_that_it_looks_up():
+    class Scaling(TinyLM):
+        def forward(self, input_ids=None, inputs_embeds=None, **inputs):
+            return super().forward(inputs_embeds=inputs_embeds if input_ids is None else 2 * self.embed(input_ids))
+
+    with pytest.raises(ValueError, match="logits differ under inputs_embeds"):
+        Mixup().train_step(AlgorithmContext(model := Scaling()), batches(1)[0])
+    assert model.training and model.head.weight.grad is None
