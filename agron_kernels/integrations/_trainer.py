@@ -204,6 +204,8 @@ class FusedTrainer(LossTrainer, AverageTrainer):
         ema = self._new_ema()
         if self._resumed is not None:
             self._load_averages(self._resumed, ema)
+        elif ema is not None:
+            mark_weights(ema)  # A later callback may still load weights, and the average then starts from those.
         self.ema, self._tally = ema, Tally(self.args.device)
         self._hand_over_average()
         self._hooks += self._watch_for_bypasses()

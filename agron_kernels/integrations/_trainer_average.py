@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._core import atomic, checks, distributed, modules
 from ..ema import EMA
-from ..ema._ema import has_other_weights, plan_load, plan_restart
+from ..ema._ema import belongs_to, has_other_weights, plan_load, plan_restart, swapped_for_evaluation
 from . import _trainer_state
 from ._trainer_step import StepTrainer
 
@@ -33,8 +33,13 @@ class AverageTrainer(StepTrainer):
         return EMA(self.model, self._ema_decay, **defaults | dict(self._ema_options))
 
     def _current_ema(self) -> EMA | None:
-        """The average, unless other weights have been loaded into the model since it was trained."""
-        return None if self.ema is None or has_other_weights(self.ema) else self.ema
+        """The average, unless the trainer has been given other weights or another model since it was trained."""
+        return self.ema if self.ema is not None and belongs_to(self.ema, self.model) else None
+
+    def _before_optimizer_step(self) -> None:
+        super()._before_optimizer_step()
+        if self.ema is not None and has_other_weights(self.ema):
+            atomic.commit(plan_restart(self.ema))
 
     def _settle_weights(self) -> None:
         """A schedule-free optimizer changes the weights in `eval()`. After training, they would pass for others."""
@@ -46,7 +51,7 @@ class AverageTrainer(StepTrainer):
         if (ema := self._current_ema()) is None:
             return super().evaluation_loop(*args, **kwargs)
         self._settle_weights()  # Trainer would do it while they are swapped.
-        with ema.swapped():
+        with swapped_for_evaluation(ema):
             return super().evaluation_loop(*args, **kwargs)
 
     # Saving
@@ -64,7 +69,7 @@ class AverageTrainer(StepTrainer):
         if emas := self._optimizer_emas():
             _trainer_state.save_optimizer_emas(directory, emas, writes)
         if ema is not None and not is_checkpoint:
-            with ema.swapped():
+            with swapped_for_evaluation(ema):
                 super().save_model(os.path.join(directory, FOLDER), _internal_call=True)
         super().save_model(output_dir, _internal_call)
 
@@ -125,7 +130,7 @@ class AverageTrainer(StepTrainer):
 
     def _return_to_live_weights(self) -> None:
         """Training goes on from the best checkpoint's live weights, unless the user has loaded others since."""
-        if (live := self._live) is not None and (ema := self._current_ema()) is not None:
+        if (live := self._live) is not None and self.model_init is None and (ema := self._current_ema()) is not None:
             tensors = self._averaged_tensors(ema)
             atomic.commit(lambda: [tensors[name].copy_(value) for name, value in live.items()])
         self._live = None

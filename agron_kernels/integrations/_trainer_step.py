@@ -16,6 +16,7 @@ from ..clip import clip_grad_norm_, grad_norm
 from ..clip._noise import NoiseStream
 from ..ema import EMA
 from ..ema._ema import driven_by, is_beside_model
+from ..optim._callers import refuse_clip_before_skip, unwrapped
 from ..optim._frame import FusedOptimizer
 from . import _trainer_optimizer
 from ._trainer_logs import FUSED, Tally
@@ -93,10 +94,7 @@ class StepTrainer(Trainer):
                 guard.load_state_dict(copy.deepcopy(self._unused_guards[name]))
 
     def _bare_optimizer(self) -> Any:
-        optimizer: Any = self.optimizer
-        while hasattr(optimizer, "optimizer"):  # accelerate wraps it
-            optimizer = optimizer.optimizer
-        return optimizer
+        return unwrapped(self.optimizer)
 
     def _is_stock_optimizer(self) -> bool:
         """Whether the optimizer is one of torch's, or is still to be made from `optim`."""
@@ -119,12 +117,18 @@ class StepTrainer(Trainer):
                 raise ValueError(
                     "fused_optimizer is not applied: create_optimizer has made another optimizer, or one was set"
                 )
+            self._refuse_other_averages()
         elif saved is not None and saved["noise"] is not None:
             self._noise = NoiseStream.from_state(saved["noise"])
         elif saved is not None or self._noise is None or self.model_init is not None:
             fresh = NoiseStream(torch.Generator().manual_seed(self.args.seed))
             self._noise = NoiseStream.from_state(fresh.state_dict() | {"count": self.state.global_step})
         _trainer_optimizer.share_under_ddp(self._bare_optimizer(), self.model_wrapped)
+
+    def _refuse_other_averages(self) -> None:
+        """No checkpoint would hold them."""
+        if any(ema is not self.ema for ema in driven_by(self._bare_optimizer())):
+            raise ValueError("with fused_optimizer, the trainer sets the optimizer's ema; pass ema_decay instead")
 
     def _hand_over_average(self) -> None:
         """The fused step moves an average that lies beside the weights. Any other is moved after the step."""
@@ -150,6 +154,8 @@ class StepTrainer(Trainer):
             if self.accelerator.scaler is not None and all(p.dtype is not torch.float16 for p in self._parameters()):
                 self.accelerator.unscale_gradients()
             return self._tally.grad_norm
+        if self.args.max_grad_norm > 0:
+            refuse_clip_before_skip(self.optimizer, "max_grad_norm")
         self.accelerator.unscale_gradients()
         max_norm = self.args.max_grad_norm if self.args.max_grad_norm > 0 else math.inf
         norm = clip_grad_norm_(
@@ -183,6 +189,7 @@ class StepTrainer(Trainer):
 
     def _before_optimizer_step(self) -> None:
         if self._step_options is not None:  # A callback may have changed a value here, or on the optimizer itself.
+            self._refuse_other_averages()
             before, self._handed_over = self._handed_over, self._stabilisers()
             for name, value in self._handed_over.items():
                 if value != before[name]:
@@ -202,7 +209,7 @@ class StepTrainer(Trainer):
             self._tally.note_step(optimizer.grad_norm, optimizer.skipped)
             if is_scaled and _trainer_optimizer.holds_scheduler(self.args, self._uses_muon):
                 self._report_overflow(not math.isfinite(optimizer.grad_norm))
-            if self.ema is not None and optimizer.ema is None and not optimizer.skipped:
+            if self.ema is not None and not driven_by(optimizer) and not optimizer.skipped:
                 self.ema.update()
             return
         if is_fused and is_scaled:

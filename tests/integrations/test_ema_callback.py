@@ -251,3 +251,33 @@ def test_the_average_outlives_the_worker_processes(strategy, tmp_path):
         [sys.executable, script, strategy], env=environment | {"GLOO_SOCKET_IFNAME": "lo"}, check=True, timeout=300
     )
     assert not list(tmp_path.glob("agron_kernels_*"))
+
+
+def test_buffers_that_are_written_between_steps_or_in_a_validation_keep_their_values():
+    module, seen = with_optimizer(), []
+    module.register_buffer("count", torch.zeros(()))
+    module.on_train_epoch_end = lambda: module.count.add_(10)
+    module.on_validation_epoch_end = lambda: seen.append(module.count.add_(1).item())
+    (run := trainer(max_epochs=2, num_sanity_val_steps=0)).fit(module, TRAIN, VALIDATION)
+    run.validate(module, VALIDATION, verbose=False)
+    assert seen == [1, 12, 23] and module.count == 23
+
+
+@pytest.mark.parametrize("switches", [True, False])
+def test_a_schedule_free_run_is_the_same_with_the_callback(switches):
+    def run(averaged):
+        module = with_optimizer(pytest.importorskip("schedulefree").AdamWScheduleFree)
+        train, evaluate = (
+            lambda name=name: getattr(module.trainer.optimizers[0], name)() for name in ("train", "eval")
+        )
+        module.on_train_start, module.on_train_end = train, evaluate
+        if switches:
+            module.on_validation_start, module.on_validation_end = evaluate, train
+        if not averaged:
+            module.configure_callbacks = list
+        trainer(max_epochs=2, val_check_interval=2).fit(module, TRAIN, VALIDATION)
+        return module
+
+    ours = run(averaged=True)
+    torch.testing.assert_close(flat(ours.parameters()), flat(run(averaged=False).parameters()))
+    assert ours.averaging.state_dict()["ema"]["num_updates"] == 8

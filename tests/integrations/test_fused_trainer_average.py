@@ -148,3 +148,43 @@ def test_a_parameter_that_is_unfrozen_in_mid_run_is_averaged_from_then_on(make, 
     ours = trained(make(model=model, ema_decay=0.5, fused_optimizer=fused, callbacks=[Unfreeze(), watch]))
     first, *_, last = (step["lm_head.weight"] for step in watch.weights)
     assert 0 < (ours.ema.shadow["lm_head.weight"] - last).norm() < (first - last).norm()
+
+
+@both_steps
+def test_weights_that_a_callback_loads_start_the_average(make, fused):
+    class Load(transformers.TrainerCallback):
+        def on_train_begin(self, *_, model, **__):
+            model.load_state_dict(tiny().state_dict())
+
+    model = tiny()
+    torch.nn.init.ones_(model.lm_head.weight)
+    ours = trained(make(model=model, ema_decay=0.5, fused_optimizer=fused, callbacks=[Load(), watch := Watch()]))
+    torch.testing.assert_close(ours.ema.shadow, watch.average(range(3)))
+
+
+def test_a_second_run_from_model_init_leaves_the_first_runs_best_model_alone(make):
+    ours = trained(make(model_init=lambda: tiny(), args=BEST, ema_decay=0.5))
+    first, best = ours.model, weights(ours.model)
+    assert trained(ours).model is not first
+    torch.testing.assert_close(weights(first), best, rtol=0, atol=0)
+
+
+def test_another_model_is_saved_without_the_average(make, tmp_path):
+    ours = trained(make(ema_decay=0.5))
+    ours.model = ours.model_wrapped = tiny()
+    ours.save_model()
+    assert not (tmp_path / "ema").exists()
+
+
+@pytest.mark.parametrize("early", [False, True], ids=["in a callback", "before training"])
+def test_an_average_that_is_assigned_to_the_trainers_fused_optimizer_is_refused(make, early):
+    class Assign(transformers.TrainerCallback):
+        def on_train_begin(self, *_, model, optimizer, **__):
+            optimizer.optimizer.ema = ak.EMA(model)
+
+    ours = make(fused_optimizer=True, callbacks=[] if early else [Assign()])
+    if early:
+        ours.create_optimizer().ema = ak.EMA(ours.model)
+    with pytest.raises(ValueError, match="pass ema_decay"):
+        ours.train()
+    assert_same_weights(ours.model, tiny(), atol=0)

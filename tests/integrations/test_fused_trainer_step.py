@@ -176,6 +176,9 @@ def test_what_cannot_be_applied_is_refused(make, options, message):
 def test_a_step_that_the_users_own_guard_skips_is_counted_and_not_averaged(make):
     trainer = make(ema_decay=0.5)
     trainer.optimizer = ak.AdamW(trainer.model.parameters(), skip=lambda norm: norm > 0)
+    with pytest.raises(ValueError, match="max_grad_norm would hide spikes"):
+        trainer.train()
+    trainer.args.max_grad_norm = 0
     assert logged(trained(trainer), "skipped_steps") == [1, 1, 1] and trainer.ema.num_updates == 0
 
 
