@@ -106,15 +106,6 @@ def scheduler(value: Any) -> None:
         raise TypeError(f"scheduler must have a step() that takes no argument, got {type(value).__name__}")
 
 
-def scheduler_of(optimizer: torch.optim.Optimizer, scheduler: Any) -> None:
-    """Refuse a scheduler that sets the rates of another optimizer. A wrapper shares its groups with what it wraps."""
-    theirs = getattr(scheduler, "optimizer", None)
-    if theirs is optimizer or not isinstance(theirs, torch.optim.Optimizer):
-        return
-    if set(map(id, theirs.param_groups)).isdisjoint(map(id, optimizer.param_groups)):
-        raise ValueError("scheduler sets the rates of another optimizer; make one for the optimizer that steps")
-
-
 def _is_callable_without_arguments(function: Any) -> bool:
     try:
         inspect.signature(function).bind()

@@ -26,7 +26,7 @@ class GradientAccumulation(Builtin):
     ignored parameters is refused.
 
     Targets are the `shift_labels`, or else the `labels`, that are not -100. The first label of each row is left out,
-    unless the model is a masked or encoder-decoder model of Transformers.
+    unless the model's own loss does not shift the labels.
 
     Args:
         steps: the number of micro-batches in a window. A value below 1 counts as 1.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 from .._core import checks
@@ -18,7 +19,8 @@ class GradientClip(Builtin):
         g = clamp(g * min(1, max_norm / (norm + 1e-6)), -clip_values, clip_values)
 
     The norm before clipping is left in the context as `grad_norm`, a 0-d tensor. If it is not finite, the gradients
-    stay as they are. A `GradientNoise` that is listed right after the clip runs in the same pass.
+    stay as they are. A `GradientNoise` that is listed right after the clip runs in the same pass. Parameters that the
+    optimizer steps outside the model are clipped by a norm of their own.
 
     Args:
         max_norm: the largest norm that is left unchanged.
@@ -55,14 +57,19 @@ class GradientClip(Builtin):
             return
         if self.max_norm < math.inf:
             refuse_clip_before_skip(ctx.optimizer, self.name)
-        with noise_to_fuse(ctx, self) as (noise_std, stream):
-            norm = clip_grad_norm_(
-                parameters,
-                self.max_norm,
-                self.norm_type,
-                clip_value=self.clip_values if self.clip_values > 0 else None,
-                noise_std=noise_std,
-                generator=stream,
-                backend=self.backend,
-            )
+        clip = functools.partial(
+            clip_grad_norm_,
+            max_norm=self.max_norm,
+            norm_type=self.norm_type,
+            clip_value=self.clip_values if self.clip_values > 0 else None,
+            backend=self.backend,
+        )
+        inside = len(list(ctx.model.parameters()))
+        if outside := [p for p in parameters[inside:] if p.grad is not None]:
+            norm = clip(outside)  # They may differ between ranks, and the model's replicas would then drift apart.
+            if any(p.grad is not None for p in parameters[:inside]):
+                norm = clip(parameters[:inside])
+        else:
+            with noise_to_fuse(ctx, self) as (noise_std, stream):
+                norm = clip(parameters, noise_std=noise_std, generator=stream)
         ctx.set("grad_norm", norm)

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from .._core import checks, distributed
 from ..clip import grad_norm
+from ..optim._callers import refuse_other_scheduler
 from ..train_step._buffers import BufferGuard
 from ._builtin import parameters_if_any_gradient, was_skipped
 from ._protocol import AlgorithmContext, BaseAlgorithm, Batch, base_classes, forward, overrides
@@ -66,7 +67,7 @@ def fit(
     checks.instance("model", model, nn.Module)
     checks.instance("optimizer", optimizer, torch.optim.Optimizer)
     checks.scheduler(scheduler)
-    checks.scheduler_of(optimizer, scheduler)
+    refuse_other_scheduler(optimizer, scheduler)
     ctx = AlgorithmContext(
         model,
         optimizer,

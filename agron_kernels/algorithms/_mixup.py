@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._core import checks
-from .._core.modules import bare, evaluating
+from .._core.modules import bare
 from ..losses import cross_entropy
 from ._builtin import IGNORED_LABEL, REAL, Builtin
 from ._next_token import logits_of, targets_of
-from ._own_loss import can_call, other_inputs, router_term, smoothing_in, with_hooks
+from ._own_loss import other_inputs, router_term, smoothing_in, with_hooks
+from ._probing import can_call, probing
 from ._protocol import AlgorithmContext, Batch, DefaultStep
 
 _TOLERANCE = 0.02  # between two passes in 16 bits, relative to the logits' mean size
@@ -71,7 +71,7 @@ class Mixup(Builtin):
         own = model.get_input_embeddings()(ids)
         inputs = other_inputs(model, batch)
         if model not in _checked:
-            _refuse_other_network(model, ids, inputs)
+            _refuse_other_network(model, batch, inputs)
             _checked.add(model)
         outputs = ctx.model(inputs_embeds=own[partners].lerp(own, share), **inputs)
         logits = logits_of(outputs, self.name)
@@ -82,18 +82,20 @@ class Mixup(Builtin):
         return loss
 
 
-def _refuse_other_network(model: Any, ids: Tensor, inputs: Batch) -> None:
+def _refuse_other_network(model: Any, batch: Batch, inputs: Batch) -> None:
     """Some models scale their embeddings only if they have looked them up themselves."""
-
-    def logits_from(key: str, make: Callable[[Tensor], Tensor]) -> Tensor:
-        random = torch.random.fork_rng([] if ids.is_cpu else [ids.device], device_type=ids.device.type)
-        with random, torch.no_grad(), evaluating(model):
-            return logits_of(model(**{key: make(ids)}, **inputs), Mixup.name)
-
-    if can_call(model, {"input_ids": ids, **inputs}):
-        usual, ours = logits_from("input_ids", torch.clone), logits_from("inputs_embeds", model.get_input_embeddings())
-        if (ours - usual).abs_().nanmean() > _TOLERANCE * usual.nan_to_num(0, 0, 0).abs_().mean():
-            raise ValueError(f"mixup cannot train {type(model).__name__}, whose logits differ under inputs_embeds")
+    if not can_call(model, {"input_ids": (ids := batch["input_ids"]), **inputs}):
+        return
+    with probing(model, ids.device):
+        usual = logits_of(model(input_ids=ids, **inputs), Mixup.name)
+    with probing(model, ids.device):
+        ours = logits_of(model(inputs_embeds=model.get_input_embeddings()(ids), **inputs), Mixup.name)
+    gaps, sizes = (t.nan_to_num(0, 0, 0).abs_().mean(-1).float() for t in (ours - usual, usual))
+    for marks, padding in ((batch["labels"], IGNORED_LABEL), (inputs["attention_mask"], 0)):
+        if marks is not None and marks.shape == gaps.shape:  # RoBERTa finds its pads' positions by their tokens.
+            gaps, sizes = (t.masked_fill(marks.to(t.device) == padding, 0) for t in (gaps, sizes))
+    if gaps.sum() > _TOLERANCE * sizes.sum():
+        raise ValueError(f"mixup cannot train {type(model).__name__}, whose logits differ under inputs_embeds")
 
 
 def _blended_loss(

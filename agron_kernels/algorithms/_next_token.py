@@ -5,6 +5,7 @@ The labels are shifted, and the logits are left whole. A slice of them would cos
 
 from __future__ import annotations
 
+import math
 import weakref
 from typing import Any
 
@@ -13,12 +14,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._core import checks
-from .._core.modules import bare, evaluating, forwards_of
-from ..losses import cross_entropy
+from .._core.modules import bare, forwards_of
 from ._builtin import IGNORED_LABEL
-from ._own_loss import ROUNDING, can_call, taken_by
+from ._probing import can_call, probing, taken_by
 from ._protocol import Batch, output
 
+_ROUNDING = 5e-7  # of a float32 sum in another order, relative to its size
 _shifts: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
 
@@ -58,20 +59,29 @@ def _has_standard_loss(model: Any) -> bool:
 
 
 def _is_seen_not_to_shift(model: nn.Module, batch: Batch) -> bool:
-    """As in BART's decoder, or where the data loader shifts. One more call shows the loss's targets or value."""
-    labels = batch["labels"]
-    labels = (torch.arange(labels.shape[-1], device=labels.device) % 2).expand(labels.shape).contiguous()
-    if "labels" not in (inputs := taken_by(model, {**batch, "labels": labels})) or not can_call(model, inputs):
+    """As in BART's decoder, or where the data loader shifts. Further calls, on other labels, show that.
+
+    Usually the targets of the first call's cross-entropy tell. If not: a loss that shifts ignores the first label.
+    """
+    if (given := batch["labels"]).is_floating_point():
+        return True
+    if "labels" not in (inputs := taken_by(model, batch)) or not can_call(model, inputs):
         return False
-    with torch.no_grad(), evaluating(model), _Targets() as targets:
-        outputs = model(**inputs)
-    if targets.seen:  # ProphetNet's are the labels, several times over.
-        return any(seen.flatten()[: labels.numel()].equal(labels.flatten().to(seen.device)) for seen in targets.seen)
-    loss, logits = output(outputs, "loss"), output(outputs, "logits")
-    if not isinstance(loss, Tensor) or not isinstance(logits, Tensor) or logits.shape[:-1] != labels.shape:
-        return False
-    plain, shifted = (cross_entropy(logits, read(labels, logits), dim=-1) for read in (_checked, next_labels))
-    return bool((loss.mean() - plain).abs() < (loss.mean() - shifted).abs().minimum(ROUNDING * plain))
+
+    def loss_for(row: Tensor) -> float:
+        with probing(model, given.device):
+            loss = output(model(**inputs | {"labels": row.expand(given.shape).contiguous()}), "loss")
+        return loss.sum().item() if isinstance(loss, Tensor) else math.nan
+
+    row = (torch.arange(given.shape[-1], device=given.device) % 2).to(given.dtype)
+    with _Targets() as targets:
+        loss = loss_for(row)
+    for seen in targets.seen:
+        for start in (0, 1):
+            if len(row) > 2 and seen.flatten()[: len(row) - 1].tolist() == row[start:][: len(row) - 1].tolist():
+                return start == 0
+    noise = 10 * abs(loss_for(row) - loss) + _ROUNDING * abs(loss)
+    return abs(loss_for(F.pad(row[1:], (1, 0), value=1)) - loss) > noise
 
 
 class _Targets(torch.overrides.TorchFunctionMode):

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import inspect
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .._core.modules import bare
 from ..losses import cross_entropy
+from ._probing import taken_by
 from ._protocol import AlgorithmContext, Batch, output
 
 SMOOTHING = "label_smoothing"
 _TOKENS = ("input_ids", "inputs_embeds", "labels", "shift_labels")
-ROUNDING = 2e-6  # between two float32 means of the same losses, relative to their size
+_ROUNDING = 2e-6  # between two float32 means of the same losses, relative to their size
 _ROUTER_WEIGHTS = ("router_aux_loss_coef", "aux_loss_coef")  # as Transformers names them
 
 
@@ -27,34 +26,6 @@ def other_inputs(model: Any, batch: Batch) -> dict[str, Any]:
     """What a model takes from a batch besides tokens and labels, such as the positions of packed sequences."""
     inputs = {key: value for key, value in taken_by(model, batch).items() if key not in _TOKENS}
     return {"attention_mask": batch.get("attention_mask")} | inputs
-
-
-def taken_by(model: Any, batch: Batch) -> dict[str, Any]:
-    """The part of a batch that the model's `forward` has arguments for."""
-    parameters = _signature(model).parameters
-    takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-    return {key: value for key, value in batch.items() if takes_all or key in parameters}
-
-
-def can_call(model: Any, inputs: Batch) -> bool:
-    try:
-        _signature(model).bind(**inputs)
-    except TypeError:
-        return False
-    return True
-
-
-def _signature(model: Any) -> inspect.Signature:
-    forward = bare(model).forward
-    if not isinstance(bare(model), torch.jit.ScriptModule):
-        return inspect.signature(forward)
-    keyword, empty = inspect.Parameter.KEYWORD_ONLY, inspect.Parameter.empty  # Python cannot read TorchScript's.
-    return inspect.Signature(
-        [
-            inspect.Parameter(argument.name, keyword, default=None if argument.has_default_value() else empty)
-            for argument in forward.schema.arguments[1:]
-        ]
-    )
 
 
 def with_hooks(ctx: AlgorithmContext, batch: Batch, outputs: Any, loss: Tensor, driver: Any) -> Tensor:
@@ -75,7 +46,7 @@ def beyond_cross_entropy(loss: Tensor | None, logits: Tensor, targets: Tensor, b
     plain = cross_entropy(logits, targets, dim=-1, backend=backend)
     added = loss - plain
     is_empty_mean = (plain == 0) & added.isnan()  # PyTorch's mean over no targets
-    return 0.0 if (added.abs() <= ROUNDING * plain) | is_empty_mean else added
+    return 0.0 if (added.abs() <= _ROUNDING * plain) | is_empty_mean else added
 
 
 def router_term(model: Any, outputs: Any) -> Tensor | float:

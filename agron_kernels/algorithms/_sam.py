@@ -106,7 +106,7 @@ class SAM(Builtin):
             slope = distributed.local(slope).to(wide.dtype)
             blend_([wide], [wide.abs() * slope if self.adaptive else slope], Blend.ADD, scale, self.backend)
             if wide.dtype != p.dtype:
-                wide = _rounded_stochastically(wide, p.dtype, seed=step * len(weights) + position)
+                wide = _rounded_stochastically(wide, p.dtype, seed=hash((step, position)))
             copy_([p], [distributed.like(p, wide)], self.backend)
 
 

@@ -55,6 +55,13 @@ class Attachment:
             self.end_batch()
 
 
+def set_mode(trainer: Any, mode: str) -> None:
+    """A schedule-free optimizer changes the weights in `eval()`, which must come before a swap or a mark."""
+    for optimizer in trainer.optimizers if trainer.state.fn == "fit" else ():
+        if callable(switch := getattr(optimizer, mode, None)):
+            switch()
+
+
 class Relay:
     """A temporary file through which a forked or spawned worker leaves a value to its parent and to later workers.
 

@@ -36,6 +36,7 @@ class StepTrainer(Trainer):
     _step_options: dict[str, Any] | None = None  # None without `fused_optimizer`
     _uses_muon = False
     _handed_over: Mapping[str, Any] = {}  # the clip and the noise that the fused optimizer was last given
+    _handed_average: EMA | None = None  # and the average
     _unused_guards: Mapping[str, Any] | None = None  # their states before the first run
 
     def _set_up_step(self) -> None:
@@ -127,13 +128,14 @@ class StepTrainer(Trainer):
 
     def _refuse_other_averages(self) -> None:
         """No checkpoint would hold them."""
-        if any(ema is not self.ema for ema in driven_by(self._bare_optimizer())):
+        if any(ema not in (self.ema, self._handed_average) for ema in driven_by(self._bare_optimizer())):
             raise ValueError("with fused_optimizer, the trainer sets the optimizer's ema; pass ema_decay instead")
 
     def _hand_over_average(self) -> None:
         """The fused step moves an average that lies beside the weights. Any other is moved after the step."""
         if self._step_options is not None:
-            self._bare_optimizer().ema = self.ema if self.ema is not None and is_beside_model(self.ema) else None
+            self._handed_average = self.ema if self.ema is not None and is_beside_model(self.ema) else None
+            self._bare_optimizer().ema = self._handed_average
 
     # One step
 
@@ -209,7 +211,7 @@ class StepTrainer(Trainer):
             self._tally.note_step(optimizer.grad_norm, optimizer.skipped)
             if is_scaled and _trainer_optimizer.holds_scheduler(self.args, self._uses_muon):
                 self._report_overflow(not math.isfinite(optimizer.grad_norm))
-            if self.ema is not None and not driven_by(optimizer) and not optimizer.skipped:
+            if self.ema is not None and self.ema not in driven_by(optimizer) and not optimizer.skipped:
                 self.ema.update()
             return
         if is_fused and is_scaled:

@@ -22,13 +22,13 @@ from .._core import checks
 from .._core.fixed import FixedSettings
 from ..ema import EMA
 from ..ema._ema import has_other_weights, mark_weights, swapped_for_evaluation
-from ._lightning_parts import Attachment, Relay
+from ._lightning_parts import Attachment, Relay, set_mode
 
 __all__ = ["EMACallback"]
 
 _VERSION = 1
 # What belongs to a run in progress. Pickles of the release before have the last two.
-_NOT_PICKLED = ("_attachment", "_while_evaluating", "_is_swapped", "_resting", "_while_training", "_has_stepped")
+_NOT_PICKLED = ("_attachment", "_while_evaluating", "_is_swapped", "_while_training", "_has_stepped")
 
 
 class EMACallback(Callback, FixedSettings):
@@ -64,7 +64,6 @@ class EMACallback(Callback, FixedSettings):
         self._loaded_mark: Any = None  # of the weights that `_loaded` belongs to, if a worker has sent it
         self._attachment: Attachment | None = None  # while training
         self._relay, self._while_evaluating = Relay(), contextlib.ExitStack()
-        self._resting: list[Any] = []  # the optimizers that `_settle_weights` has taken out of training mode
         self._is_swapped = self._saw_checkpoint = False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -92,7 +91,7 @@ class EMACallback(Callback, FixedSettings):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Begin a run. Any checkpoint is loaded after this."""
         _refuse_second_swap(self, trainer)
-        self._saw_checkpoint, self._resting = False, []
+        self._saw_checkpoint = False
         self._receive()
         strategy: Any = trainer.strategy
         if getattr(strategy.save_checkpoint, "func", None) is not _save_with_averages:
@@ -153,8 +152,7 @@ class EMACallback(Callback, FixedSettings):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         """Follow the trainer's optimizers. They, and the average, may be replaced at any time, as by a tuner."""
-        while self._resting:
-            self._resting.pop().train()
+        set_mode(trainer, "train")
         attachment = self._attachment
         if self._loaded or not (attachment and self.ema and attachment.is_for(self.ema, trainer.optimizers)):
             if attachment is not None:
@@ -173,7 +171,7 @@ class EMACallback(Callback, FixedSettings):
         """Leave the optimizers as they were, and note which weights the average belongs to."""
         self._detach()
         if (ema := self._current(pl_module)) is not None:
-            self._settle_weights(trainer)
+            set_mode(trainer, "eval")
             mark = mark_weights(ema)
             if hasattr(trainer.strategy.launcher, "get_extra_results") and trainer.local_rank == 0:  # fork or spawn
                 self._relay.send((ema.state_dict(), mark))
@@ -185,13 +183,6 @@ class EMACallback(Callback, FixedSettings):
             with contextlib.suppress(RuntimeError):  # A device that has failed must not hide the first error.
                 mark_weights(self.ema)
         self._detach()
-
-    def _settle_weights(self, trainer: Trainer) -> None:
-        """A schedule-free optimizer changes the weights in `eval()`. That must not follow a swap or a mark."""
-        if trainer.state.fn == "fit":
-            self._resting = [each for each in trainer.optimizers if callable(getattr(each, "eval", None))]
-            for optimizer in self._resting:
-                optimizer.eval()
 
     def _detach(self) -> None:
         if self._attachment is not None:
@@ -206,7 +197,7 @@ class EMACallback(Callback, FixedSettings):
         if trainer.ckpt_path is not None and not in_fit and not self._saw_checkpoint:
             self.on_load_checkpoint(trainer, pl_module, {})  # Lightning tells no callback of a file without states.
         if (ema := self._current(pl_module, in_fit)) is not None:
-            self._settle_weights(trainer)
+            set_mode(trainer, "eval")
             self._while_evaluating.enter_context(swapped_for_evaluation(ema))
             self._while_evaluating.callback(setattr, self, "_is_swapped", False)
             self._is_swapped = True

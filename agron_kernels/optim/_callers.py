@@ -15,17 +15,27 @@ from .._core import torch_compat
 from ._guarding import GuardOwner
 from ._stabilisers import Stabilisers
 
-_NOTERS = ("torch.optim.lr_scheduler", "accelerate.optimizer")  # They wrap `step` only to note that it was called.
 # The modules of the wrappers that keep what is assigned to them, each with the attribute that holds the optimizer.
 _WRAPPERS = {"accelerate.optimizer": "optimizer", "torch.distributed.optim.zero_redundancy_optimizer": "optim"}
 
 
 def is_observed(optimizer: torch.optim.Optimizer, fused_step: Callable[..., Any]) -> bool:
     """Whether a pre-hook, a subclass or a wrapper of `step` runs first. It must find the true gradient in `.grad`."""
-    of_class, own = type(optimizer).step, getattr(optimizer.step, "__func__", optimizer.step)
-    is_wrapped = own is not of_class and getattr(own, "__globals__", {}).get("__name__") not in _NOTERS
+    of_class = type(optimizer).step
     is_overridden = inspect.unwrap(of_class) is not inspect.unwrap(fused_step)
-    return is_wrapped or is_overridden or torch_compat.may_have_step_pre_hooks(optimizer)
+    is_wrapped = _below_bystanders(optimizer.step) is not of_class
+    return is_overridden or is_wrapped or torch_compat.may_have_step_pre_hooks(optimizer)
+
+
+def _below_bystanders(step: Any) -> Any:
+    """Schedulers and Accelerate wrap `step` only to note that it was called, and torch.compile reads no gradient."""
+    step = getattr(step, "__func__", step)
+    match getattr(step, "__globals__", {}).get("__name__"):
+        case "torch.optim.lr_scheduler" | "torch._dynamo.eval_frame":
+            return _below_bystanders(getattr(step, "__wrapped__", None))
+        case "accelerate.optimizer":
+            return _below_bystanders(inspect.getclosurevars(step).nonlocals.get("method"))
+    return step
 
 
 def refuse_float16_gradients(parameters: Iterable[Tensor]) -> None:
@@ -61,6 +71,15 @@ def unwrapped(optimizer: Any) -> Any:
     while hasattr(optimizer, "optimizer"):
         optimizer = optimizer.optimizer
     return optimizer
+
+
+def refuse_other_scheduler(optimizer: torch.optim.Optimizer, scheduler: Any) -> None:
+    """Refuse a scheduler that sets the rates of another optimizer. Either may be wrapped."""
+    theirs = getattr(getattr(scheduler, "scheduler", scheduler), "optimizer", None)
+    if not isinstance(theirs, torch.optim.Optimizer) or unwrapped(theirs) is unwrapped(optimizer):
+        return
+    if set(map(id, theirs.param_groups)).isdisjoint(map(id, optimizer.param_groups)):
+        raise ValueError("scheduler sets the rates of another optimizer; make one for the optimizer that steps")
 
 
 def refuse_clip_before_skip(optimizer: Any, clip: str) -> None:

@@ -20,7 +20,7 @@ from ..clip._noise import NoiseStream
 from ..ema import EMA
 from ..ema._ema import require_follows, update_as_driver
 from ..loss_scale import LossScale
-from ..optim._callers import refuse_float16_gradients
+from ..optim._callers import refuse_float16_gradients, refuse_other_scheduler
 from ..optim._frame import Averages
 from ..optim._guarding import GuardOwner, plan_guard_loads, saved_guards
 from ..optim._handover import StepInput
@@ -401,7 +401,7 @@ class TrainStep(GuardOwner, NoiseOwner):
             self._stepper = stepper_for(self.optimizer, self._backend)
             attach(self.optimizer, self.clip, self.skip)
         require_attached(self.optimizer, self.clip, self.skip)
-        checks.scheduler_of(self.optimizer, self.scheduler)
+        refuse_other_scheduler(self.optimizer, self.scheduler)
         if self._ddp is not None:
             share_among_replicas(self.optimizer, self._ddp.process_group)
         self._window = self._window.over(self._parameters())

@@ -85,3 +85,11 @@ def test_smoothing_keeps_a_further_term_that_is_nan():
     model, data = bart("BartForCausalLM"), batch()
     outputs = model(**data)
     assert algorithms.LabelSmoothing().compute_loss(context(model), data, outputs, outputs.loss + math.nan).isnan()
+
+
+def test_mixup_takes_a_model_whose_pads_alone_differ_under_embeddings():
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    model = transformers.RobertaForMaskedLM(transformers.RobertaConfig(vocab_size=20, **sizes)).eval()
+    ids = torch.tensor([[5, 6, 7, 1, 1, 1]])
+    data = {"input_ids": ids, "attention_mask": (ids != 1).long(), "labels": ids.masked_fill(ids == 1, -100)}
+    assert algorithms.Mixup().train_step(context(model), data).item() == pytest.approx(model(**data).loss.item())

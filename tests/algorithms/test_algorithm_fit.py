@@ -134,6 +134,13 @@ def test_a_stepped_parameter_outside_the_model_is_clipped_and_moved_uphill(name,
     assert 1 - outside.item() == pytest.approx(moved, rel=1e-5)
 
 
+def test_a_gradient_outside_the_model_which_may_differ_between_ranks_does_not_change_the_models_clip():
+    model, outside = torch.nn.Linear(1, 1, bias=False), torch.nn.Parameter(torch.zeros(()))
+    model.forward, start = lambda: {"loss": 3 * model.weight.sum() + 100 * outside}, model.weight.item()
+    fit(model, torch.optim.SGD([model.weight, outside], 1.0), [{}], ["gradient_clip"], max_steps=1)
+    assert [start - model.weight.item(), -outside.item()] == pytest.approx([1, 1], rel=1e-5)
+
+
 def test_a_clip_that_would_hide_spikes_from_the_optimizers_skip_is_refused():
     optimizer = ak.SGD((model := TinyLM()).parameters(), 1.0, skip=ak.SpikeSkip())
     with pytest.raises(ValueError, match="gradient_clip would hide spikes"):

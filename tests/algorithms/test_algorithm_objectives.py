@@ -23,6 +23,7 @@ from agron_kernels.algorithms import (
     compose_loss,
     fit,
 )
+from agron_kernels.algorithms._next_token import predicts_next_token
 
 pytestmark = pytest.mark.filterwarnings("error:these shapes fit")
 SIZE = 6  # of the batch, the sequences and the vocabulary, so that no dimension can be told by its size
@@ -336,6 +337,41 @@ def test_labels_that_the_models_own_loss_does_not_shift_stay_as_they_are(criteri
     assert LabelSmoothing(0.3).compute_loss(ctx, batch, outputs, outputs["loss"]).item() == pytest.approx(smooth)
     assert Mixup().train_step(ctx, batch).item() == pytest.approx(plain)  # One row is its own partner.
     assert Distillation(TinyLM(), alpha=0.25).train_step(ctx, batch).item() == pytest.approx(0.75 * plain, rel=1e-5)
+
+
+@pytest.mark.parametrize("in_place", [False, True], ids=["an attribute", "a buffer"])
+@pytest.mark.parametrize("algorithm", [LabelSmoothing(), Mixup(), GradientAccumulation(1, weight_by_tokens=True)])
+def test_the_calls_that_examine_a_model_leave_its_state_and_the_random_numbers_alone(algorithm, in_place):
+    class Carrying(TinyLM):
+        def forward(self, **inputs):
+            self.calls = self.calls.add_(1) if in_place else self.calls + 1
+            self.draws = (*self.draws, torch.rand(()).item())
+            outputs = super().forward(**inputs)
+            return outputs | {"logits": outputs["logits"] * self.calls.item()}
+
+    def run(algorithms):
+        model = Carrying()
+        (model.register_buffer if in_place else model.__setattr__)("calls", torch.zeros(()))
+        model.draws = ()
+        torch.manual_seed(0)
+        fit(model, sgd(model), batches(2), algorithms, max_steps=2)
+        return model
+
+    model = run([algorithm])
+    assert model.calls == len(model.draws) == 2
+    assert isinstance(algorithm, Mixup) or model.draws == run([]).draws
+
+
+def test_float_labels_are_counted_as_they_are():
+    model, labels = nn.Linear(1, 1), torch.ones(2, 3)
+    model.forward = lambda labels: {"loss": F.binary_cross_entropy_with_logits(model.bias.expand(2, 3), labels)}
+    assert not predicts_next_token(model, {"labels": labels})
+
+
+def test_an_unshifted_loss_with_a_further_term_is_seen_by_its_first_label():
+    model = Unshifted()
+    model.criterion = lambda logits, labels: ak.cross_entropy(logits, labels, z_weight=0.1)
+    assert not predicts_next_token(model, batches(1)[0])
 
 
 def test_a_shift_is_seen_in_a_loss_of_ours():

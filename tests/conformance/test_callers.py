@@ -3,6 +3,7 @@
 import copy
 import functools
 import math
+import types
 
 import pytest
 import torch
@@ -36,7 +37,13 @@ def wrapped(parameters, backend):
     return optimizer
 
 
-each_observer = pytest.mark.parametrize("make", [hooked, subclassed, wrapped])
+def wrapped_below_a_scheduler(parameters, backend):
+    optimizer = ak.SGD(parameters, 1.0, backend=backend)
+    optimizer.step = types.MethodType(lambda self: (clip(self), ak.SGD.step(self)), optimizer)
+    return torch.optim.lr_scheduler.StepLR(optimizer, 1).optimizer
+
+
+each_observer = pytest.mark.parametrize("make", [hooked, subclassed, wrapped, wrapped_below_a_scheduler])
 
 
 def scaled_step(scaler, model, optimizer, *gradient):
@@ -70,6 +77,12 @@ def test_a_schedulers_wrapper_needs_no_written_gradient_but_a_hook_on_float16_is
         scaled_step(scaler, model, optimizer, 3.0)
     scaled_step(scaler, model, optimizer, 3.0)
     assert model.w.item() == -3
+
+
+def test_a_compiled_step_needs_no_written_gradient():
+    optimizer = ak.SGD((model := Dot(dtype=torch.float16)).parameters(), 1.0)
+    optimizer.step = torch.compile(optimizer.step, backend="eager")
+    assert ak.TrainStep(model, optimizer, loss_scale=16)(3.0).stepped and model.w.item() == -3
 
 
 def test_a_step_that_raises_leaves_no_scale_for_the_next():

@@ -87,3 +87,26 @@ def test_a_train_step_follows_the_fused_optimizer_inside_the_wrapper():
         setattr(holder, name, value)
         with pytest.raises(ValueError, match=message):
             step(torch.ones(1))
+
+
+@pytest.mark.parametrize("own_step", [False, True])
+def test_only_a_step_of_the_users_own_is_given_unscaled_gradients(own_step):
+    accelerator, model, seen = accelerate.Accelerator(cpu=True), torch.nn.Linear(1, 1, bias=False), []
+    accelerator.scaler, sgd = torch.amp.GradScaler("cpu", 8.0), ak.SGD(model.parameters(), 1.0)
+    if own_step:
+        sgd.step = lambda closure: (seen.append(model.weight.grad.item()), ak.SGD.step(sgd))
+    else:
+        model.half()  # which would be refused if its gradients had to be unscaled first
+    optimizer = accelerator.prepare(sgd)
+    accelerator.backward(3 * model.weight.sum())
+    optimizer.step()
+    assert sgd.grad_norm == 3 and seen == [3] * own_step
+
+
+def test_a_prepared_scheduler_of_another_optimizer_is_refused():
+    accelerator, model = accelerate.Accelerator(cpu=True), torch.nn.Linear(1, 1)
+    first, second = (ak.SGD(model.parameters(), 1.0) for _ in range(2))
+    optimizer, scheduler = accelerator.prepare(first, torch.optim.lr_scheduler.ExponentialLR(first, 0.5))
+    assert ak.TrainStep(model, optimizer, scheduler=scheduler)(torch.ones(1)).stepped
+    with pytest.raises(ValueError, match="rates of another optimizer"):
+        ak.TrainStep(model, second, scheduler=scheduler)

@@ -281,3 +281,16 @@ def test_a_schedule_free_run_is_the_same_with_the_callback(switches):
     ours = run(averaged=True)
     torch.testing.assert_close(flat(ours.parameters()), flat(run(averaged=False).parameters()))
     assert ours.averaging.state_dict()["ema"]["num_updates"] == 8
+
+
+def test_a_schedule_free_run_resumes_although_it_was_saved_in_evaluation_mode(tmp_path):
+    def make(*args, **kwargs):
+        (optimizer := pytest.importorskip("schedulefree").AdamWScheduleFree(*args, **kwargs)).train()
+        return optimizer
+
+    (run := trainer(max_epochs=1)).fit(with_optimizer(make), TRAIN, VALIDATION)
+    run.save_checkpoint(path := tmp_path / "last.ckpt")
+    resumed, whole = with_optimizer(make), with_optimizer(make)
+    trainer(max_epochs=2, num_sanity_val_steps=0).fit(resumed, TRAIN, VALIDATION, ckpt_path=path, weights_only=True)
+    trainer(max_epochs=2).fit(whole, TRAIN, VALIDATION)
+    torch.testing.assert_close(flat(resumed.parameters()), flat(whole.parameters()))

@@ -188,3 +188,9 @@ def test_an_average_that_is_assigned_to_the_trainers_fused_optimizer_is_refused(
     with pytest.raises(ValueError, match="pass ema_decay"):
         ours.train()
     assert_same_weights(ours.model, tiny(), atol=0)
+
+
+def test_the_average_may_be_cleared_between_two_runs(make):
+    ours = trained(make(ema_decay=0.5, fused_optimizer=True))
+    ours.ema = None
+    assert trained(ours).ema.num_updates == 3
