@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._backends.protocol import Scalar, compute_dtype
-from .._core import atomic, checks, dispatch, distributed, modules, torch_compat
+from .._backends.protocol import Scalar
+from .._core import atomic, checks, dispatch, modules, torch_compat
 from .._core.fixed import FixedSettings
 from .._core.scalars import widen
 from . import _checksums, _foreign, _warmups
@@ -19,7 +19,7 @@ from ._copies import Copies
 from ._finite_buffers import UpdateWithFiniteBuffers
 from ._owners import Owners, emas_of
 from ._swap import OpenSwaps, Swap, SwappedBlock
-from ._tracking import Tracked, matching_tensors
+from ._tracking import Tracked, matching_tensors, shadows_of
 from ._update import Pairs, Schedule, Update
 
 _STATE_VERSION = 1
@@ -112,7 +112,7 @@ class EMA(FixedSettings):
         self._tracked: Tracked | None = None
         self._open_swaps, self._owners = OpenSwaps(), Owners()
         self.shadow: dict[str, Tensor] = {}
-        self.shadow.update(_shadows_of({name: slot.tensor for name, slot in self._slots_of(model).items()}, device))
+        self.shadow.update(shadows_of({name: slot.tensor for name, slot in self._slots_of(model).items()}, device))
         if not self.shadow:
             raise ValueError(
                 f"model has no {'trainable parameter' if trainable_only else 'parameter or buffer'} to average"
@@ -208,7 +208,7 @@ class EMA(FixedSettings):
         return {n: s.tensor for n, s in slots if self._was_frozen(n) and n not in self.shadow and not s.is_buffer}
 
     def _new_averages(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return _shadows_of(tensors, self.num_updates.device if self._fetch else None)
+        return shadows_of(tensors, self.num_updates.device if self._fetch else None)
 
     def _add_unfrozen(self) -> None:
         """The average of a frozen weight is the weight itself, so that is where a new one starts."""
@@ -295,15 +295,8 @@ def require_beside_model(ema: EMA) -> None:
 
 def require_follows(ema: EMA, stepped: Sequence[Tensor], model: nn.Module | None = None) -> None:
     """Refuse the average of a copy, or of parameters that have been replaced. It would count steps and never move."""
-    pairs = ema._track().pairs
-    if stepped and pairs.ids.isdisjoint(map(id, stepped)):
-        followed = set(map(_address, pairs.tensors))  # They may be detached, as those of a `state_dict` are.
-        if followed.isdisjoint(map(_address, (*stepped, *(model.parameters() if model is not None else ())))):
-            raise ValueError("ema follows none of the parameters that are stepped; make it from the model that trains")
-
-
-def _address(t: Tensor) -> int:
-    return distributed.local(t).untyped_storage().data_ptr() if t.layout is torch.strided else id(t)
+    if stepped and not ema._track().follows(stepped, () if model is None else model.parameters()):
+        raise ValueError("ema follows none of the parameters that are stepped; make it from the model that trains")
 
 
 def plan_update(ema: EMA, parameters: tuple[Tensor, ...] = ()) -> Update:
@@ -392,18 +385,6 @@ def _tensors_in(ema: EMA, model: nn.Module) -> dict[str, Tensor]:
     if model is ema._model:
         return matching_tensors(slots, ema.shadow)
     return {name: slot.tensor for name, slot in slots.items()}
-
-
-def _shadows_of(tensors: Mapping[str, Tensor], device: torch.device | str | None) -> dict[str, Tensor]:
-    with torch.inference_mode(False):  # They are written in later calls.
-        return {name: _shadow_of(name, tensor, device) for name, tensor in tensors.items()}
-
-
-def _shadow_of(name: str, tensor: Tensor, device: torch.device | str | None) -> Tensor:
-    if device is not None and distributed.is_dtensor(tensor) and torch.device(device).type != tensor.device.type:
-        raise ValueError(f"{name} is a DTensor, whose shadow must stay on its mesh; leave device unset")
-    dtype = compute_dtype(tensor.dtype) if is_averaged(tensor) else tensor.dtype
-    return tensor.detach().to(device=tensor.device if device is None else device, dtype=dtype, copy=True)
 
 
 def _count(name: str, value: Any) -> int:

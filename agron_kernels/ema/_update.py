@@ -20,7 +20,6 @@ class Pairs:
     def __init__(self, averages: Sequence[Tensor], tensors: Sequence[Tensor], copied: Sequence[bool]) -> None:
         """`copied` marks the tensors whose average is just their latest value."""
         self.averages, self.tensors, self.copied = averages, tensors, copied
-        self.ids = set(map(id, tensors))
         self._last: _Split | None = None
 
     def split(self, parameters: tuple[Tensor, ...]) -> _Split:
