@@ -89,7 +89,6 @@ class _Accumulator:
     def __init__(self, ctx: AlgorithmContext, steps: int, backend: str | None) -> None:
         for module in modules.fully_sharded(ctx.model):
             module.reshard()
-        # The optimizer may train more than the model, such as a loss's temperature.
         self.ddp = _ddp.find(ctx.model)
         group = None if self.ddp is None else self.ddp.process_group
         self.window = Window(parameters_of(ctx), steps, group, backend)

@@ -36,7 +36,7 @@ class Builtin(BaseAlgorithm):
 
 
 def parameters_of(ctx: AlgorithmContext) -> list[Tensor]:
-    """The model's parameters, and after them any others that the optimizer steps."""
+    """The model's parameters, and after them any others that the optimizer steps, such as a loss's temperature."""
     stepped = [p for group in getattr(ctx.optimizer, "param_groups", ()) for p in group["params"]]
     return list({id(p): p for p in (*ctx.model.parameters(), *stepped)}.values())
 

@@ -66,7 +66,8 @@ class GradientClip(Builtin):
         )
         inside = len(list(ctx.model.parameters()))
         if outside := [p for p in parameters[inside:] if p.grad is not None]:
-            norm = clip(outside)  # They may differ between ranks, and the model's replicas would then drift apart.
+            # These gradients may differ between ranks. In the model's norm, they would make its replicas drift apart.
+            norm = clip(outside)
             if any(p.grad is not None for p in parameters[:inside]):
                 norm = clip(parameters[:inside])
         else:

@@ -100,7 +100,7 @@ class SAM(Builtin):
         if not self.adaptive and all(p.element_size() > 2 for p in weights):
             blend_(weights, slopes, Blend.ADD, scale, self.backend)
             return
-        # No primitive multiplies two lists or rounds so. The product is wide, since in float16 it would underflow.
+        # No primitive multiplies two lists or rounds stochastically. In float16, the product would underflow.
         for position, (p, slope) in enumerate(zip(weights, slopes, strict=True)):
             wide = distributed.local(p).to(torch.promote_types(p.dtype, torch.float32), copy=True)
             slope = distributed.local(slope).to(wide.dtype)

@@ -330,7 +330,7 @@ def swapped_for_evaluation(ema: EMA) -> SwappedBlock:
     """As `swapped`, but a buffer that is only copied stays live: it may be newer, or be written in the block."""
 
     def plan() -> Swap:
-        slots, tensors = ema._slots_of(ema._model), _tensors_in(ema, ema._model)
+        tensors = matching_tensors(slots := ema._slots_of(ema._model), ema.shadow)
         names = [n for n, t in tensors.items() if not slots[n].is_buffer or (ema._buffers != "copy" and is_averaged(t))]
         return Swap(ema._model, {n: tensors[n] for n in names}, {n: ema.shadow[n] for n in names})
 
